@@ -1,0 +1,25 @@
+import { isRecord } from "./values.js";
+
+/** Says what kind of thing went wrong. The `BAD_` codes are mistakes in what the caller gave. */
+export type ErrorCode =
+  "BAD_OPTION" | "BAD_DATA" | "BAD_MODEL" | "BAD_REWARD" | "BAD_CHECKPOINT" | "RUN_FAILED" | "CLOSED";
+
+/** A failure that Cohort can explain. Its message stands alone and names the file, row or option. */
+export class CohortError extends Error {
+  override readonly name = "CohortError";
+  readonly code: ErrorCode;
+
+  constructor(code: ErrorCode, message: string, options?: ErrorOptions) {
+    super(message, options);
+    this.code = code;
+  }
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error);
+}
+
+/** The `code` of a system error, such as "ENOENT". */
+export function codeOf(error: unknown): string | undefined {
+  return isRecord(error) && typeof error.code === "string" ? error.code : undefined;
+}
