@@ -1,0 +1,29 @@
+import type { Row } from "../shared/values.js";
+import type { RewardInput } from "./types.js";
+
+export interface Score {
+  value: number | null;
+  metrics: Record<string, number>;
+  /** What went wrong, with the reward's name. The value is then null. */
+  failure?: string;
+}
+
+export interface ScorerOptions {
+  timeoutSeconds: number;
+  /** The most processes for each reward that runs in workers. */
+  workers: number | undefined;
+  answerColumn: string;
+  rewardPattern: string | undefined;
+  targetLength: number | undefined;
+  maxCompletionLength: number;
+}
+
+/** A reward of any origin, ready to call. */
+export interface Reward {
+  /** Whether `score` takes a whole group. If not, it takes a list of one. */
+  group: boolean;
+  /** One score for each input. Never rejects. */
+  score(inputs: RewardInput[]): Promise<Score[]>;
+  checkRow?(row: Row, where: string): void;
+  close?(): Promise<void>;
+}

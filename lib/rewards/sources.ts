@@ -1,0 +1,66 @@
+import { existsSync, realpathSync, statSync } from "node:fs";
+import { parse, resolve } from "node:path";
+import { closest } from "fastest-levenshtein";
+import { CohortError } from "../shared/errors.js";
+import { BUILT_IN } from "./builtin/index.js";
+import { localReward, perCompletion } from "./invoke.js";
+import { pooledReward } from "./pooled.js";
+import type { Reward, ScorerOptions } from "./reward.js";
+import type { RewardSource } from "./types.js";
+
+const EXTENSIONS = [".js", ".mjs", ".ts", ".mts"];
+
+/** A reward that has been found and named, with nothing started yet. */
+export interface FoundReward {
+  name: string;
+  open(options: ScorerOptions): Reward | Promise<Reward>;
+}
+
+function refuse(message: string): never {
+  throw new CohortError("BAD_REWARD", message);
+}
+
+function refuseName(name: string): never {
+  const names = [...BUILT_IN.keys()];
+  const file = EXTENSIONS.map((extension) => name + extension).find(existsSync);
+  refuse(
+    `There is no reward "${name}". Did you mean "${file ?? closest(name.toLowerCase(), names)}"? ` +
+      `--reward takes ${names.join(", ")}, or the path of a .js, .mjs or .ts file.`,
+  );
+}
+
+function findFile(source: string): FoundReward {
+  const { name, ext } = parse(source);
+  const label = `The reward file ${source}`;
+  if (!existsSync(source)) refuse(`${label} does not exist (looked for ${resolve(source)}).`);
+  if (!statSync(source).isFile() || !EXTENSIONS.includes(ext)) refuse(`${label} must be a .js, .mjs or .ts file.`);
+  return { name, open: (options) => pooledReward(label, { name, path: realpathSync(source) }, options) };
+}
+
+function findReward(source: RewardSource, index: number): FoundReward {
+  if (typeof source === "string") {
+    const open = BUILT_IN.get(source);
+    if (open) return { name: source, open };
+    return /[./\\]/.test(source) ? findFile(source) : refuseName(source);
+  }
+  if (typeof source === "function") {
+    const name = source.name || `reward_${index + 1}`;
+    return { name, open: () => localReward(perCompletion(name, source)) };
+  }
+  if (typeof source?.scoreGroup !== "function" || typeof source.name !== "string" || source.name === "") {
+    refuse(`Reward ${index + 1} must be a name, a path, a function or { name, scoreGroup }.`);
+  }
+  const { name } = source;
+  return { name, open: () => localReward({ name, group: true, call: (inputs) => source.scoreGroup(inputs) }) };
+}
+
+export function findRewards(sources: readonly RewardSource[]): FoundReward[] {
+  const found = sources.map(findReward);
+  const repeated = found.map(({ name }) => name).find((name, index, names) => names.indexOf(name) < index);
+  if (repeated !== undefined) {
+    refuse(
+      `Two rewards are named "${repeated}", so their metrics would be mixed. Drop one, or rename its file or function.`,
+    );
+  }
+  return found;
+}

@@ -1,0 +1,25 @@
+import type { Prompt } from "../shared/messages.js";
+import type { Row } from "../shared/values.js";
+
+export interface RewardInput {
+  prompt: Prompt;
+  completion: string;
+  completionIds: number[];
+  finishReason: "stop" | "length";
+  /** Every column of the data row. */
+  row: Row;
+}
+
+/** `null` means that the reward does not apply to this completion. */
+export type RewardResult = number | null | { reward: number | null; metrics?: Record<string, number> };
+
+export type RewardFunction = (input: RewardInput) => RewardResult | Promise<RewardResult>;
+
+/** A reward that sees all completions of a prompt at once, and gives one result for each, in order. */
+export interface GroupReward {
+  name: string;
+  scoreGroup(inputs: RewardInput[]): RewardResult[] | Promise<RewardResult[]>;
+}
+
+/** A built-in reward's name, a file's path, or code that runs in the caller's process. */
+export type RewardSource = string | RewardFunction | GroupReward;

@@ -1,0 +1,31 @@
+/** What the `start(settings)` export of a pool's module returns, once in each worker. */
+export interface Service<Input, Output, About> {
+  /** What the parent should know of the module. */
+  about: About;
+  /** The most calls that may be under way at once, over all workers. */
+  concurrency?: number | undefined;
+  handle(input: Input): Output | Promise<Output>;
+}
+
+/** A reason reads on from the name of what was called: "ran past its deadline of 5 s". */
+export type Outcome<Value> = { ok: true; value: Value } | { ok: false; reason: string };
+
+export interface StartRequest {
+  module: string;
+  settings: unknown;
+  memoryLimitMiB: number;
+}
+
+export type Started<About> = Omit<Service<unknown, unknown, About>, "handle">;
+
+export interface CallRequest<Input> {
+  id: number;
+  input: Input;
+  timeoutSeconds: number;
+}
+
+/** "overdue": the call spent its time waiting for something, and its worker is still sound. */
+export type CallReply<Output> = Outcome<Output> | "overdue";
+
+/** What a worker sends unasked: a call has let go of the event loop, or an error was left uncaught. */
+export type Notice = { waitingCall: number } | { uncaught: string };

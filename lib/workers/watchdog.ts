@@ -1,0 +1,23 @@
+// A thread inside each worker, so it acts even while the worker's own thread spins.
+import { Socket } from "node:net";
+import { parentPort, workerData } from "node:worker_threads";
+
+const MEMORY_CHECK_MS = 25;
+const limitBytes = Number(workerData) * 2 ** 20;
+
+function die(): void {
+  process.kill(process.pid, "SIGKILL");
+}
+
+// The parent holds the other end of standard input, which closes however the parent ends.
+new Socket({ fd: 0, readable: true, writable: false }).on("close", die).on("error", die).resume();
+
+// V8's heap limit does not count Buffers, so watch the whole process, but only while it has work.
+let memoryCheck: NodeJS.Timeout | undefined;
+parentPort?.on("message", (busy: boolean) => {
+  clearInterval(memoryCheck);
+  if (!busy) return;
+  memoryCheck = setInterval(() => {
+    if (process.memoryUsage.rss() > limitBytes) die();
+  }, MEMORY_CHECK_MS);
+});

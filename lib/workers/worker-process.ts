@@ -1,0 +1,142 @@
+import { ChildProcess } from "node:child_process";
+import { join } from "node:path";
+import { Tinypool } from "tinypool";
+import { messageOf } from "../shared/errors.js";
+import { packageRoot } from "../shared/paths.js";
+import { isRecord } from "../shared/values.js";
+import type { CallReply, CallRequest, Outcome, Started, StartRequest } from "./protocol.js";
+
+export const LONGEST_TIMER_MS = 2 ** 31 - 1;
+const SHOWN_OUTPUT_BYTES = 16 * 2 ** 10;
+const MAX_OUTPUT_MIB = 1;
+/** Time after a deadline for a reply to be read, in case it was this process that stood still. */
+const GRACE_MS = 100;
+
+/** Stands for the reply to a request that was under way when its process ended. */
+export interface Lost {
+  lost: string;
+}
+
+/** The path of a file in `lib`, compiled: workers cannot run its source. */
+export function compiledModule(path: string): string {
+  return join(packageRoot, "dist", "lib", path);
+}
+
+export function overran(seconds: number): string {
+  return `ran past its deadline of ${seconds} s`;
+}
+
+/**
+ * One child process. Each has a tinypool of its own, because a shared one neither says which process
+ * took a task nor lets tasks that can be aborted overlap.
+ */
+export class WorkerProcess<Input, Output, About> {
+  /** Settles once the process is gone. */
+  readonly ended: Promise<void>;
+  readonly started: Promise<Outcome<Started<About>> | Lost>;
+  onWaiting: (callId: number) => void = () => {};
+
+  readonly #tinypool: Tinypool;
+  readonly #child: ChildProcess;
+  readonly #requests = new Set<(lost: Lost) => void>();
+  #endReason: string | undefined;
+  #outputBytes = 0;
+
+  constructor(request: StartRequest, startSeconds: number) {
+    this.#tinypool = new Tinypool({
+      filename: compiledModule("workers/entry.js"),
+      runtime: "child_process",
+      serialization: "advanced",
+      // With no minimum, tinypool leaves it to us to replace a process.
+      minThreads: 0,
+      maxThreads: 1,
+      idleTimeout: LONGEST_TIMER_MS,
+      concurrentTasksPerWorker: Number.POSITIVE_INFINITY,
+      env: process.env as Record<string, string>,
+      // Above the watchdog's limit, which ends a process without V8's crash report.
+      execArgv: [`--max-old-space-size=${2 * request.memoryLimitMiB}`],
+    });
+    this.#tinypool.on("error", (error) => this.#fail(error));
+    this.started = this.#request("start", request, startSeconds, `did not load within ${startSeconds} s`);
+
+    const child: unknown = Reflect.get(this.#tinypool.threads[0] ?? {}, "process");
+    if (!(child instanceof ChildProcess)) throw new Error("the system could not start a worker process");
+    this.#child = child;
+    this.#takeOverOutput();
+    child.on("message", (notice) => {
+      if (!isRecord(notice)) return;
+      if (typeof notice.waitingCall === "number") this.onWaiting(notice.waitingCall);
+      if (typeof notice.uncaught === "string") this.kill(`left an error uncaught: ${notice.uncaught}`);
+    });
+    this.ended = new Promise((resolve) => {
+      child.prependListener("exit", (code, signal) => {
+        this.kill(describeExit(code, signal, request.memoryLimitMiB));
+        resolve();
+      });
+    });
+  }
+
+  get alive(): boolean {
+    return this.#endReason === undefined;
+  }
+
+  /** Whether a Ctrl-C or the like ended the process, which it can only before it has started. */
+  get interrupted(): boolean {
+    return this.#child.signalCode === "SIGINT" || this.#child.signalCode === "SIGTERM";
+  }
+
+  call(request: CallRequest<Input>): Promise<CallReply<Output> | Lost> {
+    this.#outputBytes = 0;
+    return this.#request("call", request, request.timeoutSeconds, overran(request.timeoutSeconds));
+  }
+
+  kill(reason: string): void {
+    if (!this.alive) return;
+    this.#endReason = reason;
+    this.#child.ref();
+    this.#child.kill("SIGKILL");
+    for (const settle of this.#requests) settle({ lost: reason });
+  }
+
+  #request<Reply>(name: string, task: unknown, seconds: number, late: string): Promise<Reply | Outcome<never> | Lost> {
+    return new Promise((resolve) => {
+      const running = this.#tinypool.run(task, { name });
+      let timer = setTimeout(() => {
+        timer = setTimeout(() => this.kill(late), GRACE_MS);
+      }, seconds * 1000);
+      const settle = (reply: Reply | Outcome<never> | Lost) => {
+        clearTimeout(timer);
+        this.#requests.delete(settle);
+        resolve(reply);
+      };
+      this.#requests.add(settle);
+      running.then(settle, (error) => {
+        if (!isRecord(error) || error.name !== "DataCloneError") this.#fail(error);
+        else settle({ ok: false, reason: "was given a value that cannot be sent to a worker, such as a function" });
+      });
+    });
+  }
+
+  #fail(error: unknown): void {
+    this.kill(`lost its worker: ${messageOf(error)}`);
+  }
+
+  /** Tinypool pipes all output to the host's. Pass on a bounded part, and keep standard output clean. */
+  #takeOverOutput(): void {
+    for (const name of ["stdout", "stderr"] as const) {
+      process[name].setMaxListeners(process[name].getMaxListeners() - 1);
+      const stream = this.#child[name]?.unpipe();
+      stream?.resume().on("data", (chunk: Buffer) => {
+        const room = SHOWN_OUTPUT_BYTES - this.#outputBytes;
+        if (room > 0) process.stderr.write(chunk.length > room ? `${chunk.subarray(0, room)}...\n` : chunk);
+        this.#outputBytes += chunk.length;
+        if (this.#outputBytes > MAX_OUTPUT_MIB * 2 ** 20) this.kill(`printed more than ${MAX_OUTPUT_MIB} MiB`);
+      });
+    }
+  }
+}
+
+function describeExit(code: number | null, signal: string | null, memoryLimitMiB: number): string {
+  if (signal === "SIGKILL") return `was killed, most likely for its memory (the limit is ${memoryLimitMiB} MiB)`;
+  return signal ? `crashed its worker (${signal})` : `ended its worker (exit status ${code})`;
+}
