@@ -1,0 +1,77 @@
+import type { OptionName, RunConfig } from "./schema.js";
+import { badOption, type Settings, show } from "./setting.js";
+
+/** "--top-k 5 (command line)": an option as the user wrote it, with its value and where that came from. */
+type Describe = (name: OptionName) => string;
+
+function describer(config: RunConfig, settings: Settings): Describe {
+  return (name) => {
+    const setting = settings.get(name);
+    return `${setting?.spelling ?? name} ${show(config[name])} (${setting?.source ?? "default"})`;
+  };
+}
+
+function batchFault(config: RunConfig, settings: Settings, describe: Describe): string | undefined {
+  const { generation_batch_size: completions, num_generations: groupSize } = config;
+  const isGiven = (name: OptionName) => (settings.get(name)?.value ?? null) !== null;
+  if (groupSize < 2)
+    return `${describe("num_generations")}: training compares a prompt's completions, so it needs at least 2`;
+  if (completions % config.per_device_train_batch_size !== 0) {
+    return `${describe("generation_batch_size")} must be a multiple of ${describe("per_device_train_batch_size")}`;
+  }
+  if (completions % groupSize === 0) return undefined;
+  const factor = isGiven("steps_per_generation") ? "steps_per_generation" : "gradient_accumulation_steps";
+  const batch = isGiven("generation_batch_size")
+    ? describe("generation_batch_size")
+    : `${describe("per_device_train_batch_size")} × ${describe(factor)} = ${completions} completions`;
+  return `${batch} must be a multiple of ${describe("num_generations")}, so that a batch holds whole groups`;
+}
+
+function scheduleFault(config: RunConfig, describe: Describe): string | undefined {
+  if (config.lr_scheduler_type !== "cosine_with_min_lr") return undefined;
+  const { min_lr, min_lr_rate } = config.lr_scheduler_kwargs ?? {};
+  if ((min_lr === undefined) === (min_lr_rate === undefined)) {
+    return `${describe("lr_scheduler_type")} needs either min_lr or min_lr_rate in lr_scheduler_kwargs, such as {"min_lr_rate": 0.1}`;
+  }
+  if (min_lr !== undefined && min_lr > config.learning_rate) {
+    return `${describe("lr_scheduler_kwargs")}: min_lr must not be above ${describe("learning_rate")}`;
+  }
+  return undefined;
+}
+
+function objectiveFault(config: RunConfig, describe: Describe): string | undefined {
+  if (config.temperature === 0) {
+    return `${describe("temperature")}: training needs a temperature above 0, or a group's completions are all alike`;
+  }
+  if (config.sync_ref_model && config.beta === 0) {
+    return `${describe("sync_ref_model")} needs a reference model, and ${describe("beta")} has none; set beta above 0`;
+  }
+  if (config.use_adaptive_entropy && config.entropy_coef_min > config.entropy_coef_max) {
+    return `${describe("entropy_coef_min")} must not be above ${describe("entropy_coef_max")}`;
+  }
+  return undefined;
+}
+
+function evaluationFault(config: RunConfig, describe: Describe): string | undefined {
+  if (config.eval_data !== null || (config.eval_strategy === "no" && !config.eval_on_start)) return undefined;
+  return `${describe(config.eval_on_start ? "eval_on_start" : "eval_strategy")} needs rows to evaluate on; give --eval-data`;
+}
+
+function weightsFault({ reward, reward_weights }: RunConfig, describe: Describe): string | undefined {
+  if (reward_weights === null || reward_weights.length === reward.length) return undefined;
+  return `${describe("reward_weights")}: expected one weight for each reward (${reward.length}), got ${reward_weights.length}`;
+}
+
+/** Refuses values that are each valid but do not go together. */
+export function checkCombination(config: RunConfig, settings: Settings, training: boolean): void {
+  const describe = describer(config, settings);
+  let fault = weightsFault(config, describe);
+  if (training) {
+    fault ??=
+      batchFault(config, settings, describe) ??
+      scheduleFault(config, describe) ??
+      objectiveFault(config, describe) ??
+      evaluationFault(config, describe);
+  }
+  if (fault !== undefined) throw badOption(fault);
+}

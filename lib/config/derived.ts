@@ -1,0 +1,39 @@
+import type { DerivedName, OptionValues, RunConfig } from "./schema.js";
+
+/** cispo's bound is on the ratio itself, not on its distance from 1, so `epsilon` would clip every token. */
+const CISPO_RATIO_CAP = 5;
+
+export type DerivedValues = Pick<RunConfig, DerivedName>;
+
+/** The options that, when unset, follow from others. */
+export function deriveValues(values: OptionValues): DerivedValues {
+  const microBatch = values.per_device_train_batch_size;
+  const steps =
+    values.generation_batch_size === null
+      ? (values.steps_per_generation ?? values.gradient_accumulation_steps)
+      : Math.ceil(values.generation_batch_size / microBatch);
+  return {
+    steps_per_generation: steps,
+    generation_batch_size: values.generation_batch_size ?? microBatch * steps,
+    num_generations_eval: values.num_generations_eval ?? values.num_generations,
+    epsilon_high: values.epsilon_high ?? (values.loss_type === "cispo" ? CISPO_RATIO_CAP : values.epsilon),
+    eval_steps: values.eval_steps ?? values.logging_steps,
+  };
+}
+
+/**
+ * A run_config.json records derived values too. Unset, those that only follow from its other values go on following
+ * them when a flag overrides one.
+ */
+export function unsetDerived(saved: Record<string, unknown>): Record<string, unknown> {
+  // The values are not checked yet. A wrong one matches nothing here, and is reported later.
+  const values = { ...saved } as OptionValues;
+  const sizes = { ...values, generation_batch_size: null };
+  if (deriveValues(sizes).generation_batch_size === values.generation_batch_size) values.generation_batch_size = null;
+  const names: DerivedName[] = ["num_generations_eval", "epsilon_high", "eval_steps"];
+  if (values.generation_batch_size === null) names.push("steps_per_generation");
+  for (const name of names) {
+    if (deriveValues({ ...values, [name]: null })[name] === values[name]) values[name] = null;
+  }
+  return values;
+}

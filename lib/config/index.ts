@@ -1,0 +1,6 @@
+export { readConfigFile } from "./config-file.js";
+export { resolveConfig } from "./resolve.js";
+export { runConfigJson, trainingDifferences } from "./run-config.js";
+export type { Command, RunConfig } from "./schema.js";
+export type { Layer } from "./setting.js";
+export type { TrainOptions } from "./train-options.js";

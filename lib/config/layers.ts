@@ -1,0 +1,66 @@
+import { isDeepStrictEqual } from "node:util";
+import { unsetDerived } from "./derived.js";
+import { folds } from "./folded-options.js";
+import { canonicalName, unknownOption } from "./names.js";
+import { FORMAT_VERSION } from "./run-config.js";
+import { options } from "./schema.js";
+import { badOption, type Layer, label, type Setting, show } from "./setting.js";
+
+/** Keys that say what a file is. */
+const FILE_KEYS = ["format_version", "$schema"];
+
+function readLayer({ source, values, spellings }: Layer, rank: number): Map<string, Setting> {
+  const replayed = values.format_version !== undefined;
+  if (replayed && String(values.format_version) !== String(FORMAT_VERSION)) {
+    const version = show(values.format_version);
+    throw badOption(
+      `format_version (${source}): expected ${FORMAT_VERSION}, got ${version}; it may need a newer Cohort`,
+    );
+  }
+  const settings = new Map<string, Setting>();
+  for (const [key, value] of Object.entries(replayed ? unsetDerived(values) : values)) {
+    if (value === undefined || FILE_KEYS.includes(key)) continue;
+    const name = canonicalName(key);
+    if (name === undefined) throw unknownOption(key, source);
+    const setting = { value, spelling: spellings?.[key] ?? key, source, rank, replayed };
+    const twin = settings.get(name);
+    if (twin !== undefined && !isDeepStrictEqual(twin.value, value)) {
+      throw badOption(`${twin.spelling} and ${label(setting)} are the same option; give only one`);
+    }
+    settings.set(name, setting);
+  }
+  return settings;
+}
+
+/** Folding each layer alone keeps the precedence: --bf16 on the command line beats dtype in a file. */
+function applyFolds(settings: Map<string, Setting>, notices: string[]): void {
+  for (const [foldName, fold] of folds) {
+    const given = settings.get(foldName);
+    settings.delete(foldName);
+    for (const [name, folded] of given === undefined ? [] : fold.expand(given)) {
+      const direct = settings.get(name);
+      if (direct === undefined || direct.value === null) {
+        settings.set(name, folded);
+        continue;
+      }
+      const [winner, loser] = fold.overrides(direct.value) ? [folded, direct] : [direct, folded];
+      settings.set(name, winner);
+      const read = ({ value }: Setting) => options[name].type.schema.safeParse(value).data;
+      if (!isDeepStrictEqual(read(winner), read(loser))) {
+        notices.push(`${label(loser)} is ignored: ${winner.spelling} overrides it`);
+      }
+    }
+  }
+}
+
+/** The setting that wins for each option that any layer gives, under its snake_case name. */
+export function mergeLayers(layers: readonly Layer[]): { settings: Map<string, Setting>; notices: string[] } {
+  const settings = new Map<string, Setting>();
+  const notices: string[] = [];
+  for (const [rank, layer] of layers.entries()) {
+    const given = readLayer(layer, rank);
+    applyFolds(given, notices);
+    for (const [name, setting] of given) if (!settings.has(name)) settings.set(name, setting);
+  }
+  return { settings, notices };
+}

@@ -1,0 +1,39 @@
+import { z } from "zod";
+import type { RewardSource } from "../../rewards/types.js";
+import { isRecord } from "../../shared/values.js";
+import { mathsOption, option } from "../option.js";
+import { count, list, nonEmptyText, nullable, number, path, positive, type ValueType } from "../value-types.js";
+
+const rewardInMemory = z.custom<RewardSource>(
+  (value) => typeof value === "function" || (isRecord(value) && typeof value.scoreGroup === "function"),
+);
+
+const named = path("a name or a file");
+const source: ValueType<RewardSource> = {
+  ...named,
+  schema: z.union([named.schema, rewardInMemory]),
+  fileSchema: named.schema,
+};
+
+export const rewardOptions = {
+  reward: option(
+    list(source, "names of built-in rewards or paths of reward files"),
+    [],
+    "A built-in reward or a reward file; repeat it for several. Required.",
+    { aliases: ["rewards"], changesMaths: true },
+  ),
+  reward_weights: mathsOption(
+    nullable(list(number(), "a list of numbers")),
+    null,
+    "One weight for each reward, in their order. Unset, each is 1.",
+  ),
+  reward_timeout: option(positive, 30, "Seconds that one call of a reward may take."),
+  reward_on_failure: mathsOption(
+    nullable(number()),
+    null,
+    "The score of a call that fails. Unset, its completion is left out of the group and gets no advantage.",
+  ),
+  reward_workers: option(nullable(count), null, "Processes that run reward files. Unset, it suits the machine."),
+  reward_pattern: mathsOption(nullable(nonEmptyText), null, "The regular expression of the regex reward."),
+  target_length: mathsOption(nullable(count), null, "The number of tokens that the length reward aims at."),
+};

@@ -1,0 +1,125 @@
+import { isDeepStrictEqual } from "node:util";
+import { checkCombination } from "./checks.js";
+import { deriveValues } from "./derived.js";
+import { mergeLayers } from "./layers.js";
+import { flagOf } from "./names.js";
+import { isDescription } from "./run-config.js";
+import {
+  ALGORITHM_DEFAULTS,
+  COMMAND_DEFAULTS,
+  type Command,
+  namesOf,
+  type OptionName,
+  type OptionValues,
+  optionNames,
+  options,
+  type RunConfig,
+  topics,
+} from "./schema.js";
+import { badOption, type Layer, label, parseSetting, type Setting, type Settings, show } from "./setting.js";
+import { judgeTrlOnly } from "./trl-only.js";
+import { unusedBecauseOf } from "./unused.js";
+
+function parseValues(command: Command, settings: Settings): OptionValues {
+  const given: Partial<Record<OptionName, unknown>> = {};
+  for (const name of optionNames) {
+    const setting = settings.get(name);
+    if (setting !== undefined) given[name] = parseSetting(options[name].type, setting);
+  }
+  const defaults = Object.fromEntries(optionNames.map((name) => [name, structuredClone(options[name].default)]));
+  const { algorithm } = { ...defaults, ...given } as OptionValues;
+  // Another algorithm's options keep their defaults, so that no code can act on one that was reported as ignored.
+  for (const topic of topics.filter((topic) => (topic.algorithm ?? algorithm) !== algorithm)) {
+    for (const name of namesOf(topic)) delete given[name];
+  }
+  return { ...defaults, ...ALGORITHM_DEFAULTS[algorithm], ...COMMAND_DEFAULTS[command], ...given } as OptionValues;
+}
+
+/** The precedence of an option's value: lower wins, and one that is not set comes last. */
+function rankOf(name: OptionName, values: OptionValues, settings: Settings): number {
+  return (values[name] === null ? undefined : settings.get(name)?.rank) ?? Number.POSITIVE_INFINITY;
+}
+
+/** Two options give the size of a sampled batch. The one from the higher layer decides. */
+function chooseGenerationSize(values: OptionValues, settings: Map<string, Setting>, training: boolean): void {
+  const steps = settings.get("steps_per_generation");
+  const size = settings.get("generation_batch_size");
+  if (steps && size && values.steps_per_generation !== null && values.generation_batch_size !== null) {
+    if (steps.rank === size.rank && training) {
+      throw badOption(`${steps.spelling} and ${label(size)} both set the size of a sampled batch; give only one`);
+    }
+    values[steps.rank < size.rank ? "generation_batch_size" : "steps_per_generation"] = null;
+  }
+  for (const name of ["steps_per_generation", "generation_batch_size"] as const) {
+    if (values[name] === null) settings.delete(name);
+  }
+}
+
+/** To the eval command, data and eval_data are one setting, as are the two group sizes. It gets the same in both. */
+function unifyForEval(values: OptionValues, settings: Settings): void {
+  const pairs = [
+    ["data", "eval_data"],
+    ["num_generations", "num_generations_eval"],
+  ] as const;
+  for (const [general, specific] of pairs) {
+    const overridden = rankOf(general, values, settings) < rankOf(specific, values, settings);
+    const value = overridden ? values[general] : (values[specific] ?? values[general]);
+    Object.assign(values, { [general]: value, [specific]: value });
+  }
+}
+
+function requireInputs(values: OptionValues, settings: Settings): Pick<RunConfig, "model" | "data"> {
+  for (const name of ["data", "eval_data", "reward"] as const) {
+    const setting = settings.get(name);
+    const description = setting?.replayed && [values[name]].flat().find(isDescription);
+    if (setting && description) {
+      throw badOption(`${label(setting)}: ${description} was given in code and not saved; give ${flagOf(name)}`);
+    }
+  }
+  const { model, data, reward } = values;
+  if (model !== null && data !== null && reward.length > 0) return { model, data };
+  const missing = [
+    model === null && "--model (a Hugging Face folder or hub id)",
+    data === null && "--data (a file of rows)",
+    reward.length === 0 && "--reward (a built-in reward or a reward file)",
+  ];
+  throw badOption(`missing ${missing.filter(Boolean).join(", ")}`);
+}
+
+function trainingNotices(command: Command, config: RunConfig, settings: Settings): string[] {
+  const notices: string[] = [];
+  for (const name of optionNames) {
+    const setting = settings.get(name);
+    const cause = unusedBecauseOf(name, config);
+    if (setting === undefined || setting.value === null || cause === undefined) continue;
+    if (setting.replayed && isDeepStrictEqual(setting.value, options[name].default)) continue;
+    notices.push(`${label(setting)} is ignored: it has no effect when ${cause} is ${show(config[cause])}`);
+  }
+  const evalData = settings.get("eval_data");
+  if (command === "train" && evalData && config.eval_data !== null && config.eval_strategy === "no") {
+    const when = config.eval_on_start ? "at the start and at the end" : "once, at the end";
+    notices.push(`${label(evalData)} is evaluated only ${when}; set eval_strategy to steps or epoch for more`);
+  }
+  const maxSteps = settings.get("max_steps");
+  if (maxSteps && config.max_steps === 0) {
+    notices.push(`${label(maxSteps)} is 0, which as in TRL leaves the length of the run to num_train_epochs`);
+  }
+  return notices;
+}
+
+/** Turns layers of options, highest precedence first, into a whole checked config, and notices of one line each. */
+export function resolveConfig(command: Command, layers: readonly Layer[]): { config: RunConfig; notices: string[] } {
+  const training = command !== "eval";
+  const { settings, notices } = mergeLayers(layers);
+  for (const [name, setting] of settings) {
+    const notice = judgeTrlOnly(name, setting);
+    if (notice !== undefined) notices.push(notice);
+  }
+  const values = parseValues(command, settings);
+  chooseGenerationSize(values, settings, training);
+  if (!training) unifyForEval(values, settings);
+  const config = { ...values, ...requireInputs(values, settings), ...deriveValues(values) };
+  checkCombination(config, settings, training);
+  if (training) notices.push(...trainingNotices(command, config, settings));
+  return { config, notices };
+}

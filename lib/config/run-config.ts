@@ -1,0 +1,64 @@
+import { basename, extname } from "node:path";
+import { isDeepStrictEqual } from "node:util";
+import type { RewardSource } from "../rewards/types.js";
+import type { RowSource } from "./options/inputs.js";
+import { optionNames, options, type RunConfig } from "./schema.js";
+import { show } from "./setting.js";
+import { unusedBecauseOf } from "./unused.js";
+
+export const FORMAT_VERSION = 1;
+
+function describeRows(rows: RowSource | null): string | null {
+  if (rows === null || typeof rows === "string") return rows;
+  return Array.isArray(rows) ? `<in memory: ${rows.length} rows>` : "<in memory: a stream of rows>";
+}
+
+function describeReward(reward: RewardSource): string {
+  return typeof reward === "string" ? reward : `<in memory: ${reward.name || "a function"}>`;
+}
+
+/** Whether a value in run_config.json only stands for rows or a function that a program passed. */
+export function isDescription(value: unknown): value is string {
+  return typeof value === "string" && value.startsWith("<in memory: ");
+}
+
+/** The text of run_config.json. Given back as a config file, it resolves to the same config. */
+export function runConfigJson(config: RunConfig): string {
+  const saved = {
+    format_version: FORMAT_VERSION,
+    ...config,
+    data: describeRows(config.data),
+    eval_data: describeRows(config.eval_data),
+    reward: config.reward.map(describeReward),
+  };
+  return `${JSON.stringify(saved, null, 2)}\n`;
+}
+
+/** What decides the weights, in a form that stays the same when files move or a batch is divided another way. */
+function trainingFacts(saved: Record<string, unknown>, config: RunConfig): Map<string, unknown> {
+  const names = optionNames.filter((name) => options[name].changesMaths && !unusedBecauseOf(name, config));
+  // An option that is newer than the saved run had its default then.
+  const facts = new Map<string, unknown>(
+    names.map((name) => [name, name in saved ? saved[name] : options[name].default]),
+  );
+  const rewards = [saved.reward].flat().map(String);
+  facts.set(
+    "reward",
+    rewards.map((reward) => basename(reward, extname(reward))),
+  );
+  facts.set("reward_weights", saved.reward_weights ?? rewards.map(() => 1));
+  facts.set(
+    "per_device_train_batch_size × gradient_accumulation_steps",
+    Number(saved.per_device_train_batch_size) * Number(saved.gradient_accumulation_steps),
+  );
+  return facts.set("generation_batch_size", saved.generation_batch_size);
+}
+
+/** One line for each way in which `config` would train differently from the run that wrote `saved`. */
+export function trainingDifferences(saved: Record<string, unknown>, config: RunConfig): string[] {
+  const before = trainingFacts(saved, config);
+  const now = trainingFacts(JSON.parse(runConfigJson(config)), config);
+  return [...now]
+    .filter(([name, value]) => !isDeepStrictEqual(before.get(name), value))
+    .map(([name, value]) => `${name} was ${show(before.get(name))} and is now ${show(value)}`);
+}

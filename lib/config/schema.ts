@@ -1,0 +1,77 @@
+import type { Option } from "./option.js";
+import { batchOptions } from "./options/batches.js";
+import { hardwareOptions } from "./options/hardware.js";
+import { inputOptions } from "./options/inputs.js";
+import { grpoOptions, objectiveOptions, rlooOptions } from "./options/objective.js";
+import { optimizerOptions } from "./options/optimizer.js";
+import { evaluationOptions, outputOptions } from "./options/output.js";
+import { rewardOptions } from "./options/rewards.js";
+import { samplingOptions } from "./options/sampling.js";
+
+export type Command = "train" | "eval" | "demo";
+
+/** Every option, by topic, in the order of --help and of the reference page. A new topic is one more line here. */
+const TOPICS = [
+  { title: "Model and data", options: inputOptions },
+  { title: "Rewards", options: rewardOptions },
+  { title: "Sampling", options: samplingOptions },
+  { title: "Batches and run length", options: batchOptions, trainingOnly: true },
+  { title: "Optimizer", options: optimizerOptions, trainingOnly: true },
+  { title: "Objective", options: objectiveOptions, trainingOnly: true },
+  { title: "GRPO", options: grpoOptions, trainingOnly: true, algorithm: "grpo" },
+  { title: "RLOO", options: rlooOptions, trainingOnly: true, algorithm: "rloo" },
+  { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
+  { title: "Logging and saving", options: outputOptions, trainingOnly: true, alsoInEval: ["output_dir"] },
+  { title: "Hardware", options: hardwareOptions },
+] as const;
+
+type Intersection<Union> = (Union extends unknown ? (member: Union) => void : never) extends (all: infer All) => void
+  ? All
+  : never;
+type AllOptions = Intersection<(typeof TOPICS)[number]["options"]>;
+
+export type OptionName = keyof AllOptions;
+/** Each option's value as given or by default, before any is worked out from the others. */
+export type OptionValues = { [Name in OptionName]: AllOptions[Name] extends Option<infer T> ? T : never };
+
+export type RequiredName = "model" | "data";
+export type DerivedName =
+  "steps_per_generation" | "generation_batch_size" | "num_generations_eval" | "epsilon_high" | "eval_steps";
+type Filled = { [Name in RequiredName | DerivedName]: NonNullable<OptionValues[Name]> };
+
+/** All the settings of a run, checked. Every key is present, and an option that is unset is null. */
+export interface RunConfig extends Omit<OptionValues, keyof Filled>, Filled {}
+
+interface Topic {
+  title: string;
+  options: Record<string, Option>;
+  /** The eval command does not use these options, except those listed. */
+  trainingOnly?: boolean;
+  alsoInEval?: readonly OptionName[];
+  /** The only algorithm that uses these options. */
+  algorithm?: RunConfig["algorithm"];
+}
+
+export const topics: readonly Topic[] = TOPICS;
+export const options: Record<OptionName, Option> = Object.assign({}, ...topics.map((topic) => topic.options));
+export const optionNames = topics.flatMap(namesOf);
+
+export function namesOf(topic: Topic): OptionName[] {
+  return Object.keys(topic.options) as OptionName[];
+}
+
+export function isOptionName(name: string): name is OptionName {
+  return Object.hasOwn(options, name);
+}
+
+export const ALGORITHM_DEFAULTS: Record<RunConfig["algorithm"], Partial<OptionValues>> = {
+  grpo: {},
+  rloo: { num_generations: 2, beta: 0.05 },
+};
+
+/** The eval command keeps out of the default training folder, which has to be empty when a run starts. */
+export const COMMAND_DEFAULTS: Record<Command, Partial<OptionValues>> = {
+  train: {},
+  eval: { output_dir: "eval_output" },
+  demo: {},
+};

@@ -1,0 +1,246 @@
+import { isRecord } from "../shared/values.js";
+import { badOption, label, type Setting, show } from "./setting.js";
+import { readBoolean, readJson, readNull, readNumber } from "./value-types.js";
+
+/**
+ * TRL options that Cohort does not act on, by the reason that the user is told. Beside each are the values that ask for
+ * nothing but what happens anyway, and so pass in silence. Null and empty values always do.
+ */
+const IGNORED = [
+  {
+    reason: "Cohort samples with its own engine, from the weights that it trains",
+    options: {
+      use_vllm: [false],
+      vllm_mode: ["colocate"],
+      vllm_model_impl: ["vllm"],
+      vllm_enable_sleep_mode: [false],
+      vllm_server_base_url: [],
+      vllm_server_host: ["0.0.0.0"],
+      vllm_server_port: [8000],
+      vllm_server_timeout: [240],
+      vllm_group_port: [51216],
+      vllm_gpu_memory_utilization: [0.3],
+      vllm_max_model_length: [],
+      vllm_tensor_parallel_size: [1],
+      vllm_importance_sampling_correction: [true, false],
+      vllm_importance_sampling_mode: ["sequence_mask"],
+      vllm_importance_sampling_clip_max: [3],
+      vllm_importance_sampling_clip_min: [],
+      vllm_importance_sampling_cap: [],
+      use_transformers_continuous_batching: [false, true],
+      transformers_continuous_batching_config: [],
+      use_transformers_paged: [false],
+      cache_implementation: [],
+      use_cache: [false, true],
+    },
+  },
+  {
+    reason: "dtype sets the precision",
+    options: {
+      fp16: [false],
+      bf16_full_eval: [false],
+      fp16_full_eval: [false],
+      tf32: [false],
+      cast_lm_head_to_fp32: [false],
+    },
+  },
+  {
+    reason: "Cohort chooses its own kernels and plans its own memory",
+    options: {
+      attn_implementation: [],
+      torch_compile: [false],
+      torch_compile_backend: [],
+      torch_compile_mode: [],
+      use_liger_kernel: [false],
+      use_liger_loss: [false],
+      liger_kernel_config: [],
+      activation_checkpointing_kwargs: [],
+      gradient_checkpointing_kwargs: [],
+      torch_empty_cache_steps: [],
+      auto_find_batch_size: [false],
+      pad_to_multiple_of: ["auto"],
+      per_device_eval_batch_size: [8],
+      eval_accumulation_steps: [],
+      full_determinism: [false],
+    },
+  },
+  {
+    reason: "Cohort runs in one process, without Accelerate, FSDP or DeepSpeed",
+    options: {
+      accelerator_config: [],
+      parallelism_config: [],
+      average_tokens_across_devices: [true],
+      ddp_find_unused_parameters: [],
+      ddp_bucket_cap_mb: [],
+      ddp_broadcast_buffers: [],
+      ddp_static_graph: [],
+      ddp_backend: [],
+      ddp_timeout: [1800],
+      fsdp: [false],
+      fsdp_config: [],
+      deepspeed: [],
+      ds3_gather_for_generation: [true],
+      local_rank: [-1],
+      log_on_each_node: [true],
+      log_level_replica: ["warning"],
+      save_on_each_node: [false],
+      eval_use_gather_object: [false],
+    },
+  },
+  {
+    reason: "Cohort reads rows itself, keeps every column, and takes their order from seed",
+    options: {
+      data_seed: [],
+      dataloader_drop_last: [false, true],
+      dataloader_num_workers: [0],
+      dataloader_pin_memory: [true],
+      dataloader_persistent_workers: [false],
+      dataloader_prefetch_factor: [],
+      dataloader_multiprocessing_context: [],
+      dataloader_in_order: [true],
+      remove_unused_columns: [false],
+      label_names: [],
+      train_sampling_strategy: ["random"],
+      length_column_name: ["length"],
+    },
+  },
+  {
+    reason: "metrics go to the terminal and to metrics.jsonl",
+    options: {
+      report_to: [],
+      run_name: [],
+      project: ["huggingface"],
+      trackio_space_id: [],
+      trackio_bucket_id: [],
+      trackio_static_space_id: [],
+      logging_dir: [],
+      logging_nan_inf_filter: [true],
+      include_num_input_tokens_seen: [false],
+      log_level: ["passive"],
+      log_multimodal: [true],
+      log_unique_prompts: [false],
+      disable_tqdm: [false],
+      debug: [],
+      skip_memory_metrics: [true],
+    },
+  },
+  {
+    reason: "Cohort uploads nothing, and downloads with the token in HF_TOKEN",
+    options: {
+      push_to_hub: [false],
+      hub_token: [],
+      hub_private_repo: [],
+      hub_model_id: [],
+      hub_strategy: ["every_save"],
+      hub_always_push: [false],
+      hub_revision: [],
+      log_completions_hub_repo: [],
+    },
+  },
+  {
+    reason: "the command and eval_strategy decide what is run, and evaluation always scores samples",
+    options: {
+      do_train: [false, true],
+      do_eval: [false],
+      do_predict: [false],
+      eval_delay: [0],
+      prediction_loss_only: [false],
+      eval_do_concat_batches: [true],
+      include_for_metrics: [],
+      batch_eval_metrics: [false],
+    },
+  },
+  {
+    reason: "the final model is the last one, not the best",
+    options: { load_best_model_at_end: [false], metric_for_best_model: [], greater_is_better: [] },
+  },
+  {
+    reason: "a resumed run goes on exactly where it stopped, and no other run writes into a used folder",
+    options: {
+      ignore_data_skip: [false],
+      restore_callback_states_from_checkpoint: [false, true],
+      enable_jit_checkpoint: [false, true],
+      overwrite_output_dir: [false],
+    },
+  },
+  { reason: "Cohort never applies a model's dropout", options: { disable_dropout: [false, true] } },
+  { reason: "Cohort never runs code from a model's folder", options: { trust_remote_code: [false] } },
+  { reason: "a completion is one turn, without tools", options: { max_tool_calling_iterations: [] } },
+] as const;
+
+/** The same for options whose other values are errors, because the run would not be the one asked for. */
+const REFUSED = [
+  {
+    reason: "the only optimizer is plain AdamW",
+    options: {
+      optim: [
+        "adamw_torch_fused",
+        "adamw_torch",
+        "adamw_torch_xla",
+        "adamw_torch_npu_fused",
+        "adamw_apex_fused",
+        "paged_adamw_32bit",
+      ],
+      optim_args: [],
+      optim_target_modules: [],
+    },
+  },
+  {
+    reason: "Cohort has no label smoothing, embedding noise or router loss",
+    options: { label_smoothing_factor: [0], neftune_noise_alpha: [0], router_aux_loss_coef: [0] },
+  },
+  { reason: "sampling cannot be constrained to a pattern", options: { vllm_structured_outputs_regex: [] } },
+  { reason: "the model is set by model, model_revision and dtype alone", options: { model_init_kwargs: [] } },
+  {
+    reason: "Cohort trains all of a model's weights, unquantized",
+    options: { use_peft: [false], load_in_4bit: [false], load_in_8bit: [false] },
+  },
+  { reason: "rows come from the file that data names", options: { dataset_name: [] } },
+] as const;
+
+type KeysOfEach<Union> = Union extends unknown ? keyof Union : never;
+export type TrlOnlyName = KeysOfEach<(typeof IGNORED | typeof REFUSED)[number]["options"]>;
+
+export interface TrlOnlyGroup {
+  reason: string;
+  options: Record<string, readonly unknown[]>;
+}
+
+export const ignoredGroups: readonly TrlOnlyGroup[] = IGNORED;
+export const refusedGroups: readonly TrlOnlyGroup[] = REFUSED;
+
+const groupOf = new Map(
+  [...ignoredGroups, ...refusedGroups].flatMap((group) => Object.keys(group.options).map((name) => [name, group])),
+);
+
+export const trlOnlyNames = [...groupOf.keys()];
+export const TRL_ONLY_LISTS: readonly string[] = ["report_to", "label_names", "include_for_metrics", "fsdp", "debug"];
+
+const SMALLER_ADAMW = /^(paged_)?adamw_((torch_|bnb_)?[48]bit|anyprecision)$/;
+const HARMLESS_LOADING_KEY = /^((torch_)?dtype|attn_implementation|device_map|use_cache|trust_remote_code|token)$/;
+
+function asksForNothing(value: unknown, silent: readonly unknown[]): boolean {
+  if (Array.isArray(value)) return value.every((item) => readNull(item) === null);
+  if (readNull(value) === null || value === "" || (isRecord(value) && Object.keys(value).length === 0)) return true;
+  return [value, readNumber(value), readBoolean(value)].some((reading) => silent.includes(reading));
+}
+
+/** Values of a refused option that differ from what we do only in memory or speed. */
+function isTolerated(name: string, value: unknown): boolean {
+  if (name === "optim") return SMALLER_ADAMW.test(String(value));
+  if (name !== "model_init_kwargs") return false;
+  const kwargs = readJson(value);
+  return isRecord(kwargs) && Object.keys(kwargs).every((key) => HARMLESS_LOADING_KEY.test(key));
+}
+
+/** The notice for an option that only TRL has, if it needs one. Values can be secrets, so notices never show them. */
+export function judgeTrlOnly(name: string, setting: Setting): string | undefined {
+  const group = groupOf.get(name);
+  if (group === undefined || asksForNothing(setting.value, group.options[name] ?? [])) return undefined;
+  if (ignoredGroups.includes(group) || isTolerated(name, setting.value)) {
+    return `${label(setting)} is ignored: ${group.reason}`;
+  }
+  const value = readJson(setting.value);
+  const given = isRecord(value) ? `an object with ${Object.keys(value).join(", ")}` : show(setting.value);
+  throw badOption(`${label(setting)}: ${given} is not supported, as ${group.reason}; remove the option`);
+}

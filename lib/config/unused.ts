@@ -1,0 +1,48 @@
+import { namesOf, type OptionName, type RunConfig, topics } from "./schema.js";
+
+interface Rule {
+  names: OptionName[];
+  /** The option whose value can leave them unused. */
+  decidedBy: OptionName;
+  unusedIf(config: RunConfig): boolean;
+}
+
+function unusedWith<Name extends OptionName>(decidedBy: Name, values: RunConfig[Name][], names: OptionName[]): Rule {
+  return { names, decidedBy, unusedIf: (config) => values.includes(config[decidedBy]) };
+}
+
+function onlyWith<Name extends OptionName>(decidedBy: Name, value: RunConfig[Name], names: OptionName[]): Rule {
+  return { names, decidedBy, unusedIf: (config) => config[decidedBy] !== value };
+}
+
+const algorithmRules = topics.flatMap((topic) =>
+  topic.algorithm === undefined ? [] : [onlyWith("algorithm", topic.algorithm, namesOf(topic))],
+);
+
+const RULES: Rule[] = [
+  ...algorithmRules,
+  unusedWith("loss_type", ["cispo", "sapo", "vespo"], ["epsilon", "delta"]),
+  unusedWith("loss_type", ["sapo", "vespo"], ["epsilon_high"]),
+  onlyWith("loss_type", "sapo", ["sapo_temperature_pos", "sapo_temperature_neg"]),
+  onlyWith("loss_type", "vespo", ["vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"]),
+  unusedWith("multi_objective_aggregation", ["normalize_then_sum"], ["scale_rewards"]),
+  unusedWith("beta", [0], ["use_bias_correction_kl"]),
+  onlyWith("sync_ref_model", true, ["ref_model_mixup_alpha", "ref_model_sync_steps"]),
+  onlyWith("use_adaptive_entropy", true, [
+    "entropy_target",
+    "entropy_coef_min",
+    "entropy_coef_max",
+    "entropy_coef_delta",
+  ]),
+  onlyWith("dynamic_sampling", true, ["dynamic_sampling_max_rounds"]),
+  onlyWith("lr_scheduler_type", "cosine_with_min_lr", ["lr_scheduler_kwargs"]),
+  unusedWith("lr_scheduler_type", ["constant"], ["warmup_steps"]),
+  onlyWith("eval_strategy", "steps", ["eval_steps"]),
+  onlyWith("save_strategy", "steps", ["save_steps"]),
+  onlyWith("log_completions", true, ["num_completions_to_print"]),
+];
+
+/** The option whose value leaves this one without effect in training, if there is one. */
+export function unusedBecauseOf(name: OptionName, config: RunConfig): OptionName | undefined {
+  return RULES.find((rule) => rule.names.includes(name) && rule.unusedIf(config))?.decidedBy;
+}
