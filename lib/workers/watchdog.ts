@@ -9,6 +9,10 @@ function die(): void {
   process.kill(process.pid, "SIGKILL");
 }
 
+function checkMemory(): void {
+  if (process.memoryUsage.rss() > limitBytes) die();
+}
+
 // The parent holds the other end of standard input, which closes however the parent ends.
 new Socket({ fd: 0, readable: true, writable: false }).on("close", die).on("error", die).resume();
 
@@ -17,7 +21,7 @@ let memoryCheck: NodeJS.Timeout | undefined;
 parentPort?.on("message", (busy: boolean) => {
   clearInterval(memoryCheck);
   if (!busy) return;
-  memoryCheck = setInterval(() => {
-    if (process.memoryUsage.rss() > limitBytes) die();
-  }, MEMORY_CHECK_MS);
+  // At once too, or a leak over many quick calls would never be seen.
+  checkMemory();
+  memoryCheck = setInterval(checkMemory, MEMORY_CHECK_MS);
 });

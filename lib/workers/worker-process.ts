@@ -56,12 +56,17 @@ export class WorkerProcess<Input, Output, About> {
       // Above the watchdog's limit, which ends a process without V8's crash report.
       execArgv: [`--max-old-space-size=${2 * request.memoryLimitMiB}`],
     });
-    this.#tinypool.on("error", (error) => this.#fail(error));
-    this.started = this.#request("start", request, startSeconds, `did not load within ${startSeconds} s`);
+    // Every fault that tinypool reports here also reaches us from the process or the request.
+    this.#tinypool.on("error", () => {});
+    const starting = this.#tinypool.run(request, { name: "start" });
 
     const child: unknown = Reflect.get(this.#tinypool.threads[0] ?? {}, "process");
-    if (!(child instanceof ChildProcess)) throw new Error("the system could not start a worker process");
+    if (!(child instanceof ChildProcess) || child.pid === undefined) {
+      starting.catch(() => {});
+      throw new Error("got no worker, because the system could not start a process");
+    }
     this.#child = child;
+    this.started = this.#reply(starting, startSeconds, `did not load within ${startSeconds} s`);
     this.#takeOverOutput();
     child.on("message", (notice) => {
       if (!isRecord(notice)) return;
@@ -87,7 +92,11 @@ export class WorkerProcess<Input, Output, About> {
 
   call(request: CallRequest<Input>): Promise<CallReply<Output> | Lost> {
     this.#outputBytes = 0;
-    return this.#request("call", request, request.timeoutSeconds, overran(request.timeoutSeconds));
+    return this.#reply(
+      this.#tinypool.run(request, { name: "call" }),
+      request.timeoutSeconds,
+      overran(request.timeoutSeconds),
+    );
   }
 
   kill(reason: string): void {
@@ -98,9 +107,8 @@ export class WorkerProcess<Input, Output, About> {
     for (const settle of this.#requests) settle({ lost: reason });
   }
 
-  #request<Reply>(name: string, task: unknown, seconds: number, late: string): Promise<Reply | Outcome<never> | Lost> {
+  #reply<Reply>(running: Promise<Reply>, seconds: number, late: string): Promise<Reply | Outcome<never> | Lost> {
     return new Promise((resolve) => {
-      const running = this.#tinypool.run(task, { name });
       let timer = setTimeout(() => {
         timer = setTimeout(() => this.kill(late), GRACE_MS);
       }, seconds * 1000);
@@ -111,14 +119,10 @@ export class WorkerProcess<Input, Output, About> {
       };
       this.#requests.add(settle);
       running.then(settle, (error) => {
-        if (!isRecord(error) || error.name !== "DataCloneError") this.#fail(error);
+        if (!isRecord(error) || error.name !== "DataCloneError") this.kill(`lost its worker: ${messageOf(error)}`);
         else settle({ ok: false, reason: "was given a value that cannot be sent to a worker, such as a function" });
       });
     });
-  }
-
-  #fail(error: unknown): void {
-    this.kill(`lost its worker: ${messageOf(error)}`);
   }
 
   /** Tinypool pipes all output to the host's. Pass on a bounded part, and keep standard output clean. */

@@ -38,5 +38,6 @@ export function isWellFormatted(completion: string): boolean {
     const units = /^[^\n.!?\d]*/.exec(trailing)?.[0] ?? "";
     return wordCount(units) <= MAX_TRAILING_WORDS && wordCount(trailing.slice(units.length)) === 0;
   }
-  return wordCount(trailing) === 0 && (last.kind === "tag" || wordCount(last.content) <= MAX_ANSWER_WORDS);
+  if (wordCount(trailing) > 0) return false;
+  return last.kind === "tag" || (wordCount(last.content) <= MAX_ANSWER_WORDS && !/ or \W{0,3}\d/.test(last.content));
 }

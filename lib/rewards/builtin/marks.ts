@@ -39,7 +39,7 @@ const SYNTAXES: MarkSyntax[] = [
   {
     kind: "sentence",
     opening: /\b(?:the (?:final |correct )?answer is\b|final answer\*{0,2}:)[:*\s]{0,20}/gi,
-    contentEnd: (rest) => rest.search(/[.!?](?:\s|$)|\n|$/),
+    contentEnd: (rest) => rest.search(/[.!?](?:\s|$)|<\/answer>|\n|$/),
     closingLength: 0,
   },
 ];
@@ -62,7 +62,7 @@ export function findMarks(text: string): Mark[] {
   for (const mark of SYNTAXES.flatMap((syntax) => marksOf(text, syntax)).sort((a, b) => a.start - b.start)) {
     const outer = marks.at(-1);
     if (outer && mark.start < outer.end && mark.kind !== outer.kind) {
-      marks[marks.length - 1] = { ...mark, end: Math.max(mark.end, outer.end) };
+      marks[marks.length - 1] = { ...mark, end: outer.kind === "sentence" ? mark.end : Math.max(mark.end, outer.end) };
     } else {
       marks.push(mark);
     }

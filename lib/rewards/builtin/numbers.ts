@@ -19,9 +19,10 @@ export interface FoundNumber {
   end: number;
 }
 
-/** Drops what only decorates a number: currency and percent signs, LaTeX spacing, Markdown bold. */
+/** Drops what only decorates a number: currency and percent signs, LaTeX spacing, bold, GSM8K's <<sums>>. */
 export function undecorated(text: string): string {
   return text
+    .replace(/<<[^<>]{0,100}>>/g, "")
     .replace(/\\?[\p{Sc}%]|\\[,!()[\]]|\\(?:left|right|displaystyle)\b|\*\*|\^\{?\\circ\}?|°/gu, "")
     .replace(/\\[ ;:]/g, " ")
     .replaceAll("{,}", ",")

@@ -1,0 +1,34 @@
+import { onTestFinished } from "vitest";
+import { openScorer, type Score, type Scorer, type ScorerOptions } from "../../lib/rewards/scorer.js";
+import type { RewardInput, RewardSource } from "../../lib/rewards/types.js";
+
+export async function open(sources: RewardSource[], options: Partial<ScorerOptions> = {}): Promise<Scorer> {
+  const scorer = await openScorer(sources, {
+    timeoutSeconds: 30,
+    workers: 1,
+    answerColumn: "answer",
+    rewardPattern: undefined,
+    targetLength: undefined,
+    maxCompletionLength: 100,
+    ...options,
+  });
+  onTestFinished(() => scorer.close());
+  return scorer;
+}
+
+type Given = string | Partial<RewardInput>;
+
+export function input(given: Given): RewardInput {
+  const fields = typeof given === "string" ? { completion: given } : given;
+  return { prompt: "Why?", completion: "", completionIds: [1, 2], finishReason: "stop", row: {}, ...fields };
+}
+
+/** Each completion's scores, one after another. */
+export async function scores(scorer: Scorer, ...completions: Given[]): Promise<Score[]> {
+  return (await scorer.scoreGroup(completions.map(async (given) => input(given)))).flat();
+}
+
+/** As `scores`, but only each value, or the failure where there is one. */
+export async function values(scorer: Scorer, ...completions: Given[]): Promise<(number | string | null)[]> {
+  return (await scores(scorer, ...completions)).map(({ value, failure }) => failure ?? value);
+}
