@@ -1,0 +1,21 @@
+import { spawnSync } from "node:child_process";
+import { join } from "node:path";
+import { CohortError } from "../../lib/shared/errors.js";
+import { packageRoot } from "../../lib/shared/paths.js";
+
+/** Runs one of the Python files in this folder, and returns its standard output. */
+export function runScript(python: string, script: string, args: string[]): string {
+  const result = spawnSync(python, [scriptPath(script), ...args], {
+    encoding: "utf8",
+    maxBuffer: 2 ** 28,
+    // Hiding the GPUs keeps both sides on the CPU.
+    env: { ...process.env, CUDA_VISIBLE_DEVICES: "", PYTHONPATH: join(packageRoot, "test", "oracles") },
+  });
+  if (result.status === 0) return result.stdout;
+  const reason = result.error?.message ?? result.stderr.trim().split("\n").slice(-8).join("\n");
+  throw new CohortError("RUN_FAILED", reason || `${script} ended with ${result.signal ?? result.status}.`);
+}
+
+export function scriptPath(script: string): string {
+  return join(packageRoot, "bench", "peer", script);
+}

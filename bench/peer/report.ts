@@ -1,0 +1,46 @@
+import { readFileSync } from "node:fs";
+import { cpus } from "node:os";
+import { join } from "node:path";
+import { z } from "zod";
+import { packageRoot } from "../../lib/shared/paths.js";
+import { runScript } from "./process.js";
+import type { Summary } from "./summary.js";
+import type { Workload } from "./workloads.js";
+
+export function describeMachine(python: string) {
+  const manifest = readFileSync(join(packageRoot, "package.json"), "utf8");
+  return {
+    processor: cpus()[0]?.model ?? "unknown",
+    versions: {
+      cohort: z.object({ version: z.string() }).parse(JSON.parse(manifest)).version,
+      node: process.versions.node,
+      ...z.record(z.string(), z.string()).parse(JSON.parse(runScript(python, "versions.py", []))),
+    },
+  };
+}
+
+/** How many times faster Cohort is. Where the two sample different amounts, steps are not comparable but tokens are. */
+export function speedRatio(workload: Workload, cohort: Summary, trl: Summary) {
+  return workload.kind === "fixed"
+    ? { per: "step", value: trl.secondsPerStep.median / cohort.secondsPerStep.median }
+    : { per: "sampled token", value: trl.secondsPerSampledToken / cohort.secondsPerSampledToken };
+}
+
+function cells({ secondsPerStep: seconds, sampledTokensPerStep, secondsPerSampledToken, peakBytes }: Summary) {
+  return [
+    seconds.median.toPrecision(3),
+    `${seconds.min.toPrecision(3)} to ${seconds.max.toPrecision(3)}`,
+    sampledTokensPerStep.toFixed(0),
+    (1000 * secondsPerSampledToken).toPrecision(3),
+    (peakBytes / 2 ** 30).toFixed(2),
+  ];
+}
+
+/** A Markdown table, with a row for each side that ran. */
+export function formatTable(sides: Record<string, Summary | undefined>): string {
+  const header = ["Trainer", "Median s/step", "Fastest to slowest", "Sampled tokens/step", "ms/token", "Peak GiB"];
+  const rows = Object.entries(sides).flatMap(([name, summary]) => (summary ? [[name, ...cells(summary)]] : []));
+  return [header, header.map((title) => "-".repeat(title.length)), ...rows]
+    .map((row) => `| ${row.map((cell, column) => cell.padEnd(header[column]?.length ?? 0)).join(" | ")} |`)
+    .join("\n");
+}

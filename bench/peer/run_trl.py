@@ -1,0 +1,90 @@
+"""TRL's side: trains with GRPOTrainer and writes metrics.jsonl in the form that Cohort does."""
+
+import argparse
+import functools
+import json
+import math
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+
+def reward(completion_ids, **_):
+    """The twin of reward.ts."""
+    return [functools.reduce(lambda h, token: (h * 31 + token) % 65521, ids, 0) / 65521 for ids in completion_ids]
+
+
+class WholeStepLog(TrainerCallback):
+    """TRL's own step_time leaves out clipping and the optimizer. This runs from before sampling to after them."""
+
+    def __init__(self, file):
+        self.file = file
+
+    def on_step_begin(self, *_, **__):
+        self.began = time.perf_counter()
+
+    def on_step_end(self, *_, **__):
+        self.seconds = time.perf_counter() - self.began
+
+    def on_log(self, *_, logs, **__):
+        if "loss" in logs:
+            lengths = {name: logs[name] for name in ["completions/mean_length", "num_tokens"]}
+            print(json.dumps({"step_time": self.seconds, **lengths}), file=self.file)
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ["model", "data", "dtype", "sampler", "output-dir"]:
+        parser.add_argument(f"--{name}", required=True)
+    sizes = ["num-generations", "per-device-train-batch-size", "gradient-accumulation-steps"]
+    for name in [*sizes, "max-completion-length", "max-steps", "threads"]:
+        parser.add_argument(f"--{name}", type=int, required=True)
+    return parser.parse_args()
+
+
+def continuous_batching(args, prompts):
+    """A cache that holds every row of a step at full length. Left alone, it would take half the machine's memory."""
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    if isinstance(prompts[0], str):
+        encoded = tokenizer(prompts)
+    else:
+        encoded = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)
+    longest = max(map(len, encoded["input_ids"])) + args.max_completion_length
+    rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
+    page = 256
+    # Twice the need, because the scheduler admits no row once the cache is nearly full.
+    cache = {"page_size": page, "num_blocks": 2 * rows * math.ceil(longest / page), "max_batch_tokens": 1024}
+    return {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
+
+
+def main():
+    args = parse_arguments()
+    torch.set_num_threads(args.threads)
+    prompts = [json.loads(line)["prompt"] for line in Path(args.data).read_bytes().splitlines()]
+    config = GRPOConfig(
+        **{name: value for name, value in vars(args).items() if name in GRPOConfig.__dataclass_fields__},
+        **(continuous_batching(args, prompts) if args.sampler == "continuous" else {}),
+        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
+        bf16=args.dtype == "bfloat16",
+        use_cpu=True,
+        activation_checkpointing=False,
+        optim="adamw_torch_fused",
+        shuffle_dataset=False,
+        logging_steps=1,
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    with open(Path(args.output_dir) / "metrics.jsonl", "w") as metrics:
+        rows = Dataset.from_dict({"prompt": prompts})
+        trainer = GRPOTrainer(args.model, reward, config, rows, callbacks=[WholeStepLog(metrics)])
+        trainer.train()
+    if trainer.model.dtype != torch.float32:
+        raise SystemExit("TRL cast its master weights to bfloat16, so the two sides would not have the same precision.")
+
+
+if __name__ == "__main__":
+    main()

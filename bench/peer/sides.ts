@@ -1,0 +1,97 @@
+import { mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { join } from "node:path";
+import { fileURLToPath } from "node:url";
+import { z } from "zod";
+import { CohortError } from "../../lib/shared/errors.js";
+import { packageRoot } from "../../lib/shared/paths.js";
+import { runScript, scriptPath } from "./process.js";
+import { COMPLETIONS_PER_STEP, GROUP_SIZE, type Workload } from "./workloads.js";
+
+/** Everything that the two sides have in common. */
+export interface Job {
+  workload: Workload;
+  model: string;
+  rows: string;
+  steps: number;
+  threads: number;
+  dtype: string;
+  python: string;
+  scratch: string;
+}
+
+export interface TrlSettings {
+  microBatch: number;
+  continuousBatching: boolean;
+}
+
+export interface Run {
+  /** Without the first, which pays for warming up. */
+  steps: { seconds: number; sampledTokens: number }[];
+  peakBytes: number;
+}
+
+const loggedStep = z.object({
+  step_time: z.number().positive(),
+  "completions/mean_length": z.number(),
+  num_tokens: z.number(),
+});
+
+function readSteps(job: Job, side: string, file: string): Run["steps"] {
+  const lines = readFileSync(file, "utf8").trim().split("\n");
+  const logged = lines.map((line) => loggedStep.parse(JSON.parse(line)));
+  if (logged.length !== job.steps) {
+    throw new CohortError("RUN_FAILED", `${side} logged ${logged.length} steps, not ${job.steps}.`);
+  }
+  const steps = logged.map((step, index) => {
+    const completion = step["completions/mean_length"];
+    const prompt = step.num_tokens / ((index + 1) * COMPLETIONS_PER_STEP) - completion;
+    const { workload } = job;
+    if (workload.kind === "fixed" && (prompt !== workload.promptTokens || completion !== workload.completionTokens)) {
+      const wanted = `${workload.promptTokens} + ${workload.completionTokens}`;
+      throw new CohortError("RUN_FAILED", `${side} ran ${prompt} + ${completion} tokens a row, not ${wanted}.`);
+    }
+    return { seconds: step.step_time, sampledTokens: Math.round(completion * COMPLETIONS_PER_STEP) };
+  });
+  return steps.slice(1);
+}
+
+function measure(job: Job, side: string, command: string[], ownFlags: Record<string, string | number>): Run {
+  const output = mkdtempSync(join(job.scratch, "run-"));
+  const flags = {
+    model: job.model,
+    data: job.rows,
+    "num-generations": GROUP_SIZE,
+    "max-completion-length": job.workload.completionTokens,
+    "max-steps": job.steps,
+    threads: job.threads,
+    dtype: job.dtype,
+    "output-dir": output,
+    ...ownFlags,
+  };
+  try {
+    const args = Object.entries(flags).flatMap(([name, value]) => [`--${name}`, String(value)]);
+    const peakBytes = Number(runScript(job.python, "peak_memory.py", [...command, ...args]));
+    return { steps: readSteps(job, side, join(output, "metrics.jsonl")), peakBytes };
+  } finally {
+    rmSync(output, { recursive: true, force: true });
+  }
+}
+
+export function runCohort(job: Job): Run {
+  return measure(job, "Cohort", [process.execPath, join(packageRoot, "bin", "train.js")], {
+    reward: fileURLToPath(new URL("./reward.js", import.meta.url)),
+    "per-device-train-batch-size": COMPLETIONS_PER_STEP,
+    "logging-steps": 1,
+    "save-strategy": "no",
+    // Real questions differ in length, so both sides take them in the file's order.
+    ...(job.workload.kind === "natural" && { "shuffle-dataset": "false" }),
+  });
+}
+
+export function runTrl(job: Job, { microBatch, continuousBatching }: TrlSettings): Run {
+  return measure(job, "TRL", [job.python, scriptPath("run_trl.py")], {
+    "per-device-train-batch-size": microBatch,
+    "gradient-accumulation-steps": COMPLETIONS_PER_STEP / microBatch,
+    sampler: continuousBatching ? "continuous" : "generate",
+  });
+}
