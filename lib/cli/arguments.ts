@@ -3,7 +3,8 @@ import { join } from "node:path";
 import yargs from "yargs";
 import { type Command, type Layer, readConfigFile } from "../config/index.js";
 import { canonicalName, flagKind, flagOf, unknownOption } from "../config/names.js";
-import { describeDefault, describeOption, topicsFor } from "../config/reference.js";
+import { describeDefault, topicsFor } from "../config/reference.js";
+import { options } from "../config/schema.js";
 import { badOption, label, show } from "../config/setting.js";
 import { packageRoot } from "../shared/paths.js";
 
@@ -46,8 +47,13 @@ function helpText(command: Command, listCommands: boolean): Promise<string> {
   });
   for (const { title, names } of topicsFor(command)) {
     for (const name of names) {
-      const defaultDescription = describeDefault(name, command);
-      parser.option(flagOf(name).slice(2), { group: `${title}:`, describe: describeOption(name), defaultDescription });
+      const { help, type } = options[name];
+      parser.option(flagOf(name).slice(2), {
+        group: `${title}:`,
+        describe: help,
+        choices: type.choices,
+        defaultDescription: describeDefault(name, command),
+      });
     }
   }
   return parser.getHelp();

@@ -12,8 +12,9 @@ import { readBoolean } from "./value-types.js";
 const MAX_BYTES = 1024 * 1024;
 
 /** Parsers end their messages with a piece of the file, which can hold a token. This keeps the words before it. */
-function syntaxFault(format: string, line: number | undefined, message: string): Error {
-  const reason = message.split(/[:"\n]|, \.\.\.| in JSON at /)[0]?.replace(/[,\s]+$/, "");
+function syntaxFault(format: string, text: string, line: number | undefined, message: string): Error {
+  let reason = message.split(/[:"\n]|, \.\.\.| in JSON at /)[0]?.replace(/[,\s]+$/, "");
+  if (line !== undefined && text.split("\n")[line - 1]?.includes("\u00a0")) reason += "; the line has a no-break space";
   return new Error(`it is not valid ${format}${line === undefined ? "" : ` at line ${line}`} (${reason})`);
 }
 
@@ -23,7 +24,7 @@ function lineAt(text: string, offset: number): number {
 
 function yamlFault(format: string, text: string, error: YAMLError): Error {
   const reason = error.code === "MULTIPLE_DOCS" ? "there is more than one document" : error.message;
-  return syntaxFault(format, lineAt(text, error.pos[0]), reason);
+  return syntaxFault(format, text, lineAt(text, error.pos[0]), reason);
 }
 
 function parseJson(text: string): unknown {
@@ -35,7 +36,7 @@ function parseJson(text: string): unknown {
     return JSON.parse(text);
   } catch (error) {
     const offset = /at position (\d+)/.exec(messageOf(error))?.[1] ?? errors[0]?.pos[0];
-    throw syntaxFault("JSON", offset === undefined ? undefined : lineAt(text, Number(offset)), messageOf(error));
+    throw syntaxFault("JSON", text, offset === undefined ? undefined : lineAt(text, Number(offset)), messageOf(error));
   }
 }
 
@@ -74,7 +75,7 @@ function parseToml(text: string): unknown {
     return structuredClone(parseTomlText(text));
   } catch (error) {
     if (!(error instanceof TomlError)) throw error;
-    throw syntaxFault("TOML", error.line, error.message.replace("Invalid TOML document: ", ""));
+    throw syntaxFault("TOML", text, error.line, error.message.replace("Invalid TOML document: ", ""));
   }
 }
 

@@ -1,4 +1,5 @@
 import type { DerivedName, OptionValues, RunConfig } from "./schema.js";
+import { readNumber } from "./value-types.js";
 
 /** cispo's bound is on the ratio itself, not on its distance from 1, so `epsilon` would clip every token. */
 const CISPO_RATIO_CAP = 5;
@@ -27,13 +28,15 @@ export function deriveValues(values: OptionValues): DerivedValues {
  */
 export function unsetDerived(saved: Record<string, unknown>): Record<string, unknown> {
   // The values are not checked yet. A wrong one matches nothing here, and is reported later.
-  const values = { ...saved } as OptionValues;
+  const scalars = Object.entries(saved).filter(([, value]) => typeof value === "number" || typeof value === "string");
+  const values = Object.fromEntries(scalars.map(([name, value]) => [name, readNumber(value)])) as OptionValues;
+  const unset: Partial<Record<DerivedName, null>> = {};
   const sizes = { ...values, generation_batch_size: null };
-  if (deriveValues(sizes).generation_batch_size === values.generation_batch_size) values.generation_batch_size = null;
+  if (deriveValues(sizes).generation_batch_size === values.generation_batch_size) unset.generation_batch_size = null;
   const names: DerivedName[] = ["num_generations_eval", "epsilon_high", "eval_steps"];
-  if (values.generation_batch_size === null) names.push("steps_per_generation");
+  if (unset.generation_batch_size === null) names.push("steps_per_generation");
   for (const name of names) {
-    if (deriveValues({ ...values, [name]: null })[name] === values[name]) values[name] = null;
+    if (deriveValues({ ...sizes, [name]: null })[name] === values[name]) unset[name] = null;
   }
-  return values;
+  return { ...saved, ...unset };
 }

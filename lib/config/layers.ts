@@ -5,13 +5,14 @@ import { canonicalName, unknownOption } from "./names.js";
 import { FORMAT_VERSION } from "./run-config.js";
 import { options } from "./schema.js";
 import { badOption, type Layer, label, type Setting, show } from "./setting.js";
+import { readNumber } from "./value-types.js";
 
 /** Keys that say what a file is. */
 const FILE_KEYS = ["format_version", "$schema"];
 
 function readLayer({ source, values, spellings }: Layer, rank: number): Map<string, Setting> {
   const replayed = values.format_version !== undefined;
-  if (replayed && String(values.format_version) !== String(FORMAT_VERSION)) {
+  if (replayed && readNumber(values.format_version) !== FORMAT_VERSION) {
     const version = show(values.format_version);
     throw badOption(
       `format_version (${source}): expected ${FORMAT_VERSION}, got ${version}; it may need a newer Cohort`,

@@ -18,11 +18,6 @@ export function topicsFor(command: Command): { title: string; names: OptionName[
     .filter(({ names }) => names.length > 0);
 }
 
-export function describeOption(name: OptionName): string {
-  const { help, type } = options[name];
-  return type.choices === undefined ? help : `${help} One of ${type.choices.join(", ")}.`;
-}
-
 function formatValue(value: unknown): string {
   return typeof value === "number" && value > 0 && value < 1e-3 ? value.toExponential() : String(value);
 }

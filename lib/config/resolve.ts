@@ -92,7 +92,8 @@ function trainingNotices(command: Command, config: RunConfig, settings: Settings
     const setting = settings.get(name);
     const cause = unusedBecauseOf(name, config);
     if (setting === undefined || setting.value === null || cause === undefined) continue;
-    if (setting.replayed && isDeepStrictEqual(setting.value, options[name].default)) continue;
+    if (setting.replayed && isDeepStrictEqual(parseSetting(options[name].type, setting), options[name].default))
+      continue;
     notices.push(`${label(setting)} is ignored: it has no effect when ${cause} is ${show(config[cause])}`);
   }
   const evalData = settings.get("eval_data");
@@ -115,6 +116,8 @@ export function resolveConfig(command: Command, layers: readonly Layer[]): { con
     const notice = judgeTrlOnly(name, setting);
     if (notice !== undefined) notices.push(notice);
   }
+  // Evaluating with a run's own run_config.json must not write into that run's folder.
+  if (!training && settings.get("output_dir")?.replayed) settings.delete("output_dir");
   const values = parseValues(command, settings);
   chooseGenerationSize(values, settings, training);
   if (!training) unifyForEval(values, settings);

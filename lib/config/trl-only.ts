@@ -227,7 +227,7 @@ function asksForNothing(value: unknown, silent: readonly unknown[]): boolean {
 
 /** Values of a refused option that differ from what we do only in memory or speed. */
 function isTolerated(name: string, value: unknown): boolean {
-  if (name === "optim") return SMALLER_ADAMW.test(String(value));
+  if (name === "optim") return typeof value === "string" && SMALLER_ADAMW.test(value);
   if (name !== "model_init_kwargs") return false;
   const kwargs = readJson(value);
   return isRecord(kwargs) && Object.keys(kwargs).every((key) => HARMLESS_LOADING_KEY.test(key));

@@ -94,11 +94,24 @@ export function path(expected: string): ValueType<string> {
 }
 
 export function choice<const T extends string>(...words: T[]): ValueType<T> {
-  return { schema: z.enum(words), expected: `one of ${words.join(", ")}`, choices: words };
+  const readWord = (value: unknown) => (typeof value === "string" ? value.trim().toLowerCase() : value);
+  return { schema: z.preprocess(readWord, z.enum(words)), expected: `one of ${words.join(", ")}`, choices: words };
+}
+
+const MAX_NESTING = 32;
+
+function nestsDeeperThan(levels: number, value: unknown): boolean {
+  if (typeof value !== "object" || value === null) return false;
+  return levels === 0 || Object.values(value).some((member) => nestsDeeperThan(levels - 1, member));
 }
 
 export function jsonObject<T>(schema: z.ZodType<T>, expected: string): ValueType<T> {
-  return { schema: z.preprocess(readJson, schema), expected };
+  // An object that holds itself, which a YAML alias can make, would overflow the stack in any walk over it.
+  const shallow = z.preprocess(
+    readJson,
+    z.unknown().refine((value) => !nestsDeeperThan(MAX_NESTING, value)),
+  );
+  return { schema: shallow.pipe(schema), expected, fileSchema: schema };
 }
 
 /** One item alone counts as a list of one. Items that are not text may also come as one JSON list. */

@@ -2,7 +2,17 @@ import { z } from "zod";
 import type { RewardSource } from "../../rewards/types.js";
 import { isRecord } from "../../shared/values.js";
 import { mathsOption, option } from "../option.js";
-import { count, list, nonEmptyText, nullable, number, path, positive, type ValueType } from "../value-types.js";
+import {
+  count,
+  integer,
+  list,
+  nonEmptyText,
+  nullable,
+  number,
+  path,
+  positive,
+  type ValueType,
+} from "../value-types.js";
 
 const rewardInMemory = z.custom<RewardSource>(
   (value) => typeof value === "function" || (isRecord(value) && typeof value.scoreGroup === "function"),
@@ -33,7 +43,11 @@ export const rewardOptions = {
     null,
     "The score of a call that fails. Unset, its completion is left out of the group and gets no advantage.",
   ),
-  reward_workers: option(nullable(count), null, "Processes that run reward files. Unset, it suits the machine."),
+  reward_workers: option(nullable(count), null, "Most processes for each reward file. Unset, it suits the machine."),
   reward_pattern: mathsOption(nullable(nonEmptyText), null, "The regular expression of the regex reward."),
-  target_length: mathsOption(nullable(count), null, "The number of tokens that the length reward aims at."),
+  target_length: mathsOption(
+    nullable(integer({ min: 0 })),
+    null,
+    "The number of tokens that the length reward aims at. Unset, shorter is better.",
+  ),
 };

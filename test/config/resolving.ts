@@ -1,0 +1,25 @@
+import { expect } from "vitest";
+import { type Command, type Layer, resolveConfig } from "../../lib/config/index.js";
+import { CohortError } from "../../lib/shared/errors.js";
+
+type Values = Record<string, unknown>;
+
+export const REQUIRED: Layer = { source: "base", values: { model: "m", data: "rows.jsonl", reward: "math" } };
+
+/** Resolves a layer called "flags" over one called "file", over the options that every run needs. */
+export function resolve(flags: Values = {}, file: Values = {}, command: Command = "train") {
+  return resolveConfig(command, [{ source: "flags", values: flags }, { source: "file", values: file }, REQUIRED]);
+}
+
+/** The message of the one-line BAD_OPTION error that the action must end in. */
+export async function refusal(action: () => unknown): Promise<string> {
+  try {
+    await action();
+  } catch (error) {
+    if (!(error instanceof CohortError)) throw error;
+    expect(error.code).toBe("BAD_OPTION");
+    expect(error.message).not.toContain("\n");
+    return error.message;
+  }
+  throw new Error("the options were accepted");
+}

@@ -1,0 +1,46 @@
+import { readFileSync } from "node:fs";
+import { describe, expect, it } from "vitest";
+import { canonicalName } from "../../lib/config/names.js";
+import { refusal, resolve } from "./resolving.js";
+
+type Values = Record<string, unknown>;
+
+const fixture: { grpo: Values; rloo: Values; cases: { given: Values; derived: Values | null }[] } = JSON.parse(
+  readFileSync(new URL("../fixtures/config/trl-defaults.json", import.meta.url), "utf8"),
+);
+
+/** What TRL's None stands for, where a config here holds that instead of null. */
+const meaningOfNone = (trl: Values): Values => ({
+  output_dir: "trainer_output",
+  steps_per_generation: trl.gradient_accumulation_steps,
+  generation_batch_size: trl.per_device_train_batch_size,
+  num_generations_eval: trl.num_generations,
+  epsilon_high: trl.epsilon,
+  eval_steps: trl.logging_steps,
+  resume_from_checkpoint: false,
+});
+
+describe.each(["grpo", "rloo"] as const)("TRL's config for %s", (algorithm) => {
+  const trl = fixture[algorithm];
+
+  it("has the same defaults", () => {
+    const shared = Object.entries(resolve({ algorithm }).config).filter(([name]) => name in trl);
+    expect(shared.length).toBeGreaterThan(45);
+    expect(shared).toEqual(shared.map(([name]) => [name, trl[name] ?? meaningOfNone(trl)[name] ?? null]));
+  });
+
+  it("has no field that is unknown here", () => {
+    expect(Object.keys(trl).filter((name) => canonicalName(name) === undefined)).toEqual([]);
+  });
+
+  it("changes nothing when given whole, and only options that are used here can get a notice", () => {
+    const { config, notices } = resolve({ algorithm }, trl);
+    expect(config).toEqual(resolve({ algorithm }).config);
+    expect(notices.filter((notice) => !notice.includes("has no effect when"))).toEqual([]);
+  });
+});
+
+it.each(fixture.cases)("derives or refuses as TRL does: $given", async ({ given, derived }) => {
+  if (derived === null) expect(await refusal(() => resolve(given))).toContain("(flags)");
+  else expect(resolve(given).config).toMatchObject(derived);
+});
