@@ -12,7 +12,10 @@ export function runScript(python: string, script: string, args: string[]): strin
     env: { ...process.env, CUDA_VISIBLE_DEVICES: "", PYTHONPATH: join(packageRoot, "test", "oracles") },
   });
   if (result.status === 0) return result.stdout;
-  const reason = result.error?.message ?? result.stderr.trim().split("\n").slice(-8).join("\n");
+  if (result.error) {
+    throw new CohortError("RUN_FAILED", `Could not run ${python} (${result.error.message}). Check BENCH_PYTHON.`);
+  }
+  const reason = result.stderr.trim().split("\n").slice(-8).join("\n");
   throw new CohortError("RUN_FAILED", reason || `${script} ended with ${result.signal ?? result.status}.`);
 }
 
