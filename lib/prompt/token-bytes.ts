@@ -49,7 +49,7 @@ export function buildTokenBytes(tokens: readonly (string | undefined)[], decoder
   const offsets = new Int32Array(tokens.length + 1);
   let size = 0;
   const pieces = Array.from(tokens, (token, id) => {
-    let piece = token ?? new Uint8Array();
+    let piece: string | Uint8Array = token ?? new Uint8Array();
     for (const step of steps) if (typeof piece === "string") piece = step(piece);
     const bytes = typeof piece === "string" ? Buffer.from(piece) : piece;
     size += bytes.length;

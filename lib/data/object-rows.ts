@@ -1,0 +1,59 @@
+import { createHash } from "node:crypto";
+import { deserialize, serialize } from "node:v8";
+import { messageOf } from "../shared/errors.js";
+import { at, isRecord, type Row } from "../shared/values.js";
+import { spool } from "./byte-file.js";
+import { badData, maxRowBytes, rowTooLarge } from "./errors.js";
+import { checkIndex, type Dataset, noRows, RowIndex, spellRow } from "./row-index.js";
+
+/** Runs `use` on a value that must be a row of plain data. */
+function withRow<T>(value: unknown, where: string, use: (row: Row) => T): T {
+  if (!isRecord(value)) throw badData(where, 'a row must be an object such as { prompt: "..." }');
+  try {
+    return use(value);
+  } catch (error) {
+    throw badData(where, `the row cannot be stored (${messageOf(error).split("\n")[0]})`, error);
+  }
+}
+
+/** Serves rows that the caller already holds. */
+export function openListedRows(source: readonly Row[], name: string): Dataset {
+  const rows = [...source];
+  if (rows.length === 0) throw noRows(name);
+  const locate = (index: number): string => {
+    checkIndex(name, rows.length, index);
+    return `${name}, row ${index + 1}`;
+  };
+  const hash = createHash("sha256");
+  for (const [index, row] of rows.entries()) hash.update(withRow(row, locate(index), spellRow));
+  return {
+    name,
+    length: rows.length,
+    row: async (index) => at(rows, index),
+    locate,
+    fingerprint: hash.digest("hex"),
+    close: () => Promise.resolve(),
+  };
+}
+
+/** Copies rows that can only be read in order to a temporary file, from which any one is a single read. */
+export async function openStreamedRows(source: AsyncIterable<unknown>, name: string): Promise<Dataset> {
+  const index = new RowIndex(name, "row");
+  async function* records(): AsyncGenerator<Buffer> {
+    let offset = 0;
+    let place = 0;
+    for await (const value of source) {
+      const record = withRow(value, index.describe(++place), (row) => {
+        const bytes = serialize(row);
+        if (bytes.length > maxRowBytes) throw new Error(rowTooLarge);
+        // The copy is what gets hashed: an instance of a class comes back as a plain object.
+        index.add(deserialize(bytes), offset, offset + bytes.length, place);
+        return bytes;
+      });
+      offset += record.length;
+      yield record;
+    }
+    if (place === 0) throw noRows(name);
+  }
+  return index.toDataset(await spool(records()), deserialize);
+}

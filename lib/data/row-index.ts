@@ -1,0 +1,108 @@
+import { createHash } from "node:crypto";
+import type { FileHandle } from "node:fs/promises";
+import { crc32 } from "node:zlib";
+import { CohortError } from "../shared/errors.js";
+import { at, type Row } from "../shared/values.js";
+import { readBytes } from "./byte-file.js";
+import { badData } from "./errors.js";
+
+export interface Dataset {
+  readonly name: string;
+  readonly length: number;
+  row(index: number): Promise<Row>;
+  /** Names a row for a message, as in "train.jsonl, line 12". */
+  locate(index: number): string;
+  /** A hash of the rows. Saving them again with other line ends, encoding or compression does not change it. */
+  readonly fingerprint: string;
+  close(): Promise<void>;
+}
+
+function spellBinary(this: Row, key: string, value: unknown): unknown {
+  const original = this[key];
+  if (original instanceof Uint8Array) return createHash("sha256").update(original).digest("hex");
+  return typeof value === "bigint" ? String(value) : value;
+}
+
+/** The text that stands for a row in hashes. */
+export function spellRow(row: Row): string {
+  return JSON.stringify(row, spellBinary);
+}
+
+export function checkIndex(name: string, length: number, index: number): void {
+  if (!Number.isInteger(index) || index < 0 || index >= length) throw new RangeError(`${name} has no row ${index}`);
+}
+
+export function noRows(name: string): CohortError {
+  return badData(name, "there are no rows");
+}
+
+const numbersPerRow = 4;
+
+/** Where each row of a file lies. It takes 32 bytes a row, outside the JavaScript heap. */
+export class RowIndex {
+  readonly #name: string;
+  readonly #unit: "line" | "row";
+  readonly #hash = createHash("sha256");
+  #numbers = new Float64Array(1024 * numbersPerRow);
+  #length = 0;
+
+  constructor(name: string, unit: "line" | "row") {
+    this.#name = name;
+    this.#unit = unit;
+  }
+
+  /** `place` is the number of a line or row, from 1. */
+  describe(place: number): string {
+    return `${this.#name}, ${this.#unit} ${place}`;
+  }
+
+  add(row: Row, start: number, end: number, place: number): void {
+    const offset = this.#length++ * numbersPerRow;
+    if (offset === this.#numbers.length) {
+      const larger = new Float64Array(offset * 2);
+      larger.set(this.#numbers);
+      this.#numbers = larger;
+    }
+    const text = spellRow(row);
+    this.#hash.update(text);
+    this.#numbers.set([start, end, place, crc32(text)], offset);
+  }
+
+  /** The dataset takes over `file`. `parse` gives back the row that was added; `finish` may then amend it. */
+  toDataset(file: FileHandle, parse: (bytes: Buffer) => Row, finish = (row: Row) => row): Dataset {
+    const name = this.#name;
+    const length = this.#length;
+    if (length === 0) throw noRows(name);
+    let isClosed = false;
+
+    const entry = (index: number) => {
+      checkIndex(name, length, index);
+      const number = (field: number) => at(this.#numbers, index * numbersPerRow + field);
+      return { start: number(0), end: number(1), place: number(2), checksum: number(3) };
+    };
+    const row = async (index: number): Promise<Row> => {
+      if (isClosed) throw new CohortError("CLOSED", `${name} has been closed.`);
+      const { start, end, place, checksum } = entry(index);
+      const bytes = await readBytes(file, start, end - start);
+      let cause: unknown;
+      try {
+        const parsed = parse(bytes);
+        if (crc32(spellRow(parsed)) === checksum) return finish(parsed);
+      } catch (error) {
+        cause = error;
+      }
+      throw badData(this.describe(place), "the file has changed since it was opened. Put it back as it was", cause);
+    };
+    return {
+      name,
+      length,
+      row,
+      locate: (index) => this.describe(entry(index).place),
+      fingerprint: this.#hash.digest("hex"),
+      close: () => {
+        isClosed = true;
+        return file.close();
+      },
+    };
+  }
+}

@@ -1,0 +1,79 @@
+import type { Options } from "csv-parse";
+import { parse } from "csv-parse/sync";
+
+export interface TableLayout {
+  delimiter: string;
+  /** Whether a space follows each delimiter, as people type it. */
+  isSpaced: boolean;
+  /** How many records come before the header: a title, notes, blank lines. */
+  preamble: number;
+}
+
+const sampledRecords = 200;
+
+/** The reader checks the number of cells itself, to give a better message. */
+export function parserOptions({ delimiter, isSpaced }: Omit<TableLayout, "preamble">): Options {
+  return {
+    delimiter,
+    ltrim: isSpaced,
+    record_delimiter: ["\r\n", "\n", "\r"],
+    relax_column_count: true,
+    relax_quotes: true,
+  };
+}
+
+/** The number of cells up to the last one with something in it; 0 for a blank record. */
+export function usedWidth(cells: readonly string[]): number {
+  return cells.findLastIndex((cell) => cell.trim() !== "") + 1;
+}
+
+/** The most common of some widths, and the larger one on a tie. */
+function commonest(widths: number[]): number {
+  const count = (width: number) => widths.filter((other) => other === width).length;
+  return [...new Set(widths)].sort((a, b) => count(b) - count(a) || b - a)[0] ?? 0;
+}
+
+/** Keeps a one-column file, whose prompts have commas in them, from passing as a title above a wider table. */
+function looksLikeNames(cells: readonly string[]): boolean {
+  return cells.every((cell) => cell.length <= 64 && !/[.?!]$|^\s*-?\d+$/.test(cell));
+}
+
+function findHeader(records: string[][]): number {
+  const widths = records.map(usedWidth);
+  const first = widths.findIndex((width) => width > 0);
+  const tableWidth = commonest(records.filter((cells) => usedWidth(cells) > 0).map((cells) => cells.length));
+  const fullWidth = Math.min(tableWidth, Math.max(2, commonest(widths.filter((width) => width > 0))));
+  const candidate = records.findIndex((cells) => usedWidth(cells) >= fullWidth && cells.length >= tableWidth);
+  const isNote = (cells: string[]) => usedWidth(cells) <= 1 || cells[0]?.startsWith("#");
+  const isSetApart = widths[candidate - 1] === 0 || records.slice(0, candidate).every(isNote);
+  return candidate > first && isSetApart && looksLikeNames(records[candidate] ?? []) ? candidate : Math.max(first, 0);
+}
+
+function tryDelimiter(sample: string, delimiter: string): TableLayout & { fit: number } {
+  const read = (isSpaced: boolean): string[][] =>
+    // The sample may end inside a quoted cell.
+    parse(sample, { ...parserOptions({ delimiter, isSpaced }), to: sampledRecords, skip_records_with_error: true });
+  let records = read(false);
+  const preamble = findHeader(records);
+  const header = records[preamble] ?? [];
+  if (header.length < 2) return { delimiter, isSpaced: false, preamble, fit: 0 };
+  const isSpaced = delimiter !== "\t" && header.slice(1).every((cell) => cell.startsWith(" "));
+  if (isSpaced) records = read(true);
+  const rows = records.slice(preamble).filter((cells) => usedWidth(cells) > 0);
+  const share = rows.filter((cells) => cells.length === header.length).length / rows.length;
+  // Of two delimiters that both fit, the one that needs no lines skipped has found the real header.
+  return { delimiter, isSpaced, preamble, fit: share / (1 + preamble / 10) };
+}
+
+/** Works out from the start of a table how it is delimited and where its header is. */
+export function detectLayout(sample: string, prefersTabs: boolean): TableLayout {
+  // Excel's way of naming the delimiter.
+  const declared = /^sep=([^"\r\n])[\r\n]/i.exec(sample);
+  if (declared?.[1]) {
+    const layout = tryDelimiter(sample.replace(/^.*/, ""), declared[1]);
+    return { ...layout, preamble: Math.max(1, layout.preamble) };
+  }
+  return (prefersTabs ? ["\t", ",", ";", "|"] : [",", ";", "\t", "|"])
+    .map((delimiter) => tryDelimiter(sample, delimiter))
+    .reduce((best, layout) => (layout.fit > best.fit ? layout : best));
+}

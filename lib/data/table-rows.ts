@@ -1,0 +1,101 @@
+import { isUtf8 } from "node:buffer";
+import { readSync } from "node:fs";
+import { pipeline } from "node:stream/promises";
+import { CsvError, parse as createParser } from "csv-parse";
+import { parse } from "csv-parse/sync";
+import { at } from "../shared/values.js";
+import { readBytes, readChunks } from "./byte-file.js";
+import { DecimalCommas } from "./decimal-commas.js";
+import { badData, maxRowBytes, notUtf8, rowTooLarge } from "./errors.js";
+import { type Dataset, RowIndex } from "./row-index.js";
+import { detectLayout, parserOptions, usedWidth } from "./table-layout.js";
+import type { UnpackedFile } from "./unpack.js";
+
+const sampleBytes = 2 ** 18;
+
+function namesOf(cells: string[]): string[] {
+  return cells.map((cell) => cell.trim());
+}
+
+/** A column without a name, such as the index that pandas writes, is kept only where it holds something. */
+function toRow(header: string[], cells: string[]): Record<string, string> {
+  return Object.fromEntries(
+    header.flatMap((name, column) => {
+      const cell = cells[column] ?? "";
+      return name === "" && cell === "" ? [] : [[name || `column ${column + 1}`, cell]];
+    }),
+  );
+}
+
+function explain(error: CsvError): string {
+  if (error.code === "CSV_QUOTE_NOT_CLOSED") return "a quote opens a cell and never closes it. Is the file cut short?";
+  if (error.code === "CSV_MAX_RECORD_SIZE") return `${rowTooLarge}. Is a closing quote missing?`;
+  return `the row is not valid CSV (${error.code})`;
+}
+
+/** Reads CSV and TSV. Every cell is a string, so "007" and long numbers stay as they were written. */
+export async function openTableRows({ file, start }: UnpackedFile, name: string): Promise<Dataset> {
+  const layout = detectLayout((await readBytes(file, start, sampleBytes)).toString(), /\.tsv(\.gz)?$/i.test(name));
+  const options = parserOptions(layout);
+  const index = new RowIndex(name, "line");
+  const decimalCommas = layout.delimiter === ";" ? new DecimalCommas() : undefined;
+  let header: string[] = [];
+  let records = 0;
+  let line = 1;
+  let offset = start;
+  const bad = (problem: string) => badData(index.describe(line), problem);
+
+  function checkEncoding(cells: string[], end: number): void {
+    // The parser turns bad bytes into this character, but a file may also really hold it.
+    if (!cells.some((cell) => cell.includes("\uFFFD"))) return;
+    const bytes = Buffer.alloc(end - offset);
+    readSync(file.fd, bytes, 0, bytes.length, offset);
+    if (!isUtf8(bytes)) throw bad(notUtf8);
+  }
+
+  function readHeader(cells: string[]): void {
+    header = namesOf(cells);
+    const seen = new Set<string>();
+    for (const column of header.filter(Boolean)) {
+      if (seen.has(column)) throw bad(`two columns are named "${column}". Rename one`);
+      seen.add(column);
+    }
+  }
+
+  function readRow(cells: string[], end: number): void {
+    if (usedWidth(cells) === 0 || (cells.length === 1 && cells[0] === "\x1a")) return;
+    // Files that were joined end to end repeat the header.
+    if (cells.length === header.length && namesOf(cells).every((cell, column) => cell === header[column])) return;
+    if (usedWidth(cells) > header.length || cells.length < usedWidth(header)) {
+      throw bad(
+        `the row has ${cells.length} cell${cells.length === 1 ? "" : "s"}, but the header has ${header.length}. ` +
+          `Remove lines that are not rows, and put quotes around a cell that holds ${JSON.stringify(layout.delimiter)} ` +
+          "or a line break",
+      );
+    }
+    const row = toRow(header, cells);
+    decimalCommas?.observe(row, line);
+    index.add(row, offset, end, line);
+  }
+
+  const parser = createParser({
+    ...options,
+    max_record_size: maxRowBytes,
+    on_record: (cells: string[], { bytes }) => {
+      const end = start + bytes;
+      checkEncoding(cells, end);
+      if (records === layout.preamble) readHeader(cells);
+      else if (records > layout.preamble) readRow(cells, end);
+      records++;
+      offset = end;
+      // The parser's own count takes a CRLF inside quotes for two lines.
+      line += cells.reduce((count, cell) => count + (cell.match(/\r\n?|\n/g)?.length ?? 0), 1);
+      return null;
+    },
+  });
+  await pipeline(readChunks(file, start), parser.resume()).catch((error: unknown) => {
+    throw error instanceof CsvError ? bad(explain(error)) : error;
+  });
+  const respell = decimalCommas?.conclude((place) => index.describe(place));
+  return index.toDataset(file, (bytes) => toRow(header, at(parse(bytes, options), 0)), respell);
+}

@@ -1,0 +1,37 @@
+import { readModelJson, tokenizerFiles } from "../prompt/tokenizer-files.js";
+import { CohortError } from "../shared/errors.js";
+import { isRecord } from "../shared/values.js";
+
+export const singleWeightsFile = "model.safetensors";
+export const weightsIndexFile = "model.safetensors.index.json";
+
+/** The files to fetch before the weights, out of those that a repository has. */
+export function settingsFiles(id: string, paths: readonly string[]): string[] {
+  const refuse = (reason: string) => new CohortError("BAD_MODEL", `${id} ${reason}`);
+  const isSingle = paths.includes(singleWeightsFile);
+  if (!isSingle && !paths.includes(weightsIndexFile)) {
+    const pickle = paths.find((path) => /^(?!training_args).*\.(bin|pt|pth|ckpt|pkl)$/.test(path));
+    if (paths.includes("adapter_config.json")) throw refuse("is an adapter, not a whole model. Name its base model.");
+    if (pickle === undefined) throw refuse(`has no ${singleWeightsFile}. Choose a model in the transformers layout.`);
+    throw refuse(
+      `has its weights only as pickles (${pickle}), which can run code and are never loaded. ` +
+        "Convert them to safetensors with transformers' save_pretrained, and give that folder.",
+    );
+  }
+  if (!paths.includes("config.json")) throw refuse("has no config.json. Choose a model in the transformers layout.");
+  const wanted = ["config.json", "generation_config.json", ...tokenizerFiles, ...(isSingle ? [] : [weightsIndexFile])];
+  return wanted.filter((path) => paths.includes(path));
+}
+
+/** The files that the index in `folder` names. Each must be a plain name, so that none leaves the folder. */
+export async function shardFiles(id: string, folder: string): Promise<string[]> {
+  const { weight_map: weightMap } = await readModelJson(folder, weightsIndexFile);
+  const names = [...new Set(Object.values(isRecord(weightMap) ? weightMap : {}).map(String))];
+  if (names.length === 0) throw new CohortError("BAD_MODEL", `${weightsIndexFile} of ${id} names no weights.`);
+  const stray = names.find((name) => !/^\w[\w.+ -]*\.safetensors$/.test(name));
+  if (stray === undefined) return names;
+  throw new CohortError(
+    "BAD_MODEL",
+    `${weightsIndexFile} of ${id} names ${JSON.stringify(stray)}, which is not a safetensors file beside it.`,
+  );
+}
