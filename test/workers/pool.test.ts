@@ -167,18 +167,25 @@ describe("starting and ending", () => {
     expect(await Promise.all([...calls, pool.run(["pid"])])).toEqual(Array(3).fill(failure("closed")));
   });
 
-  async function startParent(then: string) {
+  async function startParent(then: string, whileOpening = "") {
     const script = `
       import { DeadlinePool } from ${JSON.stringify(pathToFileURL(compiledModule("workers/pool.js")))};
       const pool = new DeadlinePool({ module: ${JSON.stringify(module)}, settings: {}, timeoutSeconds: 600 });
-      console.log(String((await pool.open()).value));
+      const opening = pool.open();
+      ${whileOpening}
+      console.log(String((await opening).value));
       ${then}`;
-    const parent = spawn(process.execPath, ["--input-type=module", "-e", script]);
+    const parent = spawn(process.execPath, ["--input-type=module", "-e", script], { detached: true });
     onTestFinished(() => void parent.kill("SIGKILL"));
     const pid = Number(String(await once(parent.stdout, "data")));
     expect(pid).toBeGreaterThan(0);
     return { parent, pid };
   }
+
+  test("a Ctrl-C that catches a worker before it can ignore one costs nothing", async () => {
+    const { parent } = await startParent("", 'process.on("SIGINT", () => {}); process.kill(-process.pid, "SIGINT");');
+    await expect.poll(() => parent.exitCode, PATIENTLY).toBe(0);
+  });
 
   test("a spinning worker does not outlive a parent that is killed", async () => {
     const sign = join(folderWith(), "spinning");
