@@ -23,7 +23,7 @@ export class JsonScanner {
   #position: number;
   #line = 1;
   #previousByte = 0;
-  #isInList = false;
+  #list: "none" | "open" | "closed" = "none";
   #isInString = false;
   #isEscaped = false;
   #depth = 0;
@@ -51,7 +51,7 @@ export class JsonScanner {
 
   end(): void {
     if (this.#depth > 0) this.#fail("the row is never closed. Is a } missing, or the file cut short?");
-    if (this.#isInList) this.#fail("the list of rows is never closed. Is the file cut short?", this.#line);
+    if (this.#list === "open") this.#fail("the list of rows is never closed. Is the file cut short?", this.#line);
   }
 
   #fail(problem: string, line = this.#object.line): never {
@@ -72,7 +72,8 @@ export class JsonScanner {
         return index;
       }
       if (byte === newline || byte === carriageReturn) this.#countLine(chunk, index);
-      else if (byte === (this.#isInList ? closeBracket : openBracket)) this.#isInList = !this.#isInList;
+      else if (byte === openBracket && this.#list === "none") this.#list = "open";
+      else if (byte === closeBracket && this.#list === "open") this.#list = "closed";
       else if (byte !== comma && !filler.has(byte)) {
         const found = chunk.toString("utf8", index, index + 30).split(/[\r\n]/)[0];
         this.#fail(

@@ -38,13 +38,23 @@ function looksLikeNames(cells: readonly string[]): boolean {
   return cells.every((cell) => cell.length <= 64 && !/[.?!]$|^\s*-?\d+$/.test(cell));
 }
 
+function hasSpaces(cells: readonly string[]): boolean {
+  return cells.slice(1).every((cell) => cell.startsWith(" "));
+}
+
 function findHeader(records: string[][]): number {
   const widths = records.map(usedWidth);
   const first = widths.findIndex((width) => width > 0);
   const tableWidth = commonest(records.filter((cells) => usedWidth(cells) > 0).map((cells) => cells.length));
   const fullWidth = Math.min(tableWidth, Math.max(2, commonest(widths.filter((width) => width > 0))));
-  const candidate = records.findIndex((cells) => usedWidth(cells) >= fullWidth && cells.length >= tableWidth);
-  const isNote = (cells: string[]) => usedWidth(cells) <= 1 || cells[0]?.startsWith("#");
+  const isNote = (cells: string[], index: number) =>
+    usedWidth(cells) <= 1 ||
+    cells[0]?.startsWith("# ") ||
+    // A sentence that has as many commas as the header.
+    (hasSpaces(cells) && widths[index + 1] === 0 && !hasSpaces(records[index + 2] ?? []));
+  const candidate = records.findIndex(
+    (cells, index) => usedWidth(cells) >= fullWidth && cells.length >= tableWidth && !isNote(cells, index),
+  );
   const isSetApart = widths[candidate - 1] === 0 || records.slice(0, candidate).every(isNote);
   return candidate > first && isSetApart && looksLikeNames(records[candidate] ?? []) ? candidate : Math.max(first, 0);
 }
@@ -57,7 +67,7 @@ function tryDelimiter(sample: string, delimiter: string): TableLayout & { fit: n
   const preamble = findHeader(records);
   const header = records[preamble] ?? [];
   if (header.length < 2) return { delimiter, isSpaced: false, preamble, fit: 0 };
-  const isSpaced = delimiter !== "\t" && header.slice(1).every((cell) => cell.startsWith(" "));
+  const isSpaced = delimiter !== "\t" && hasSpaces(header);
   if (isSpaced) records = read(true);
   const rows = records.slice(preamble).filter((cells) => usedWidth(cells) > 0);
   const share = rows.filter((cells) => cells.length === header.length).length / rows.length;
