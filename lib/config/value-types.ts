@@ -141,7 +141,10 @@ export function nullable<T>(type: ValueType<T>): ValueType<T | null> {
 }
 
 /** Also takes other spellings that TRL has for some of the values, such as true for "group". */
-export function withSynonyms<T>(type: ValueType<T>, ...synonyms: [boolean | number | null, T][]): ValueType<T> {
+export function withSynonyms<T>(
+  type: ValueType<T>,
+  ...synonyms: [boolean | number | null, NoInfer<T>][]
+): ValueType<T> {
   const readSynonym = (value: unknown) => {
     const readings = type.isText ? [value] : [readNumber(value), readBoolean(value), readNull(value)];
     return synonyms.find(([synonym]) => readings.includes(synonym))?.[1] ?? value;

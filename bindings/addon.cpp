@@ -1,0 +1,198 @@
+// The addon's one class. Each call copies its arguments, runs on the engine's thread, and settles a promise.
+#include "bindings/convert.h"
+#include "native/engine_thread.h"
+#include "native/memory/host_arena.h"
+
+namespace cohort::bindings {
+namespace {
+
+using Delivery = std::function<void(Napi::Env, Napi::Function)>;
+
+void deliver(Napi::Env env, Napi::Function listener, void*, Delivery* delivery) {
+  const std::unique_ptr<Delivery> owned(delivery);
+  if (env == nullptr) return;
+  try {
+    (*delivery)(env, listener);
+  } catch (const Napi::Error&) {
+    // A worker thread that is being terminated can no longer run JavaScript, and nobody is left to tell.
+  }
+}
+
+/// Carries closures from the engine's thread to JavaScript's.
+using Mailbox = Napi::TypedThreadSafeFunction<void, Delivery, deliver>;
+
+void send(const Mailbox& mailbox, Delivery delivery) {
+  auto owned = std::make_unique<Delivery>(std::move(delivery));
+  if (mailbox.NonBlockingCall(owned.get()) == napi_ok) owned.release();
+}
+
+class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
+ public:
+  static Napi::Function define(Napi::Env env) {
+    return DefineClass(
+        env, "Engine",
+        {InstanceMethod<&NativeEngine::open>("open"), InstanceMethod<&NativeEngine::read>("read"),
+         InstanceMethod<&NativeEngine::write>("write"), InstanceMethod<&NativeEngine::setTokenBytes>("setTokenBytes"),
+         InstanceMethod<&NativeEngine::submit>("submit"), InstanceMethod<&NativeEngine::abort>("abort"),
+         InstanceMethod<&NativeEngine::score>("score"),
+         InstanceMethod<&NativeEngine::forwardBackward>("forwardBackward"), InstanceMethod<&NativeEngine::step>("step"),
+         InstanceMethod<&NativeEngine::mixReference>("mixReference"),
+         InstanceMethod<&NativeEngine::keepAlive>("keepAlive"), InstanceMethod<&NativeEngine::unload>("unload"),
+         InstanceMethod<&NativeEngine::close>("close")});
+  }
+
+  explicit NativeEngine(const Napi::CallbackInfo& info) : ObjectWrap(info) {
+    const int threads = Fields::toInteger(info[0], "threads");
+    if (!info[1].IsFunction()) throw Napi::TypeError::New(info.Env(), "the listener must be a function");
+    mailbox_ = Mailbox::New(info.Env(), info[1].As<Napi::Function>(), "cohort", 0, 1);
+    mailbox_.Unref(info.Env());
+    const auto tell = [mailbox = mailbox_](auto event) {
+      send(mailbox,
+           [event = std::move(event)](Napi::Env env, Napi::Function listener) { listener({toValue(env, event)}); });
+    };
+    thread_ = std::make_unique<EngineThread>(threads, EngineThread::SamplerListener{tell, tell});
+    // Hooks run newest first, so this stops the thread before Node tears the mailbox down.
+    napi_add_env_cleanup_hook(info.Env(), stopAtExit, this);
+  }
+
+  ~NativeEngine() override { stop(); }
+
+ private:
+  static void stopAtExit(void* self) { static_cast<NativeEngine*>(self)->stop(); }
+
+  void stop() {
+    if (!thread_) return;
+    thread_.reset();
+    napi_remove_env_cleanup_hook(Env(), stopAtExit, this);
+    mailbox_.Release();
+  }
+
+  EngineThread& thread() {
+    if (!thread_) throw Napi::Error::New(Env(), "the engine is closed");
+    return *thread_;
+  }
+
+  /// Runs `work(std::unique_ptr<Engine>&)` on the engine's thread, and promises its result.
+  template <typename Work>
+  Napi::Value post(bool changesWeights, Work work) {
+    EngineThread& worker = thread();
+    const auto deferred = Napi::Promise::Deferred::New(Env());
+    const auto run = [mailbox = mailbox_, deferred, work = std::move(work)](std::unique_ptr<Engine>& engine) mutable {
+      try {
+        send(mailbox, [deferred, result = work(engine)](Napi::Env env, Napi::Function) {
+          deferred.Resolve(toValue(env, result));
+        });
+      } catch (...) {
+        send(mailbox, [deferred, error = std::current_exception()](Napi::Env env, Napi::Function) {
+          deferred.Reject(toValue(env, error));
+        });
+      }
+    };
+    worker.post({run, changesWeights});
+    return deferred.Promise();
+  }
+
+  /// The same for `work(Engine&)`, which may return nothing.
+  template <typename Work>
+  Napi::Value call(Work work, bool changesWeights = false) {
+    return post(changesWeights, [work = std::move(work)](std::unique_ptr<Engine>& engine) mutable {
+      require(engine != nullptr, "the engine is not open");
+      if constexpr (std::is_void_v<decltype(work(*engine))>) {
+        work(*engine);
+        return std::monostate();
+      } else {
+        return work(*engine);
+      }
+    });
+  }
+
+  Napi::Value open(const Napi::CallbackInfo& info) {
+    return post(true, [spec = readModelSpec(Fields(info[0])),
+                       options = readEngineOptions(Fields(info[1]))](std::unique_ptr<Engine>& engine) {
+      engine = std::make_unique<Engine>(spec, options);
+      return engine->kernels().describe();
+    });
+  }
+
+  Napi::Value read(const Napi::CallbackInfo& info) {
+    const Fields fields(info[0]);
+    return call([part = readPart(fields), regions = fields.list("regions", readRegion)](
+                    Engine& engine) { readRegions(regions, engine.part(part)); },
+                true);
+  }
+
+  Napi::Value write(const Napi::CallbackInfo& info) {
+    const Fields fields(info[0]);
+    return call([part = readPart(fields), regions = fields.list("regions", readRegion)](Engine& engine) {
+      writeRegions(regions, engine.part(part));
+    });
+  }
+
+  Napi::Value setTokenBytes(const Napi::CallbackInfo& info) {
+    const Fields fields(info[0]);
+    return call([table = TokenBytes{fields.array<uint8_t>("bytes"), fields.array<int32_t>("offsets")}](
+                    Engine& engine) mutable { engine.sampler().setTokenBytes(std::move(table)); });
+  }
+
+  Napi::Value submit(const Napi::CallbackInfo& info) {
+    return call([requests = Fields(info[0]).list("requests", readSampleRequest)](Engine& engine) mutable {
+      engine.sampler().submit(std::move(requests));
+    });
+  }
+
+  void abort(const Napi::CallbackInfo& info) { thread().abort(Fields::toInteger(info[0], "request")); }
+
+  Napi::Value score(const Napi::CallbackInfo& info) {
+    const Fields options(info[1]);
+    return call([batch = readBatch(Fields(info[0])), temperature = options.number("temperature"),
+                 byReference = options.flag("reference")](Engine& engine) {
+      return engine.score(batch, temperature, byReference);
+    });
+  }
+
+  Napi::Value forwardBackward(const Napi::CallbackInfo& info) {
+    const Fields batch(info[0]), loss(info[1]);
+    return call([batch = readBatch(batch), targets = readLossTargets(batch), settings = readLossSettings(loss),
+                 temperature = loss.number("temperature")](Engine& engine) {
+      return engine.forwardBackward(batch, targets, settings, temperature);
+    });
+  }
+
+  Napi::Value step(const Napi::CallbackInfo& info) {
+    return call([settings = readStepSettings(Fields(info[0]))](Engine& engine) { return engine.step(settings); }, true);
+  }
+
+  Napi::Value mixReference(const Napi::CallbackInfo& info) {
+    return call([share = Fields(info[0]).number("share")](Engine& engine) { engine.mixReference(share); });
+  }
+
+  void keepAlive(const Napi::CallbackInfo& info) {
+    if (!thread_) return;
+    info[0].ToBoolean() ? mailbox_.Ref(Env()) : mailbox_.Unref(Env());
+  }
+
+  /// Frees the model on its own thread, so that `close` afterwards does not hold up the event loop.
+  Napi::Value unload(const Napi::CallbackInfo&) {
+    return post(false, [](std::unique_ptr<Engine>& engine) {
+      engine.reset();
+      trimHostArena();
+      return std::monostate();
+    });
+  }
+
+  void close(const Napi::CallbackInfo&) { stop(); }
+
+  Mailbox mailbox_;
+  std::unique_ptr<EngineThread> thread_;
+};
+
+Napi::Object initialize(Napi::Env env, Napi::Object exports) {
+  exports.Set("Engine", NativeEngine::define(env));
+  return exports;
+}
+
+}  // namespace
+
+NODE_API_MODULE(cohort, initialize)
+
+}  // namespace cohort::bindings

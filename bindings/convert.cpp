@@ -1,0 +1,165 @@
+#include "bindings/convert.h"
+
+namespace cohort::bindings {
+namespace {
+
+template <typename... Names>
+constexpr std::array<std::string_view, sizeof...(Names)> namesOf(Names... names) {
+  return {names...};
+}
+
+BySign readBySign(const Fields& fields) { return {fields.number("positive"), fields.number("negative")}; }
+
+}  // namespace
+
+ModelSpec readModelSpec(const Fields& fields) {
+  return {.vocabulary = fields.integer("vocabulary"),
+          .width = fields.integer("width"),
+          .layers = fields.integer("layers"),
+          .heads = fields.integer("heads"),
+          .keyHeads = fields.integer("keyHeads"),
+          .headSize = fields.integer("headSize"),
+          .mlpWidth = fields.integer("mlpWidth"),
+          .context = fields.integer("context"),
+          .normEpsilon = fields.number("normEpsilon"),
+          .layerNorm = fields.flag("layerNorm"),
+          .gatedMlp = fields.flag("gatedMlp"),
+          .queryKeyNorm = fields.flag("queryKeyNorm"),
+          .qkvBias = fields.flag("qkvBias"),
+          .outputBias = fields.flag("outputBias"),
+          .mlpBias = fields.flag("mlpBias"),
+          .tiedHead = fields.flag("tiedHead"),
+          .paddingToken = fields.integer("paddingToken"),
+          .frequencies = fields.array<float>("frequencies"),
+          .rotaryScale = fields.number("rotaryScale")};
+}
+
+EngineOptions readEngineOptions(const Fields& fields) {
+  EngineOptions options;
+  options.sampler = {fields.integer("decodeRows"), fields.integer("cacheTokens"), fields.integer("passTokens")};
+  options.passes = {fields.integer("passTokens"), fields.integer("headSlice"), fields.flag("recompute")};
+  return options;
+}
+
+Part readPart(const Fields& fields) {
+  return fields.choice<Part>("part", namesOf("weights", "reference", "gradients", "firstMoments", "secondMoments"));
+}
+
+Region readRegion(const Napi::Value& value, const char*) {
+  const Fields fields(value);
+  constexpr std::array kTypes{at::kFloat, at::kBFloat16, at::kHalf};
+  return {.bucket = fields.integer("bucket"),
+          .slot = fields.choice<Slot>("slot", kSlotNames),
+          .rows = {fields.integer("firstRow"), fields.integer("rows")},
+          .transposed = fields.flag("transposed"),
+          .type = kTypes[fields.choice<size_t>("dtype", namesOf("F32", "BF16", "F16"))],
+          .file = fields.text("file"),
+          .offset = fields.integer("offset")};
+}
+
+SampleRequest readSampleRequest(const Napi::Value& value, const char*) {
+  const Fields fields(value);
+  const auto single = [&](const char* name) { return static_cast<float>(fields.number(name)); };
+  return {.id = fields.integer("id"),
+          .prompt = fields.array<int32_t>("prompt"),
+          .members = {fields.integer("firstMember"), fields.integer("members")},
+          .key = fields.list("key", Fields::toInteger),
+          .maxTokens = fields.integer("maxTokens"),
+          .filters = {single("temperature"), fields.integer("topK"), single("topP"), single("minP"),
+                      single("repetitionPenalty")},
+          .stopTokens = fields.array<int32_t>("stopTokens"),
+          .stopStrings = fields.list("stopStrings", Fields::toText)};
+}
+
+Batch readBatch(const Fields& fields) {
+  return {.promptTokens = fields.array<int32_t>("promptTokens"),
+          .promptOffsets = fields.array<int32_t>("promptOffsets"),
+          .tokens = fields.array<int32_t>("tokens"),
+          .offsets = fields.array<int32_t>("offsets"),
+          .promptOfRow = fields.array<int32_t>("promptOfRow"),
+          .mask = fields.array<uint8_t>("mask")};
+}
+
+LossTargets readLossTargets(const Fields& fields) {
+  return {.advantages = fields.array<float>("advantages"),
+          .weights = fields.array<float>("weights"),
+          .old = fields.array<float>("old"),
+          .reference = fields.array<float>("reference"),
+          .surrogateScales = fields.array<float>("surrogateScales"),
+          .entropyWeights = fields.array<float>("entropyWeights")};
+}
+
+LossSettings readLossSettings(const Fields& fields) {
+  return {.surrogate = fields.choice<Surrogate>("surrogate", namesOf("clipped", "cispo", "sapo", "vespo")),
+          .ratioLevel = fields.choice<RatioLevel>("ratioLevel", namesOf("token", "rowMean", "rowSum")),
+          .epsilonLow = fields.number("epsilonLow"),
+          .epsilonHigh = fields.number("epsilonHigh"),
+          .delta = fields.number("delta"),
+          .sapoTemperature = readBySign(fields.object("sapoTemperature")),
+          .vespoPower = readBySign(fields.object("vespoPower")),
+          .vespoDecay = readBySign(fields.object("vespoDecay")),
+          .beta = fields.number("beta"),
+          .klBiasCorrection = fields.flag("klBiasCorrection"),
+          .offPolicyThreshold = fields.number("offPolicyThreshold")};
+}
+
+StepSettings readStepSettings(const Fields& fields) {
+  return {.update = {.learningRate = fields.number("learningRate"),
+                     .beta1 = fields.number("beta1"),
+                     .beta2 = fields.number("beta2"),
+                     .epsilon = fields.number("epsilon"),
+                     .weightDecay = fields.number("weightDecay"),
+                     .step = fields.integer("step")},
+          .maxGradientNorm = fields.number("maxGradNorm")};
+}
+
+Napi::Value toValue(Napi::Env env, std::monostate) { return env.Undefined(); }
+
+Napi::Value toValue(Napi::Env env, const std::string& text) { return Napi::String::New(env, text); }
+
+Napi::Value toValue(Napi::Env env, const std::vector<float>& values) { return toTypedArray(env, values); }
+
+Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions) {
+  Napi::Array list = Napi::Array::New(env);
+  for (const Completion& completion : completions) {
+    Napi::Object object = Napi::Object::New(env);
+    object.Set("request", static_cast<double>(completion.request));
+    object.Set("member", static_cast<double>(completion.member));
+    object.Set("tokens", toTypedArray(env, completion.tokens));
+    object.Set("logprobs", toTypedArray(env, completion.logprobs));
+    object.Set("entropies", toTypedArray(env, completion.entropies));
+    object.Set("stopped", completion.stopped);
+    list.Set(list.Length(), object);
+  }
+  return list;
+}
+
+Napi::Value toValue(Napi::Env env, const BatchScores& scores) {
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("logprobs", toTypedArray(env, scores.logprobs));
+  object.Set("entropies", toTypedArray(env, scores.entropies));
+  return object;
+}
+
+Napi::Value toValue(Napi::Env env, const StepResult& result) {
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("gradNorm", result.gradientNorm);
+  object.Set("applied", result.applied);
+  return object;
+}
+
+Napi::Value toValue(Napi::Env env, std::exception_ptr error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::invalid_argument& mistake) {
+    return Napi::RangeError::New(env, mistake.what()).Value();
+  } catch (const c10::Error& failure) {
+    return Napi::Error::New(env, failure.what_without_backtrace()).Value();
+  } catch (const std::exception& failure) {
+    return Napi::Error::New(env, failure.what()).Value();
+  } catch (...) {
+    return Napi::Error::New(env, "the engine failed").Value();
+  }
+}
+
+}  // namespace cohort::bindings

@@ -1,0 +1,28 @@
+// Between the shapes that types.ts declares and the engine's own.
+#pragma once
+
+#include "bindings/fields.h"
+#include "native/engine.h"
+
+namespace cohort::bindings {
+
+ModelSpec readModelSpec(const Fields& fields);
+EngineOptions readEngineOptions(const Fields& fields);
+Part readPart(const Fields& fields);
+Region readRegion(const Napi::Value& value, const char* name);
+SampleRequest readSampleRequest(const Napi::Value& value, const char* name);
+Batch readBatch(const Fields& fields);
+LossTargets readLossTargets(const Fields& fields);
+LossSettings readLossSettings(const Fields& fields);
+StepSettings readStepSettings(const Fields& fields);
+
+Napi::Value toValue(Napi::Env env, std::monostate);
+Napi::Value toValue(Napi::Env env, const std::string& text);
+Napi::Value toValue(Napi::Env env, const std::vector<float>& values);
+Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions);
+Napi::Value toValue(Napi::Env env, const BatchScores& scores);
+Napi::Value toValue(Napi::Env env, const StepResult& result);
+/// A RangeError for a mistake of the caller's, an Error otherwise.
+Napi::Value toValue(Napi::Env env, std::exception_ptr error);
+
+}  // namespace cohort::bindings

@@ -1,0 +1,181 @@
+// The whole surface of the addon. The headers under native/ say what each field means.
+
+export interface ModelSpec {
+  vocabulary: number;
+  width: number;
+  layers: number;
+  heads: number;
+  keyHeads: number;
+  headSize: number;
+  mlpWidth: number;
+  context: number;
+  normEpsilon: number;
+  layerNorm: boolean;
+  gatedMlp: boolean;
+  queryKeyNorm: boolean;
+  qkvBias: boolean;
+  outputBias: boolean;
+  mlpBias: boolean;
+  tiedHead: boolean;
+  paddingToken: number;
+  frequencies: Float32Array;
+  rotaryScale: number;
+}
+
+/** How the engine cuts up its work. It changes speed, memory and rounding, and nothing else. */
+export interface WorkPlan {
+  decodeRows: number;
+  cacheTokens: number;
+  passTokens: number;
+  headSlice: number;
+  recompute: boolean;
+}
+
+export type Part = "weights" | "reference" | "gradients" | "firstMoments" | "secondMoments";
+export type StoredType = "F32" | "BF16" | "F16";
+
+export type Slot =
+  | "embedding"
+  | "positions"
+  | "head"
+  | "queryNorm"
+  | "keyNorm"
+  | `${"finalNorm" | "attentionNorm" | "mlpNorm" | "qkv" | "output" | "up" | "down"}${"" | "Bias"}`;
+
+/** Some rows of one of the engine's parameters. */
+export interface Place {
+  bucket: number;
+  slot: Slot;
+  firstRow: number;
+  rows: number;
+  transposed: boolean;
+}
+
+export interface Region extends Place {
+  file: string;
+  offset: number;
+  dtype: StoredType;
+}
+
+export interface SamplingSettings {
+  temperature: number;
+  topK: number;
+  topP: number;
+  minP: number;
+  repetitionPenalty: number;
+  stopStrings: readonly string[];
+}
+
+export interface SampleRequest extends SamplingSettings {
+  id: number;
+  prompt: Int32Array;
+  firstMember: number;
+  members: number;
+  key: readonly number[];
+  maxTokens: number;
+  stopTokens: Int32Array;
+}
+
+export interface TokenScores {
+  logprobs: Float32Array;
+  entropies: Float32Array;
+}
+
+export interface Completion extends TokenScores {
+  request: number;
+  member: number;
+  tokens: Int32Array;
+  stopped: boolean;
+}
+
+export interface Batch {
+  promptTokens: Int32Array;
+  promptOffsets: Int32Array;
+  tokens: Int32Array;
+  offsets: Int32Array;
+  promptOfRow: Int32Array;
+  mask?: Uint8Array;
+}
+
+export interface LossTargets {
+  advantages: Float32Array;
+  weights: Float32Array;
+  old?: Float32Array;
+  reference?: Float32Array;
+  surrogateScales?: Float32Array;
+  entropyWeights?: Float32Array;
+}
+
+interface BySign {
+  positive: number;
+  negative: number;
+}
+
+export interface LossSettings {
+  temperature: number;
+  surrogate: "clipped" | "cispo" | "sapo" | "vespo";
+  ratioLevel: "token" | "rowMean" | "rowSum";
+  epsilonLow: number;
+  epsilonHigh: number;
+  delta: number;
+  sapoTemperature: BySign;
+  vespoPower: BySign;
+  vespoDecay: BySign;
+  beta: number;
+  klBiasCorrection: boolean;
+  offPolicyThreshold: number;
+}
+
+/** What `forwardBackward` gives for each row, in this order. */
+export const ROW_STATISTICS = [
+  "loss",
+  "policyLoss",
+  "kl",
+  "entropy",
+  "clippedLow",
+  "clippedHigh",
+  "vespoWeight",
+] as const;
+
+export interface StepSettings {
+  step: number;
+  learningRate: number;
+  beta1: number;
+  beta2: number;
+  epsilon: number;
+  weightDecay: number;
+  maxGradNorm: number;
+}
+
+export interface StepResult {
+  gradNorm: number;
+  applied: boolean;
+}
+
+/** Calls run in order on the engine's own thread. A caller's mistake is a TypeError or a RangeError. */
+export interface NativeEngine {
+  /** Allocates the weights, and names the kernels in use. */
+  open(spec: ModelSpec, plan: WorkPlan): Promise<string>;
+  read(transfer: { part: Part; regions: Region[] }): Promise<void>;
+  write(transfer: { part: Part; regions: Region[] }): Promise<void>;
+  setTokenBytes(table: { bytes: Uint8Array; offsets: Int32Array }): Promise<void>;
+  /** Settles when the requests are queued. Their rows reach the listener as they finish. */
+  submit(work: { requests: SampleRequest[] }): Promise<void>;
+  abort(request: number): void;
+  score(batch: Batch, options: { temperature: number; reference: boolean }): Promise<TokenScores>;
+  forwardBackward(batch: Batch & LossTargets, loss: LossSettings): Promise<Float32Array>;
+  step(settings: StepSettings): Promise<StepResult>;
+  mixReference(mix: { share: number }): Promise<void>;
+  /** Whether the engine keeps the process from exiting. */
+  keepAlive(on: boolean): void;
+  unload(): Promise<void>;
+  close(): void;
+}
+
+export interface Addon {
+  /** 0 threads leaves the choice to libtorch. After an Error, the sampler has dropped every request. */
+  Engine: new (
+    threads: number,
+    listener: (event: Completion[] | Error) => void,
+  ) => NativeEngine;
+}

@@ -1,0 +1,119 @@
+// Reads and checks a Hugging Face model folder, without loading any weights.
+import { createHash } from "node:crypto";
+import { existsSync } from "node:fs";
+import { readdir } from "node:fs/promises";
+import { join } from "node:path";
+import type { ModelSpec, Region } from "../../bindings/types.js";
+import { shardFiles, singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
+import { readModelJson } from "../prompt/tokenizer-files.js";
+import { CohortError } from "../shared/errors.js";
+import { at } from "../shared/values.js";
+import { ConfigFields } from "./config-fields.js";
+import { readArchitecture } from "./families.js";
+import { elementsOf, isStoredType, readHeader, readTensorBytes, type StoredTensor } from "./safetensors.js";
+import { HEAD_NAME, type NamedTensor, tensorsOf } from "./tensor-names.js";
+
+export interface ModelFolder {
+  path: string;
+  family: string;
+  /** config.json as it was read. */
+  config: Record<string, unknown>;
+  spec: ModelSpec;
+  tensors: NamedTensor[];
+  /** Where each of `tensors` lies on disk. */
+  regions: Region[];
+  parameters: number;
+  /** Every EOS id that config.json or generation_config.json declares. */
+  eosTokens: number[];
+}
+
+/** Buffers that some checkpoints store beside the weights. */
+const NOT_WEIGHTS = /\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$/;
+
+const badModel = (message: string) => new CohortError("BAD_MODEL", message);
+
+async function readAllHeaders(folder: string): Promise<Map<string, StoredTensor>> {
+  const single = existsSync(join(folder, singleWeightsFile));
+  if (!single && !existsSync(join(folder, weightsIndexFile))) {
+    const pickle = (await readdir(folder)).find((name) => /^pytorch_model.*\.bin$/.test(name));
+    const advice = pickle ? ` ${pickle} is a pickle, which can run code and is never loaded; convert it.` : "";
+    throw badModel(`${folder} has no ${singleWeightsFile} and no ${weightsIndexFile}.${advice}`);
+  }
+  const files = single ? [singleWeightsFile] : await shardFiles(folder, folder);
+  const headers = await Promise.all(files.map((name) => readHeader(join(folder, name))));
+  return new Map(headers.flatMap((header) => [...header]));
+}
+
+async function haveSameBytes(a: StoredTensor, b: StoredTensor): Promise<boolean> {
+  const chunk = 1 << 22;
+  for (let start = 0; start < a.bytes && a.bytes === b.bytes; start += chunk) {
+    if (!(await readTensorBytes(a, start, chunk)).equals(await readTensorBytes(b, start, chunk))) return false;
+  }
+  return a.bytes === b.bytes;
+}
+
+/** A tied checkpoint may hold either tensor or both. Returns false if they differ: transformers then unties them. */
+async function keepOneOfTied(stored: Map<string, StoredTensor>, embeddingName: string): Promise<boolean> {
+  const head = stored.get(HEAD_NAME);
+  const embedding = stored.get(embeddingName);
+  if (!head) return true;
+  if (embedding && !(await haveSameBytes(embedding, head))) return false;
+  stored.set(embeddingName, head).delete(HEAD_NAME);
+  return true;
+}
+
+/** Matches each wanted tensor to a stored one of the same name and shape. `where` names the files in messages. */
+export function locate(tensors: readonly NamedTensor[], stored: Map<string, StoredTensor>, where: string): Region[] {
+  return tensors.map(({ name, shape, place }) => {
+    const found = stored.get(name);
+    if (!found) throw badModel(`${where} lacks the tensor ${name}.`);
+    const { file, offset, dtype } = found;
+    if (!isStoredType(dtype)) throw badModel(`${file}: ${name} is ${dtype}; only F32, BF16 and F16 are supported.`);
+    if (String(found.shape) !== String(shape)) {
+      throw badModel(`${file}: ${name} has shape [${found.shape}], but config.json calls for [${shape}].`);
+    }
+    return { ...place, file, offset, dtype };
+  });
+}
+
+async function readEosTokens(folder: string, config: Record<string, unknown>, vocabulary: number): Promise<number[]> {
+  // Only the ids are taken from this file. Its temperature and filters would silently change a run.
+  const generation = await readModelJson(folder, "generation_config.json");
+  const ids = [generation.eos_token_id, config.eos_token_id].flat();
+  return [
+    ...new Set(ids.filter((id): id is number => Number.isInteger(id) && Number(id) >= 0 && Number(id) < vocabulary)),
+  ];
+}
+
+export async function openModelFolder(path: string): Promise<ModelFolder> {
+  const configPath = join(path, "config.json");
+  if (!existsSync(configPath)) throw badModel(`${path} has no config.json, so it is not a Hugging Face model folder.`);
+  const config = await readModelJson(path, "config.json");
+  const { family, spec, names } = readArchitecture(new ConfigFields(config, configPath));
+
+  const withPrefix = (name: string) =>
+    name === HEAD_NAME || name.startsWith(names.prefix) ? name : names.prefix + name;
+  const stored = new Map([...(await readAllHeaders(path))].map(([name, tensor]) => [withPrefix(name), tensor]));
+  spec.tiedHead &&= await keepOneOfTied(stored, `${names.prefix}${names.embedding}.weight`);
+  const tensors = tensorsOf(spec, names);
+  const regions = locate(tensors, stored, path);
+
+  // A weight that is passed over would give a model that runs and is wrong.
+  const known = new Set(tensors.map(({ name }) => name));
+  const stray = [...stored.keys()].find((name) => !known.has(name) && !NOT_WEIGHTS.test(name));
+  if (stray) throw badModel(`${path} holds the tensor ${stray}, which the model in its config.json does not have.`);
+
+  const parameters = tensors.reduce((total, { shape }) => total + elementsOf(shape), 0);
+  const eosTokens = await readEosTokens(path, config, spec.vocabulary);
+  return { path, family, config, spec, tensors, regions, parameters, eosTokens };
+}
+
+/** Tells one set of weights from another by the first bytes of each tensor. */
+export async function fingerprintOf(model: ModelFolder): Promise<string> {
+  const hash = createHash("sha256");
+  for (const [index, { file, offset, dtype }] of model.regions.entries()) {
+    const { shape } = at(model.tensors, index);
+    hash.update(await readTensorBytes({ file, offset, dtype, shape, bytes: 2 * elementsOf(shape) }, 0, 4096));
+  }
+  return hash.digest("hex");
+}

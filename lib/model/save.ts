@@ -1,0 +1,100 @@
+// Writes a model back as a folder that transformers loads.
+import { existsSync } from "node:fs";
+import { mkdir, readdir, readFile, rename, rm, writeFile } from "node:fs/promises";
+import { dirname, join } from "node:path";
+import type { Region, StoredType } from "../../bindings/types.js";
+import { singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
+import { tokenizerFiles, toolTemplateFile } from "../prompt/tokenizer-files.js";
+import { jsonText, syncToDisk, writeSynced } from "../shared/files.js";
+import { at } from "../shared/values.js";
+import type { ModelFolder } from "./folder.js";
+import { BYTES_PER_ELEMENT, elementsOf, layOut } from "./safetensors.js";
+import type { NamedTensor } from "./tensor-names.js";
+
+export const STORED_TYPES = { float32: "F32", bfloat16: "BF16", float16: "F16" } as const;
+export type SaveDtype = keyof typeof STORED_TYPES;
+
+/** Fills the regions of files that already have their headers. */
+export type WriteRegions = (regions: Region[]) => Promise<void>;
+
+const SHARD_BYTES = 5e9;
+const WEIGHTS_FILE = /^model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?$/;
+
+export async function writeTensorFile(
+  file: string,
+  tensors: readonly NamedTensor[],
+  dtype: StoredType,
+  write: WriteRegions,
+): Promise<void> {
+  const { header, offsets } = layOut(tensors, dtype);
+  await writeFile(file, header);
+  await write(tensors.map(({ place }, index) => ({ ...place, file, dtype, offset: at(offsets, index) })));
+  await syncToDisk(file);
+}
+
+function cutIntoShards(tensors: readonly NamedTensor[], elementsPerShard: number): NamedTensor[][] {
+  const shards: NamedTensor[][] = [];
+  let room = 0;
+  for (const tensor of tensors) {
+    const elements = elementsOf(tensor.shape);
+    if (elements > room) {
+      shards.push([]);
+      room = elementsPerShard;
+    }
+    shards.at(-1)?.push(tensor);
+    room -= elements;
+  }
+  return shards;
+}
+
+/** The files that hold the weights, by name, each with its tensors. */
+function weightFiles(model: ModelFolder, dtype: StoredType, shardBytes: number): [string, NamedTensor[]][] {
+  const shards = cutIntoShards(model.tensors, shardBytes / BYTES_PER_ELEMENT[dtype]);
+  const digits = (value: number) => String(value).padStart(5, "0");
+  return shards.map((tensors, index) => [
+    shards.length === 1 ? singleWeightsFile : `model-${digits(index + 1)}-of-${digits(shards.length)}.safetensors`,
+    tensors,
+  ]);
+}
+
+async function writeSettings(model: ModelFolder, folder: string, dtype: SaveDtype): Promise<void> {
+  for (const name of [...tokenizerFiles, toolTemplateFile, "generation_config.json"]) {
+    if (!existsSync(join(model.path, name))) continue;
+    await mkdir(dirname(join(folder, name)), { recursive: true });
+    await writeSynced(join(folder, name), await readFile(join(model.path, name)));
+  }
+  // Both spellings of the precision, so that old and new versions of transformers agree.
+  const config = { ...model.config, dtype, torch_dtype: dtype, tie_word_embeddings: model.spec.tiedHead };
+  await writeSynced(join(folder, "config.json"), jsonText(config));
+}
+
+/** Weights that `folder` already holds are replaced only once all the new ones are on the disk. */
+export async function saveModel(
+  model: ModelFolder,
+  folder: string,
+  dtype: SaveDtype,
+  write: WriteRegions,
+  shardBytes = SHARD_BYTES,
+): Promise<void> {
+  await mkdir(folder, { recursive: true });
+  const stored = STORED_TYPES[dtype];
+  const files = weightFiles(model, stored, shardBytes);
+  const names = files.map(([name]) => name);
+  const partial = (name: string) => join(folder, `.${name}.partial`);
+  try {
+    for (const [name, tensors] of files) await writeTensorFile(partial(name), tensors, stored, write);
+    if (files.length > 1) {
+      const weightMap = files.flatMap(([file, tensors]) => tensors.map(({ name }) => [name, file]));
+      const metadata = { total_size: model.parameters * BYTES_PER_ELEMENT[stored] };
+      names.push(weightsIndexFile);
+      await writeSynced(partial(weightsIndexFile), jsonText({ metadata, weight_map: Object.fromEntries(weightMap) }));
+    }
+    await writeSettings(model, folder, dtype);
+    for (const name of names) await rename(partial(name), join(folder, name));
+  } finally {
+    await Promise.all(names.map((name) => rm(partial(name), { force: true })));
+  }
+  const stale = (await readdir(folder)).filter((name) => WEIGHTS_FILE.test(name) && !names.includes(name));
+  await Promise.all(stale.map((name) => rm(join(folder, name))));
+  await syncToDisk(folder);
+}

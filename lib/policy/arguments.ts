@@ -1,0 +1,68 @@
+// Checks and defaults for what callers pass to a policy. types.ts describes the same arguments.
+import { z } from "zod";
+import { CohortError } from "../shared/errors.js";
+
+const text = z.string().min(1);
+const count = z.int().positive();
+const nonNegative = z.number().nonnegative();
+const decay = nonNegative.lt(1);
+const temperature = z.number().positive().default(1);
+const prompt = z.union([z.string(), z.array(z.looseObject({ role: z.string() }))]);
+const completionRow = z.object({ prompt, tokens: z.array(z.int32()) });
+
+const advantageRow = completionRow
+  .extend({ advantage: z.number(), weight: z.number().optional(), oldLogprobs: z.array(z.number()).optional() })
+  .refine(
+    ({ tokens, oldLogprobs = tokens }) => oldLogprobs.length === tokens.length,
+    "oldLogprobs needs one entry for each token",
+  );
+
+export const schemas = {
+  text,
+  prompts: z.array(prompt),
+  scoredRows: z.array(completionRow),
+  trainingRows: z
+    .array(advantageRow)
+    .refine(
+      (rows) => new Set(rows.map(({ oldLogprobs }) => !oldLogprobs)).size < 2,
+      "give oldLogprobs for all rows or for none",
+    ),
+  load: z.strictObject({
+    revision: text.optional(),
+    device: z.enum(["auto", "cpu", "cuda", "mps"]).default("auto"),
+    dtype: z.enum(["auto", "float32", "bfloat16"]).default("auto"),
+    threads: count.max(4096).optional(),
+    memoryLimit: z.number().positive().optional(),
+  }),
+  sample: z.strictObject({
+    n: count.max(1 << 20).default(1),
+    maxTokens: count.default(512),
+    temperature: nonNegative.default(1),
+    topK: z.int().nonnegative().default(0),
+    topP: z.number().positive().max(1).default(1),
+    minP: nonNegative.max(1).default(0),
+    repetitionPenalty: z.number().positive().default(1),
+    stopStrings: z.array(text).default([]),
+    seed: z.int().optional(),
+    signal: z.instanceof(AbortSignal).optional(),
+  }),
+  logprobs: z.strictObject({ temperature }),
+  loss: z.strictObject({ temperature, epsilon: nonNegative.default(0.2), epsilonHigh: nonNegative.optional() }),
+  step: z.strictObject({
+    learningRate: nonNegative,
+    beta1: decay.default(0.9),
+    beta2: decay.default(0.999),
+    epsilon: z.number().positive().default(1e-8),
+    weightDecay: nonNegative.default(0),
+    maxGradNorm: nonNegative.default(1),
+  }),
+  save: z.strictObject({ dtype: z.enum(["float32", "bfloat16", "float16"]).default("float32") }),
+};
+
+export function argument<T>(name: string, schema: z.ZodType<T>, value: unknown): T {
+  const result = schema.safeParse(value);
+  if (result.success) return result.data;
+  const [issue] = result.error.issues;
+  const place = issue?.path.length ? `, at ${issue.path.join(".")}` : "";
+  throw new CohortError("BAD_OPTION", `${name}${place}: ${issue?.message}`);
+}

@@ -1,0 +1,85 @@
+// Rows as objects, to and from the engine's flat arrays.
+import { type Batch, type LossTargets, ROW_STATISTICS, type TokenScores } from "../../bindings/types.js";
+import { at } from "../shared/values.js";
+
+/** Rows that hold the very same `prompt` array share its computation. */
+export interface TokenRow {
+  prompt: Int32Array;
+  tokens: Int32Array;
+}
+
+/** A per-token field is given for every row of a batch or for none. */
+export interface TrainingRow extends TokenRow {
+  advantage: number;
+  /** Multiplies the loss of each token. */
+  weight: number;
+  /** Log-probs under the policy that sampled the row, if that is not the current one. */
+  old?: Float32Array;
+  reference?: Float32Array;
+  /** Multiplies each token's surrogate, but not its KL term. */
+  surrogateScales?: Float32Array;
+  /** The loss falls by this times each token's entropy. */
+  entropyWeights?: Float32Array;
+}
+
+/** Sums over a row's tokens. */
+export type RowStatistics = Record<(typeof ROW_STATISTICS)[number], number>;
+
+function offsetsOf(arrays: readonly ArrayLike<number>[]): Int32Array {
+  let end = 0;
+  return Int32Array.from([0, ...arrays.map(({ length }) => (end += length))]);
+}
+
+function concatenate<T extends Int32Array | Float32Array>(arrays: readonly T[], Type: new (length: number) => T): T {
+  const offsets = offsetsOf(arrays);
+  const joined = new Type(at(offsets, arrays.length));
+  for (const [index, array] of arrays.entries()) joined.set(array, offsets[index]);
+  return joined;
+}
+
+export function packRows(rows: readonly TokenRow[]): Batch {
+  const prompts = [...new Set(rows.map(({ prompt }) => prompt))];
+  const indexOf = new Map(prompts.map((prompt, index) => [prompt, index]));
+  const completions = rows.map(({ tokens }) => tokens);
+  return {
+    promptTokens: concatenate(prompts, Int32Array),
+    promptOffsets: offsetsOf(prompts),
+    tokens: concatenate(completions, Int32Array),
+    offsets: offsetsOf(completions),
+    promptOfRow: Int32Array.from(rows, ({ prompt }) => indexOf.get(prompt) ?? -1),
+  };
+}
+
+export function packTargets(rows: readonly TrainingRow[]): LossTargets {
+  const perToken = (field: "old" | "reference" | "surrogateScales" | "entropyWeights") =>
+    concatenate(
+      rows.flatMap((row) => row[field] ?? []),
+      Float32Array,
+    );
+  return {
+    advantages: Float32Array.from(rows, ({ advantage }) => advantage),
+    weights: Float32Array.from(rows, ({ weight }) => weight),
+    old: perToken("old"),
+    reference: perToken("reference"),
+    surrogateScales: perToken("surrogateScales"),
+    entropyWeights: perToken("entropyWeights"),
+  };
+}
+
+export function unpackScores({ logprobs, entropies }: TokenScores, offsets: Int32Array): TokenScores[] {
+  return Array.from(offsets.subarray(1), (end, row) => ({
+    logprobs: logprobs.slice(offsets[row], end),
+    entropies: entropies.slice(offsets[row], end),
+  }));
+}
+
+export function rowStatistics(read: (column: number) => number): RowStatistics {
+  return Object.fromEntries(ROW_STATISTICS.map((name, column) => [name, read(column)])) as RowStatistics;
+}
+
+export function unpackStatistics(values: Float32Array): RowStatistics[] {
+  const width = ROW_STATISTICS.length;
+  return Array.from({ length: values.length / width }, (_, row) =>
+    rowStatistics((column) => at(values, row * width + column)),
+  );
+}

@@ -1,0 +1,213 @@
+// The native engine behind promises, in token ids. Everything else reaches the addon through this class.
+import { loadAddon } from "../../bindings/load.js";
+import type {
+  Addon,
+  Completion,
+  LossSettings,
+  NativeEngine,
+  Part,
+  Region,
+  SamplingSettings,
+  StepResult,
+  StepSettings,
+  TokenScores,
+  WorkPlan,
+} from "../../bindings/types.js";
+import type { ModelFolder } from "../model/folder.js";
+import type { Tokenizer } from "../prompt/tokenizer.js";
+import { type Deferred, defer } from "../shared/deferred.js";
+import { CohortError, messageOf } from "../shared/errors.js";
+import { packageRoot } from "../shared/paths.js";
+import {
+  packRows,
+  packTargets,
+  type RowStatistics,
+  type TokenRow,
+  type TrainingRow,
+  unpackScores,
+  unpackStatistics,
+} from "./batch.js";
+
+export interface GroupRequest {
+  prompt: Int32Array;
+  size: number;
+  /** With a row's place in the group and a token's position, this alone decides each draw. */
+  key: readonly number[];
+}
+
+export interface SampleSettings extends SamplingSettings {
+  /** A completion also ends where the model's context does. */
+  maxTokens: number;
+}
+
+export interface SampledRow extends TokenScores {
+  tokens: Int32Array;
+  finishReason: "stop" | "length";
+}
+
+function addon(): Addon {
+  try {
+    return loadAddon(packageRoot);
+  } catch (cause) {
+    const reason = messageOf(cause).split("\n")[0];
+    throw new CohortError("RUN_FAILED", `The native engine did not load (${reason}). Build it with: npm run setup`, {
+      cause,
+    });
+  }
+}
+
+function explained(cause: unknown): CohortError {
+  if (cause instanceof CohortError) return cause;
+  const isMistake = cause instanceof RangeError || cause instanceof TypeError;
+  return new CohortError(isMistake ? "BAD_OPTION" : "RUN_FAILED", messageOf(cause), { cause });
+}
+
+export class Engine {
+  /** Names the kernels that run on this machine. */
+  kernels = "";
+  private readonly native: NativeEngine;
+  private readonly stopTokens: Int32Array;
+  /** For each request in flight, its rows that have not finished. */
+  private readonly sampling = new Map<number, Map<number, Deferred<SampledRow>>>();
+  private requestCount = 0;
+  private callsInFlight = 0;
+  private hasTokenBytes = false;
+  private closing: Promise<void> | undefined;
+
+  private constructor(
+    readonly model: ModelFolder,
+    readonly tokenizer: Tokenizer,
+    threads: number,
+  ) {
+    this.native = new (addon().Engine)(threads, (event) => this.receive(event));
+    this.stopTokens = Int32Array.from([...model.eosTokens, tokenizer.eosTokenId ?? []].flat());
+  }
+
+  /** The weights are zero until they are read. */
+  static async open(model: ModelFolder, tokenizer: Tokenizer, plan: WorkPlan, threads: number): Promise<Engine> {
+    const engine = new Engine(model, tokenizer, threads);
+    try {
+      engine.kernels = await engine.call((native) => native.open(model.spec, plan));
+      return engine;
+    } catch (error) {
+      await engine.close();
+      throw error;
+    }
+  }
+
+  /** One promise for each row of each group, settled as soon as that row finishes. */
+  sample(groups: readonly GroupRequest[], settings: SampleSettings, signal?: AbortSignal): Promise<SampledRow>[][] {
+    signal?.throwIfAborted();
+    if (settings.stopStrings.length > 0 && !this.hasTokenBytes) {
+      const table = this.tokenizer.tokenBytes();
+      this.hasTokenBytes = true;
+      // If this fails, so does the submission that follows it.
+      this.call((native) => native.setTokenBytes(table)).catch(() => {});
+    }
+    const requests = groups.map(({ prompt, size, key }) => ({
+      ...settings,
+      id: this.requestCount++,
+      prompt,
+      key,
+      firstMember: 0,
+      members: size,
+      maxTokens: Math.min(settings.maxTokens, this.model.spec.context - prompt.length),
+      stopTokens: this.stopTokens,
+    }));
+    const rows = requests.map(({ id, members }) => {
+      const waiting = Array.from({ length: members }, () => defer<SampledRow>());
+      this.sampling.set(id, new Map(waiting.entries()));
+      return waiting.map(({ promise }) => promise);
+    });
+    const drop = (reason: unknown) =>
+      this.drop(
+        requests.map(({ id }) => id),
+        reason,
+      );
+    const abort = () => drop(signal?.reason);
+    signal?.addEventListener("abort", abort);
+    void Promise.allSettled(rows.flat()).then(() => signal?.removeEventListener("abort", abort));
+    this.call((native) => native.submit({ requests })).catch(drop);
+    return rows;
+  }
+
+  async score(rows: readonly TokenRow[], temperature: number, reference = false): Promise<TokenScores[]> {
+    const batch = packRows(rows);
+    return unpackScores(await this.call((native) => native.score(batch, { temperature, reference })), batch.offsets);
+  }
+
+  /** Adds the rows' gradient to what has gathered since the last step. */
+  async forwardBackward(rows: readonly TrainingRow[], loss: LossSettings): Promise<RowStatistics[]> {
+    const batch = { ...packRows(rows), ...packTargets(rows) };
+    return unpackStatistics(await this.call((native) => native.forwardBackward(batch, loss)));
+  }
+
+  step(settings: StepSettings): Promise<StepResult> {
+    return this.call((native) => native.step(settings));
+  }
+
+  /** Moves the reference model this share of the way to the policy. */
+  mixReference(share: number): Promise<void> {
+    return this.call((native) => native.mixReference({ share }));
+  }
+
+  read(part: Part, regions: Region[]): Promise<void> {
+    return this.call((native) => native.read({ part, regions }));
+  }
+
+  write(part: Part, regions: Region[]): Promise<void> {
+    return this.call((native) => native.write({ part, regions }));
+  }
+
+  /** Rejects the rows still being sampled, lets other calls finish, and gives the memory back. */
+  close(): Promise<void> {
+    if (!this.closing) {
+      this.drop([...this.sampling.keys()], new CohortError("CLOSED", "The policy was closed while it was sampling."));
+      this.closing = this.call((native) => native.unload()).finally(() => this.native.close());
+    }
+    return this.closing;
+  }
+
+  private async call<T>(work: (native: NativeEngine) => Promise<T>): Promise<T> {
+    if (this.closing) throw new CohortError("CLOSED", "The policy is closed.");
+    this.callsInFlight++;
+    this.holdProcessIfBusy();
+    try {
+      return await work(this.native);
+    } catch (error) {
+      throw explained(error);
+    } finally {
+      this.callsInFlight--;
+      this.holdProcessIfBusy();
+    }
+  }
+
+  private holdProcessIfBusy(): void {
+    this.native.keepAlive(this.callsInFlight > 0 || this.sampling.size > 0);
+  }
+
+  private receive(event: Completion[] | Error): void {
+    if (!Array.isArray(event)) {
+      this.drop([...this.sampling.keys()], explained(event));
+      return;
+    }
+    for (const { request, member, tokens, logprobs, entropies, stopped } of event) {
+      const rows = this.sampling.get(request);
+      rows?.get(member)?.resolve({ tokens, logprobs, entropies, finishReason: stopped ? "stop" : "length" });
+      rows?.delete(member);
+      if (rows?.size === 0) this.sampling.delete(request);
+    }
+    this.holdProcessIfBusy();
+  }
+
+  private drop(requests: readonly number[], reason: unknown): void {
+    for (const request of requests) {
+      const rows = this.sampling.get(request);
+      if (!rows) continue;
+      this.sampling.delete(request);
+      if (!this.closing) this.native.abort(request);
+      for (const row of rows.values()) row.reject(reason);
+    }
+    this.holdProcessIfBusy();
+  }
+}

@@ -1,0 +1,21 @@
+import type { LossSettings } from "../../bindings/types.js";
+
+const UNUSED = { positive: 1, negative: 1 };
+
+/** The plain clipped surrogate with one ratio for each token. Every other loss is a change to this one. */
+export function clippedLoss(temperature: number, epsilonLow: number, epsilonHigh: number): LossSettings {
+  return {
+    temperature,
+    surrogate: "clipped",
+    ratioLevel: "token",
+    epsilonLow,
+    epsilonHigh,
+    delta: Number.POSITIVE_INFINITY,
+    sapoTemperature: UNUSED,
+    vespoPower: UNUSED,
+    vespoDecay: UNUSED,
+    beta: 0,
+    klBiasCorrection: false,
+    offPolicyThreshold: Number.POSITIVE_INFINITY,
+  };
+}

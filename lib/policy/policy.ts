@@ -1,0 +1,138 @@
+// The public face of the engine: text in, text out, and the verbs of a custom training loop.
+import { randomInt } from "node:crypto";
+import type { WorkPlan } from "../../bindings/types.js";
+import { resolveModel } from "../hub/resolve.js";
+import { type ModelFolder, openModelFolder } from "../model/folder.js";
+import { saveModel } from "../model/save.js";
+import { loadTokenizer } from "../prompt/tokenizer.js";
+import { CohortError } from "../shared/errors.js";
+import type { Prompt } from "../shared/messages.js";
+import { at, sum } from "../shared/values.js";
+import { argument, schemas } from "./arguments.js";
+import type { TokenRow } from "./batch.js";
+import { Engine } from "./engine.js";
+import { chooseHardware } from "./hardware.js";
+import { clippedLoss } from "./loss.js";
+import type { Policy, PolicyOptions } from "./types.js";
+import { planWork } from "./work-plan.js";
+
+/** A policy's prompts are not known in advance, so its passes are planned for rows of about this length. */
+const TYPICAL_TOKENS = 256;
+
+/** A model too large to train here can still sample and score. Training it then fails with the planner's reason. */
+function planForPolicy(model: ModelFolder, memory: number): { plan: WorkPlan; cannotTrain?: unknown } {
+  const work = {
+    ...model,
+    hasReference: false,
+    longestPrompt: TYPICAL_TOKENS,
+    longestCompletion: TYPICAL_TOKENS,
+    groupSize: 8,
+  };
+  const options = { gradient_checkpointing: null, max_tokens_per_pass: null, max_decode_rows: null };
+  try {
+    return { plan: planWork({ ...work, trains: true }, memory, options) };
+  } catch (cannotTrain) {
+    return { plan: planWork({ ...work, trains: false }, memory, options), cannotTrain };
+  }
+}
+
+function policyOver(engine: Engine, cannotTrain: unknown): Policy {
+  const { model, tokenizer } = engine;
+  let updates = 0;
+
+  /** Equal prompts get the same array, so that the engine computes them once. */
+  async function encodeAll(prompts: readonly Prompt[]): Promise<Int32Array[]> {
+    const encoded = new Map<string, Promise<Int32Array>>();
+    const all = await Promise.all(
+      prompts.map((prompt) => {
+        const key = JSON.stringify(prompt);
+        const ids = encoded.get(key) ?? tokenizer.encodePrompt(prompt);
+        encoded.set(key, ids);
+        return ids;
+      }),
+    );
+    const unfit = all.findIndex(({ length }) => length === 0 || length >= model.spec.context);
+    if (unfit < 0) return all;
+    const reason = `has ${at(all, unfit).length} tokens; it needs from 1 to ${model.spec.context - 1}`;
+    throw new CohortError("BAD_DATA", `The prompt at index ${unfit} ${reason}.`);
+  }
+
+  async function tokenRows(rows: readonly { prompt: Prompt; tokens: number[] }[]): Promise<TokenRow[]> {
+    const prompts = await encodeAll(rows.map(({ prompt }) => prompt));
+    return rows.map(({ tokens }, index) => ({ prompt: at(prompts, index), tokens: Int32Array.from(tokens) }));
+  }
+
+  return {
+    async sample(prompts, options = {}) {
+      const { n, seed = randomInt(2 ** 47), signal, ...settings } = argument("sample options", schemas.sample, options);
+      const encoded = await encodeAll(argument("prompts", schemas.prompts, prompts));
+      const requests = encoded.map((prompt, place) => ({ prompt, size: n, key: [seed, place] }));
+      const groups = engine.sample(requests, settings, signal).map((rows) =>
+        rows.map(async (row) => {
+          const { tokens, logprobs, finishReason } = await row;
+          return { text: await tokenizer.decode(tokens), tokens: [...tokens], logprobs: [...logprobs], finishReason };
+        }),
+      );
+      return Promise.all(groups.map((rows) => Promise.all(rows)));
+    },
+
+    async logprobs(rows, options = {}) {
+      const { temperature } = argument("logprobs options", schemas.logprobs, options);
+      const scores = await engine.score(await tokenRows(argument("rows", schemas.scoredRows, rows)), temperature);
+      return scores.map(({ logprobs }) => [...logprobs]);
+    },
+
+    async forwardBackward(rows, options = {}) {
+      if (cannotTrain) throw cannotTrain;
+      const { temperature, epsilon, epsilonHigh } = argument("forwardBackward options", schemas.loss, options);
+      const given = argument("rows", schemas.trainingRows, rows);
+      const tokenMean = 1 / Math.max(1, sum(given.map(({ tokens }) => tokens.length)));
+      const batch = (await tokenRows(given)).map((row, index) => {
+        const { advantage, weight = tokenMean, oldLogprobs } = at(given, index);
+        return { ...row, advantage, weight, old: oldLogprobs && Float32Array.from(oldLogprobs) };
+      });
+      const statistics = await engine.forwardBackward(
+        batch.filter(({ advantage }) => advantage !== 0),
+        clippedLoss(temperature, epsilon, epsilonHigh ?? epsilon),
+      );
+      return { loss: sum(statistics.map(({ loss }) => loss)) };
+    },
+
+    async step(options) {
+      if (cannotTrain) throw cannotTrain;
+      const { gradNorm, applied } = await engine.step({
+        ...argument("step options", schemas.step, options),
+        step: ++updates,
+      });
+      if (!applied) updates--;
+      return { gradNorm, applied };
+    },
+
+    async save(folder, options = {}) {
+      const { dtype } = argument("save options", schemas.save, options);
+      await saveModel(model, argument("folder", schemas.text, folder), dtype, (regions) =>
+        engine.write("weights", regions),
+      );
+    },
+
+    close: () => engine.close(),
+    [Symbol.asyncDispose]: () => engine.close(),
+  };
+}
+
+/** Loads a Hugging Face folder or hub id. Gradients and optimizer state take memory only once they are used. */
+export async function loadPolicy(model: string, options: PolicyOptions = {}): Promise<Policy> {
+  const { revision, device, dtype, threads, memoryLimit } = argument("loadPolicy options", schemas.load, options);
+  const hardware = chooseHardware({ device, dtype, threads: threads ?? null, memory_limit: memoryLimit ?? null });
+  const folder = await openModelFolder(await resolveModel(argument("model", schemas.text, model), { revision }));
+  const tokenizer = await loadTokenizer(folder.path);
+  const { plan, cannotTrain } = planForPolicy(folder, hardware.memory);
+  const engine = await Engine.open(folder, tokenizer, plan, hardware.threads);
+  try {
+    await engine.read("weights", folder.regions);
+  } catch (error) {
+    await engine.close();
+    throw error;
+  }
+  return policyOver(engine, cannotTrain);
+}

@@ -1,0 +1,90 @@
+import type { Prompt } from "../shared/messages.js";
+
+export interface PolicyOptions {
+  /** Branch, tag or commit of a hub model. */
+  revision?: string;
+  device?: "auto" | "cpu" | "cuda" | "mps";
+  dtype?: "auto" | "float32" | "bfloat16";
+  threads?: number;
+  /** GiB to plan for. */
+  memoryLimit?: number;
+}
+
+export interface SampleOptions {
+  /** Completions for each prompt; 1 by default. */
+  n?: number;
+  /** 512 by default. A completion also ends where the model's context does. */
+  maxTokens?: number;
+  /** 1 by default; 0 is greedy. */
+  temperature?: number;
+  topK?: number;
+  topP?: number;
+  minP?: number;
+  repetitionPenalty?: number;
+  /** A completion ends with the token that completes one of these. */
+  stopStrings?: readonly string[];
+  /** The same seed, prompts and weights give the same completions. Random by default. */
+  seed?: number;
+  signal?: AbortSignal;
+}
+
+export interface Sample {
+  /** Decoded without special tokens. */
+  text: string;
+  /** With the EOS that ended the completion, if one did. */
+  tokens: number[];
+  /** Over the whole vocabulary at the temperature (1 when greedy), before any filter or penalty. */
+  logprobs: number[];
+  finishReason: "stop" | "length";
+}
+
+export interface CompletionRow {
+  prompt: Prompt;
+  tokens: readonly number[];
+}
+
+export interface AdvantageRow extends CompletionRow {
+  advantage: number;
+  /** Multiplies the loss of each token. By default 1 / (tokens in the call), which gives their mean. */
+  weight?: number;
+  /** The sample's `logprobs`, if the weights have changed since. Give it for all rows of a call or for none. */
+  oldLogprobs?: readonly number[];
+}
+
+export interface LossOptions {
+  /** That of the samples; 1 by default. */
+  temperature?: number;
+  /** The probability ratio is clipped to [1 - epsilon, 1 + epsilonHigh]. 0.2 by default. */
+  epsilon?: number;
+  /** `epsilon` by default. */
+  epsilonHigh?: number;
+}
+
+export interface StepOptions {
+  learningRate: number;
+  /** 0.9 by default. */
+  beta1?: number;
+  /** 0.999 by default. */
+  beta2?: number;
+  /** 1e-8 by default. */
+  epsilon?: number;
+  /** 0 by default. Biases and norms have none. */
+  weightDecay?: number;
+  /** 1 by default; 0 is no clipping. */
+  maxGradNorm?: number;
+}
+
+/** A model in memory. Calls may overlap, and none blocks the event loop. */
+export interface Policy extends AsyncDisposable {
+  /** For each prompt, a list of `n` completions. */
+  sample(prompts: readonly Prompt[], options?: SampleOptions): Promise<Sample[][]>;
+  /** For each row, the log-prob of each of its tokens. */
+  logprobs(rows: readonly CompletionRow[], options?: { temperature?: number }): Promise<number[][]>;
+  /** Adds the gradient of the clipped policy loss to what has gathered since the last step. */
+  forwardBackward(rows: readonly AdvantageRow[], options?: LossOptions): Promise<{ loss: number }>;
+  /** One AdamW update. A gradient that is not finite is dropped instead, and `applied` is false. */
+  step(options: StepOptions): Promise<{ gradNorm: number; applied: boolean }>;
+  /** Writes the model and tokenizer as Hugging Face loads them. */
+  save(folder: string, options?: { dtype?: "float32" | "bfloat16" | "float16" }): Promise<void>;
+  close(): Promise<void>;
+}

@@ -1,0 +1,80 @@
+#include "native/engine_thread.h"
+
+#include <ATen/core/grad_mode.h>
+
+#include "native/memory/host_arena.h"
+
+namespace cohort {
+
+void prepareComputeThreads(int threads) {
+  installHostArena();
+  at::init_num_threads();
+  if (threads > 0) at::set_num_threads(threads);
+  // Tiny probabilities and old moments become denormal, which some processors multiply a hundred times slower.
+  // The setting is per thread, so the host's own threads keep theirs.
+  at::parallel_for(0, at::get_num_threads(), 1, [](int64_t, int64_t) { at::Context::setFlushDenormal(true); });
+}
+
+EngineThread::EngineThread(int threads, SamplerListener listener)
+    : listener_(std::move(listener)), thread_(&EngineThread::loop, this, threads) {}
+
+EngineThread::~EngineThread() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+  }
+  wake_.notify_one();
+  thread_.join();
+}
+
+void EngineThread::post(Job job) {
+  const std::lock_guard lock(mutex_);
+  jobs_.push_back(std::move(job));
+  ++posted_;
+  wake_.notify_one();
+}
+
+void EngineThread::abort(int64_t request) {
+  const std::lock_guard lock(mutex_);
+  aborts_.push_back({request, posted_});
+}
+
+void EngineThread::loop(int threads) {
+  prepareComputeThreads(threads);
+  const at::NoGradGuard noGrad;
+  std::unique_ptr<Engine> engine;
+  const auto sampling = [&] { return engine && !engine->sampler().idle(); };
+  for (int64_t started = 0;;) {
+    std::unique_lock lock(mutex_);
+    std::erase_if(aborts_, [&](const Abort& abort) {
+      if (engine) engine->sampler().abort(abort.request);
+      return abort.jobsBefore <= started;
+    });
+    wake_.wait(lock, [&] { return stopping_ || !jobs_.empty() || sampling(); });
+    if (stopping_) break;
+    if (!jobs_.empty() && !(jobs_.front().changesWeights && sampling())) {
+      const Job job = std::move(jobs_.front());
+      jobs_.pop_front();
+      ++started;
+      lock.unlock();
+      job.run(engine);
+    } else {
+      lock.unlock();
+      advanceSampler(*engine);
+    }
+  }
+  engine.reset();
+  trimHostArena();
+}
+
+void EngineThread::advanceSampler(Engine& engine) {
+  try {
+    std::vector<Completion> finished = engine.advanceSampler();
+    if (!finished.empty()) listener_.finished(std::move(finished));
+  } catch (...) {
+    engine.sampler().abortAll();
+    listener_.failed(std::current_exception());
+  }
+}
+
+}  // namespace cohort

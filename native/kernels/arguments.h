@@ -1,0 +1,63 @@
+// Plain-data arguments of the kernels. No libtorch header: the per-instruction-set sources include this too.
+#pragma once
+
+#include <cstdint>
+
+namespace cohort {
+
+struct Span {
+  int64_t start = 0;
+  int64_t length = 0;
+
+  int64_t end() const { return start + length; }
+};
+
+/// Queries that attend causally to their own keys. The last query sees the last key.
+struct AttentionMember {
+  Span queries;
+  Span keys;
+};
+
+struct SamplingFilters {
+  /// 0 is greedy; log-probs are then reported at temperature 1.
+  float temperature = 1;
+  int64_t topK = 0;
+  float topP = 1;
+  float minP = 0;
+  float repetitionPenalty = 1;
+};
+
+struct DrawRequest {
+  SamplingFilters filters;
+  /// With a token id, this alone decides that token's noise.
+  uint64_t key = 0;
+  /// The distinct ids that the repetition penalty applies to.
+  const int32_t* seen = nullptr;
+  int64_t seenCount = 0;
+};
+
+/// `logprob` and `entropy` are over the whole vocabulary at the temperature, before any penalty or filter.
+struct Draw {
+  int32_t token = 0;
+  float logprob = 0;
+  float entropy = 0;
+};
+
+// Multipliers of the 32-bit mixer that makes sampling noise, found by Chris Wellons's hash-prospector project.
+// Both are below 2^31, so the portable kernel can apply them in int64 without overflow.
+inline constexpr uint32_t kMixFirst = 0x21f0aaad;
+inline constexpr uint32_t kMixSecond = 0x735a2d97;
+
+struct AdamwUpdate {
+  double learningRate = 0;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+  double weightDecay = 0;
+  /// Applied to the gradient first; this is how clipping acts.
+  double gradientScale = 1;
+  /// Counts from 1.
+  int64_t step = 1;
+};
+
+}  // namespace cohort

@@ -1,0 +1,28 @@
+// What this processor can run, and what runs fastest on it.
+#include "native/kernels/cpu/cpu_kernels.h"
+
+namespace cohort::cpu {
+
+std::vector<const Routines*> supportedRoutines() {
+  std::vector<const Routines*> supported;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) supported.push_back(&avx512::routines);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) supported.push_back(&avx2::routines);
+#endif
+  supported.push_back(&baseline::routines);
+  return supported;
+}
+
+LargeProducts fastestLargeProducts() {
+#if defined(__x86_64__)
+  // libtorch's BLAS on x86 is MKL, which keeps its best code for Intel's processors.
+  if (!__builtin_cpu_is("intel") && at::hasMKLDNN()) return LargeProducts::OneDnn;
+#endif
+  return LargeProducts::Blas;
+}
+
+std::string CpuKernels::describe() const {
+  return std::string(routines_.name) + (largeProducts_ == LargeProducts::OneDnn ? ", oneDNN" : ", BLAS");
+}
+
+}  // namespace cohort::cpu

@@ -1,0 +1,71 @@
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "native/kernels/cpu/cpu_kernels.h"
+#include "native/kernels/cpu/work.h"
+
+namespace cohort::cpu {
+namespace {
+
+// Up to here, repacking the weights costs a library more than its better blocking wins.
+constexpr int64_t kMostThinRows = 256;
+
+/// x wᵀ + bias through oneDNN. `w` may be a transposed view.
+Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias = {}) {
+  static const auto linear = c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");
+  const c10::IValue optionalBias = bias.defined() ? c10::IValue(bias) : c10::IValue();
+  std::vector<c10::IValue> stack{x, w, optionalBias, "none", c10::List<std::optional<at::Scalar>>(), ""};
+  linear.callBoxed(stack);
+  return stack.front().toTensor();
+}
+
+}  // namespace
+
+Tensor CpuKernels::thinLinear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
+  const int64_t rows = x.size(0), depth = x.size(1), outputs = w.size(0), lanes = routines_.lanes;
+  const Tensor packed = at::empty({depth * divideUp(rows, lanes) * lanes}, x.options());
+  const Tensor output = at::empty({rows, outputs}, x.options());
+  const float* input = floats(x);
+  float* panels = floats(packed);
+  forEachRow(divideUp(depth, lanes), rows * lanes, [&](int64_t block) {
+    routines_.packInput(input, rows, depth, {block * lanes, std::min(lanes, depth - block * lanes)}, panels);
+  });
+  const ThinProduct product{panels, floats(w), floats(bias), floats(residual), floats(output), rows, depth, outputs};
+  at::parallel_for(0, divideUp(outputs, kThinBlock), divideUp(1 << 15, kThinBlock * depth), [&](int64_t a, int64_t b) {
+    routines_.thinProduct(product, {a * kThinBlock, std::min(b * kThinBlock, outputs) - a * kThinBlock});
+  });
+  return output;
+}
+
+Tensor CpuKernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
+  if (x.size(0) <= kMostThinRows) return thinLinear(x, w, bias, residual);
+  if (largeProducts_ == LargeProducts::Blas) return Kernels::linear(x, w, bias, residual);
+  Tensor output = oneDnnLinear(x, w, bias);
+  return residual.defined() ? output.add_(residual) : output;
+}
+
+Tensor CpuKernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w) const {
+  if (largeProducts_ == LargeProducts::Blas) return Kernels::linearInputGradient(gradOutput, w);
+  return oneDnnLinear(gradOutput, w.t());
+}
+
+void CpuKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const {
+  if (largeProducts_ == LargeProducts::Blas) return Kernels::addLinearWeightGradient(gradW, gradOutput, x);
+  // The operator wants its left side contiguous and cannot accumulate. A band of rows at a time keeps both the
+  // transposed copy and the result in cache.
+  constexpr int64_t kBand = 1536;
+  const int64_t tokens = x.size(0), outputs = gradW.size(0), lanes = routines_.lanes;
+  const float* gradients = floats(gradOutput);
+  for (int64_t first = 0; first < outputs; first += kBand) {
+    const int64_t band = std::min(kBand, outputs - first);
+    const Tensor transposed = at::empty({band, tokens}, x.options());
+    float* target = floats(transposed);
+    forEachRow(divideUp(band, lanes), tokens * lanes, [&](int64_t block) {
+      const int64_t column = block * lanes;
+      routines_.transpose(gradients + first + column, outputs, tokens, std::min(lanes, band - column),
+                          target + column * tokens, tokens);
+    });
+    gradW.narrow(0, first, band).add_(oneDnnLinear(transposed, x.t()));
+  }
+}
+
+}  // namespace cohort::cpu

@@ -1,0 +1,145 @@
+// The kernels that treat each row, or each stretch of a flat array, by itself.
+#include <numeric>
+
+#include "native/kernels/cpu/cpu_kernels.h"
+#include "native/kernels/cpu/work.h"
+
+namespace cohort::cpu {
+namespace {
+
+// Sums are cut into pieces of a fixed size, so that they do not depend on the number of threads.
+constexpr int64_t kRowsPerSum = 64;
+constexpr int64_t kFlatPiece = 1 << 16;
+
+template <typename Body>
+void forEachPiece(int64_t count, int64_t size, int64_t width, Body body) {
+  forEachRow(divideUp(count, size), size * width,
+             [&](int64_t piece) { body(piece, Span{piece * size, std::min(size, count - piece * size)}); });
+}
+
+}  // namespace
+
+Tensor CpuKernels::rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const {
+  const Tensor output = at::empty(x.sizes(), x.options());
+  const int64_t width = x.size(1);
+  const float *input = floats(x), *weights = floats(w);
+  float* result = floats(output);
+  forEachRow(x.size(0), width, [&](int64_t row) {
+    routines_.rmsNorm(input + row * width, weights, width, epsilon, result + row * width);
+  });
+  return output;
+}
+
+Tensor CpuKernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
+                                   const Tensor& gradW, const Tensor& gradResidual) const {
+  const int64_t rows = x.size(0), width = x.size(1);
+  const Tensor gradX = at::empty(x.sizes(), x.options());
+  const Tensor partialGradW = at::zeros({divideUp(rows, kRowsPerSum), width}, x.options());
+  const float *grad = floats(gradOutput), *input = floats(x), *weights = floats(w), *residual = floats(gradResidual);
+  float *partial = floats(partialGradW), *result = floats(gradX);
+  forEachPiece(rows, kRowsPerSum, width, [&](int64_t piece, Span range) {
+    for (int64_t at = range.start * width; at < range.end() * width; at += width) {
+      routines_.rmsNormBackward(grad + at, input + at, weights, width, epsilon, residual ? residual + at : nullptr,
+                                partial + piece * width, result + at);
+    }
+  });
+  gradW.add_(partialGradW.sum(0));
+  return gradX;
+}
+
+void CpuKernels::rotate(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const {
+  const int64_t count = heads.size(1), half = cos.size(1), tokenStride = heads.stride(0), headStride = heads.stride(1);
+  float* first = heads.data_ptr<float>();
+  const float *cosines = floats(cos), *sines = floats(sin);
+  forEachRow(heads.size(0), count * half, [&](int64_t token) {
+    for (int64_t head = 0; head < count; ++head) {
+      routines_.rotate(first + token * tokenStride + head * headStride, cosines + token * half, sines + token * half,
+                       half, backward ? -1 : 1);
+    }
+  });
+}
+
+Tensor CpuKernels::swiglu(const Tensor& gateUp) const {
+  const int64_t width = gateUp.size(1) / 2;
+  const Tensor output = at::empty({gateUp.size(0), width}, gateUp.options());
+  const float* input = floats(gateUp);
+  float* result = floats(output);
+  forEachRow(gateUp.size(0), width,
+             [&](int64_t row) { routines_.swiglu(input + 2 * row * width, width, result + row * width); });
+  return output;
+}
+
+Tensor CpuKernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const {
+  const int64_t width = gradOutput.size(1);
+  const Tensor gradGateUp = at::empty(gateUp.sizes(), gateUp.options());
+  const float *grad = floats(gradOutput), *input = floats(gateUp);
+  float* result = floats(gradGateUp);
+  forEachRow(gateUp.size(0), width, [&](int64_t row) {
+    routines_.swigluBackward(grad + row * width, input + 2 * row * width, width, result + 2 * row * width);
+  });
+  return gradGateUp;
+}
+
+TokenScores CpuKernels::scoreTokens(const Tensor& logits, const Tensor& targets, double temperature) const {
+  const int64_t rows = logits.size(0), vocabulary = logits.size(1);
+  const Tensor scores = at::empty({3, rows}, logits.options());
+  const float scale = 1 / temperature;
+  const float* input = floats(logits);
+  const int64_t* target = targets.const_data_ptr<int64_t>();
+  float* result = floats(scores);
+  forEachRow(rows, vocabulary, [&](int64_t row) {
+    const SoftmaxSummary summary = routines_.summarize(input + row * vocabulary, vocabulary, scale);
+    result[row] = input[row * vocabulary + target[row]] * scale - summary.logSumExp;
+    result[rows + row] = summary.entropy;
+    result[2 * rows + row] = summary.logSumExp;
+  });
+  return {scores[0], scores[1], scores[2]};
+}
+
+Tensor CpuKernels::scoreTokensBackward(const Tensor& logits, const Tensor& targets, double temperature,
+                                       const TokenScores& scores, const Tensor& gradLogprob,
+                                       const Tensor& gradEntropy) const {
+  const int64_t vocabulary = logits.size(1);
+  const float scale = 1 / temperature;
+  const float *logSumExp = floats(scores.logSumExp), *entropy = floats(scores.entropy);
+  const float *towardToken = floats(gradLogprob), *towardEntropy = floats(gradEntropy);
+  const int64_t* target = targets.const_data_ptr<int64_t>();
+  float* values = floats(logits);
+  forEachRow(logits.size(0), vocabulary, [&](int64_t row) {
+    routines_.logitGradient(values + row * vocabulary, vocabulary, scale, {logSumExp[row], entropy[row]},
+                            towardToken[row], towardEntropy ? towardEntropy[row] : 0);
+    values[row * vocabulary + target[row]] += towardToken[row] * scale;
+  });
+  return logits;
+}
+
+std::vector<Draw> CpuKernels::draw(const Tensor& logits, std::span<const DrawRequest> requests) const {
+  const int64_t vocabulary = logits.size(1);
+  const Tensor scratch = at::empty({at::get_num_threads(), 2 * vocabulary}, logits.options());
+  const float* input = floats(logits);
+  float* space = floats(scratch);
+  std::vector<Draw> draws(requests.size());
+  forEachRow(logits.size(0), vocabulary, [&](int64_t row) {
+    draws[row] = routines_.draw(input + row * vocabulary, vocabulary, requests[row],
+                                space + at::get_thread_num() * 2 * vocabulary);
+  });
+  return draws;
+}
+
+Tensor CpuKernels::sumOfSquares(const Tensor& flat) const {
+  const float* values = floats(flat);
+  std::vector<double> sums(divideUp(flat.numel(), kFlatPiece));
+  forEachPiece(flat.numel(), kFlatPiece, 1, [&](int64_t piece, Span range) {
+    sums[piece] = routines_.sumOfSquares(values + range.start, range.length);
+  });
+  return at::scalar_tensor(std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
+}
+
+void CpuKernels::adamw(const AdamwState& state, const AdamwUpdate& update) const {
+  const AdamwArrays arrays{floats(state.weights), floats(state.gradient), floats(state.firstMoment),
+                           floats(state.secondMoment)};
+  forEachPiece(state.weights.numel(), kFlatPiece, 1,
+               [&](int64_t, Span range) { routines_.adamw(arrays, range, update); });
+}
+
+}  // namespace cohort::cpu

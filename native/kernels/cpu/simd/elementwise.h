@@ -1,0 +1,94 @@
+// Norm, rotation, SwiGLU and AdamW, each in one sweep over memory.
+#pragma once
+
+#include "native/kernels/cpu/simd/vector.h"
+
+namespace cohort::cpu {
+namespace {
+
+float sumOfSquaresOfRow(const float* x, int64_t width) {
+  Floats sum{};
+  forEachVector(width, [&](int64_t i, int64_t n) { sum += load(x + i, n) * load(x + i, n); });
+  return sumOf(sum);
+}
+
+float inverseRms(const float* x, int64_t width, float epsilon) {
+  return 1 / __builtin_sqrtf(sumOfSquaresOfRow(x, width) / width + epsilon);
+}
+
+void rmsNorm(const float* x, const float* w, int64_t width, float epsilon, float* output) {
+  const float scale = inverseRms(x, width, epsilon);
+  forEachVector(width, [&](int64_t i, int64_t n) { store(output + i, load(x + i, n) * scale * load(w + i, n), n); });
+}
+
+void rmsNormBackward(const float* gradOutput, const float* x, const float* w, int64_t width, float epsilon,
+                     const float* gradResidual, float* gradW, float* gradX) {
+  const float scale = inverseRms(x, width, epsilon);
+  Floats along{};
+  forEachVector(width, [&](int64_t i, int64_t n) {
+    const Floats product = load(gradOutput + i, n) * load(x + i, n) * scale;
+    store(gradW + i, load(gradW + i, n) + product, n);
+    along += product * load(w + i, n);
+  });
+  const float projection = sumOf(along) / width * scale;
+  forEachVector(width, [&](int64_t i, int64_t n) {
+    const Floats grad = (load(gradOutput + i, n) * load(w + i, n) - load(x + i, n) * projection) * scale;
+    store(gradX + i, gradResidual ? grad + load(gradResidual + i, n) : grad, n);
+  });
+}
+
+void rotate(float* head, const float* cos, const float* sin, int64_t half, float direction) {
+  forEachVector(half, [&](int64_t i, int64_t n) {
+    const Floats c = load(cos + i, n), s = load(sin + i, n) * direction;
+    const Floats low = load(head + i, n), high = load(head + half + i, n);
+    store(head + i, low * c - high * s, n);
+    store(head + half + i, high * c + low * s, n);
+  });
+}
+
+COHORT_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+void swiglu(const float* gateUp, int64_t width, float* output) {
+  forEachVector(width, [&](int64_t i, int64_t n) {
+    const Floats gate = load(gateUp + i, n);
+    store(output + i, gate * sigmoid(gate) * load(gateUp + width + i, n), n);
+  });
+}
+
+void swigluBackward(const float* gradOutput, const float* gateUp, int64_t width, float* gradGateUp) {
+  forEachVector(width, [&](int64_t i, int64_t n) {
+    const Floats gate = load(gateUp + i, n), open = sigmoid(gate), grad = load(gradOutput + i, n) * open;
+    store(gradGateUp + i, grad * load(gateUp + width + i, n) * (1 + gate * (1 - open)), n);
+    store(gradGateUp + width + i, grad * gate, n);
+  });
+}
+
+double sumOfSquares(const float* values, int64_t count) {
+  // Short runs keep float32 rounding out of a sum of many millions.
+  constexpr int64_t kRun = 2048;
+  double total = 0;
+  for (int64_t i = 0; i < count; i += kRun) total += sumOfSquaresOfRow(values + i, smaller(kRun, count - i));
+  return total;
+}
+
+void adamw(const AdamwArrays& arrays, Span range, const AdamwUpdate& update) {
+  const float keep = 1 - update.learningRate * update.weightDecay;
+  const float stepSize = update.learningRate / (1 - __builtin_pow(update.beta1, update.step));
+  const float correction = 1 / __builtin_sqrt(1 - __builtin_pow(update.beta2, update.step));
+  const float firstRate = 1 - update.beta1, secondRate = 1 - update.beta2, beta2 = update.beta2;
+  const float scale = update.gradientScale, epsilon = update.epsilon;
+  float *const weights = arrays.weights + range.start, *const gradients = arrays.gradient + range.start;
+  float *const firsts = arrays.firstMoment + range.start, *const seconds = arrays.secondMoment + range.start;
+  forEachVector(range.length, [&](int64_t i, int64_t n) {
+    const Floats gradient = load(gradients + i, n) * scale;
+    const Floats first = load(firsts + i, n) + (gradient - load(firsts + i, n)) * firstRate;
+    const Floats second = load(seconds + i, n) * beta2 + gradient * gradient * secondRate;
+    store(weights + i, load(weights + i, n) * keep - first * stepSize / (squareRoot(second) * correction + epsilon), n);
+    store(firsts + i, first, n);
+    store(seconds + i, second, n);
+    store(gradients + i, Floats{}, n);
+  });
+}
+
+}  // namespace
+}  // namespace cohort::cpu

@@ -1,0 +1,127 @@
+// The register-blocked product that thin products and attention are both made of.
+//
+// The left operand is read one broadcast float at a time, so it can have any strides and is never repacked. Each
+// result is one chain of multiply-adds in depth order, so it does not depend on what else is in the batch.
+#pragma once
+
+#include "native/kernels/cpu/simd/vector.h"
+
+namespace cohort::cpu {
+namespace {
+
+/// c[i, j] (+)= Σ_k a[i * aRow + k * aDepth] * b[k * bDepth + j]
+struct Product {
+  const float* a;
+  int64_t aRow, aDepth;
+  const float* b;
+  int64_t bDepth;
+  float* c;
+  int64_t cRow;
+  int64_t depth;
+};
+
+enum class Mode {
+  Overwrite,
+  Accumulate,
+  /// Overwrite, and fetch the rows of `a` that come next: they are contiguous weights, still in main memory.
+  Stream,
+};
+
+template <Mode kMode, int kRows, int kVectors>
+__attribute__((noinline)) void multiplyTile(const Product& product, int64_t row, int64_t column) {
+  const auto [firstA, aRow, aDepth, firstB, bDepth, firstC, cRow, depth] = product;
+  const float* a = firstA + row * aRow;
+  const float* b = firstB + column;
+  float* c = firstC + row * cRow + column;
+  uintptr_t ahead = reinterpret_cast<uintptr_t>(a) + kRows * aRow * sizeof(float);
+
+  Floats sums[kRows][kVectors];
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) {
+      sums[i][j] = kMode == Mode::Accumulate ? load(c + i * cRow + j * kLanes) : Floats{};
+    }
+  }
+  for (int64_t k = 0; k < depth; ++k, a += aDepth, b += bDepth) {
+    if constexpr (kMode == Mode::Stream) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      ahead += kRows * sizeof(float);
+    }
+    Floats right[kVectors];
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      const Floats left = splat(a[i * aRow]);
+#pragma GCC unroll 4
+      for (int j = 0; j < kVectors; ++j) sums[i][j] += left * right[j];
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) store(c + i * cRow + j * kLanes, sums[i][j]);
+  }
+}
+
+template <Mode kMode, int kVectors>
+void multiplyPanel(const Product& product, int64_t rows, int64_t column) {
+  // As many rows as leave registers for the operands.
+  constexpr int kRows = kVectors == kPanelVectors ? 6 : 8;
+  int64_t row = 0;
+  for (; row + kRows <= rows; row += kRows) multiplyTile<kMode, kRows, kVectors>(product, row, column);
+  for (; row + 4 <= rows; row += 4) multiplyTile<kMode, 4, kVectors>(product, row, column);
+  for (; row + 2 <= rows; row += 2) multiplyTile<kMode, 2, kVectors>(product, row, column);
+  if (row < rows) multiplyTile<kMode, 1, kVectors>(product, row, column);
+}
+
+/// Computes `rows` rows and `vectors` whole vectors of columns.
+template <Mode kMode, int kVectors = kPanelVectors>
+void multiply(const Product& product, int64_t rows, int64_t vectors, int64_t column = 0) {
+  for (; vectors >= kVectors; vectors -= kVectors, column += kVectors * kLanes) {
+    multiplyPanel<kMode, kVectors>(product, rows, column);
+  }
+  if constexpr (kVectors > 1) multiply<kMode, kVectors - 1>(product, rows, vectors, column);
+}
+
+// A thin product puts the batch in the lanes: the input is transposed into panels of [depth, width], and the weights
+// stream through once, as they are stored.
+
+void packInput(const float* x, int64_t rows, int64_t depth, Span range, float* packed) {
+  for (int64_t row = 0; row < rows; row += kPanel) {
+    const int64_t count = smaller<int64_t>(kPanel, rows - row);
+    const int64_t width = vectorsFor(count) * kLanes;
+    transpose(x + row * depth + range.start, depth, count, range.length, packed + row * depth + range.start * width,
+              width);
+  }
+}
+
+void thinProduct(const ThinProduct& product, Span outputs) {
+  const auto [packed, w, bias, residual, output, rows, depth, outputCount] = product;
+  alignas(64) float transposed[kThinBlock * kPanel];
+  alignas(64) float upright[kPanel * kThinBlock];
+  for (int64_t done = 0; done < outputs.length; done += kThinBlock) {
+    const int64_t first = outputs.start + done;
+    const int64_t columns = smaller(kThinBlock, outputs.length - done);
+    for (int64_t row = 0; row < rows; row += kPanel) {
+      const int64_t count = smaller<int64_t>(kPanel, rows - row);
+      const int64_t width = vectorsFor(count) * kLanes;
+      multiply<Mode::Stream>({w + first * depth, depth, 1, packed + row * depth, width, transposed, width, depth},
+                             columns, width / kLanes);
+      transpose(transposed, width, columns, count, upright, kThinBlock);
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t at = (row + i) * outputCount + first;
+        forEachVector(columns, [&](int64_t j, int64_t n) {
+          Floats value = load(upright + i * kThinBlock + j);
+          if (bias) value += load(bias + first + j, n);
+          if (residual) value += load(residual + at + j, n);
+          store(output + at + j, value, n);
+        });
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cohort::cpu

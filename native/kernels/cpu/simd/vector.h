@@ -1,0 +1,173 @@
+// A vector of floats as wide as the instruction set that this source is being compiled for.
+//
+// Everything under simd/ has internal linkage and uses no standard-library template. Otherwise the linker could
+// keep the AVX-512 copy of an inline function and hand it to a processor that cannot run it.
+#pragma once
+
+#include "native/kernels/cpu/routines.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#define COHORT_INLINE inline __attribute__((always_inline))
+
+namespace cohort::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+constexpr int kPanelVectors = 4;
+#define COHORT_ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define COHORT_ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+constexpr int kPanelVectors = 2;
+#define COHORT_ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
+#define COHORT_ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
+#else
+constexpr int kLanes = 4;
+constexpr int kPanelVectors = 2;
+#define COHORT_ZIP_LOW 0, 4, 1, 5
+#define COHORT_ZIP_HIGH 2, 6, 3, 7
+#endif
+
+/// Columns of a product that the registers hold at once.
+constexpr int kPanel = kLanes * kPanelVectors;
+constexpr float kInfinity = __builtin_inff();
+
+typedef float Floats __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef float UnalignedFloats __attribute__((vector_size(kLanes * 4), aligned(4), may_alias));
+
+#if defined(__clang__)
+#define COHORT_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define COHORT_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+#endif
+
+template <typename T>
+COHORT_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+COHORT_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+COHORT_INLINE int64_t vectorsFor(int64_t count) { return (count + kLanes - 1) / kLanes; }
+
+COHORT_INLINE Floats splat(float value) { return value - Floats{}; }
+
+/// Lanes from `count` on take `fill`.
+COHORT_INLINE Floats load(const float* from, int64_t count = kLanes, float fill = 0) {
+  if (count == kLanes) return *reinterpret_cast<const UnalignedFloats*>(from);
+  float padded[kLanes];
+  for (int lane = 0; lane < kLanes; ++lane) padded[lane] = lane < count ? from[lane] : fill;
+  return *reinterpret_cast<const UnalignedFloats*>(padded);
+}
+
+COHORT_INLINE void store(float* to, Floats value, int64_t count = kLanes) {
+  if (count == kLanes) {
+    *reinterpret_cast<UnalignedFloats*>(to) = value;
+  } else {
+    __builtin_memcpy(to, &value, count * sizeof(float));
+  }
+}
+
+/// Calls `body(offset, lanes)` for each whole vector of `count` floats, then for the rest.
+template <typename Body>
+__attribute__((flatten)) inline void forEachVector(int64_t count, Body body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= count; offset += kLanes) body(offset, int64_t{kLanes});
+  if (offset < count) body(offset, (count - offset) % kLanes);
+}
+
+COHORT_INLINE float sumOf(Floats value) {
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += value[lane];
+  return total;
+}
+
+COHORT_INLINE float maxOf(Floats value) {
+  float most = value[0];
+  for (int lane = 1; lane < kLanes; ++lane) most = larger(value[lane], most);
+  return most;
+}
+
+COHORT_INLINE bool anyGreater(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ)) != 0;
+#else
+  const Ints greater = a > b;
+  return (greater[0] | greater[1] | greater[2] | greater[3]) != 0;
+#endif
+}
+
+COHORT_INLINE Floats squareRoot(Floats value) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, value);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(value);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = __builtin_sqrtf(value[lane]);
+  return value;
+#endif
+}
+
+/// e^x to about 2e-7. Exactly 0 below -87, which masking relies on; NaN stays NaN.
+COHORT_INLINE Floats exponential(Floats x) {
+  const Floats bounded = smaller(splat(88), larger(splat(-87), x));
+  // Adding 1.5 * 2^23 rounds to an integer and leaves that integer in the low bits.
+  constexpr float kRounder = 12582912.0f;
+  const Floats shifted = bounded * 1.44269504f + kRounder;
+  const Floats power = shifted - kRounder;
+  // ln 2 in two parts, the first short enough for its product to be exact.
+  const Floats r = bounded - power * 0.693359375f + power * 2.12194440e-4f;
+  Floats series = r * (1.0f / 720) + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.0f;
+  series = series * r + 1.0f;
+  const Floats twoToPower = (Floats)(((Bits)shifted + 127) << 23);
+  return x < -87.0f ? Floats{} : series * twoToPower;
+}
+
+/// Writes `from` [rows, columns] transposed into `to`. `kPad` fills each row of `to` with zeros to whole vectors.
+template <bool kPad = true>
+void transpose(const float* from, int64_t fromStride, int64_t rows, int64_t columns, float* to, int64_t toStride) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    forEachVector(columns, [&](int64_t column, int64_t width) {
+      Floats block[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        block[i] = row + i < rows ? load(from + (row + i) * fromStride + column, width) : Floats{};
+      }
+      // Interleaving the two halves log2(lanes) times transposes the block.
+#pragma GCC unroll 4
+      for (int round = 1; round < kLanes; round *= 2) {
+        Floats zipped[kLanes];
+#pragma GCC unroll 8
+        for (int i = 0; i < kLanes / 2; ++i) {
+          zipped[2 * i] = COHORT_SHUFFLE(block[i], block[i + kLanes / 2], COHORT_ZIP_LOW);
+          zipped[2 * i + 1] = COHORT_SHUFFLE(block[i], block[i + kLanes / 2], COHORT_ZIP_HIGH);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) block[i] = zipped[i];
+      }
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < width)
+          store(to + (column + i) * toStride + row, block[i], kPad ? kLanes : smaller<int64_t>(kLanes, rows - row));
+      }
+    });
+  }
+}
+
+}  // namespace
+}  // namespace cohort::cpu

@@ -1,0 +1,144 @@
+// Softmax statistics, their gradient and sampling, for one row of logits. Nothing here sorts.
+#pragma once
+
+#include "native/kernels/cpu/simd/vector.h"
+
+namespace cohort::cpu {
+namespace {
+
+// Pads a row's last vector. Finite, so that its probability of 0 times its logit is 0.
+constexpr float kAbsent = -1e30f;
+
+float largestOf(const float* logits, int64_t count) {
+  Floats most = splat(kAbsent);
+  forEachVector(count, [&](int64_t i, int64_t n) { most = larger(load(logits + i, n, kAbsent), most); });
+  return maxOf(most);
+}
+
+/// Also leaves e^(scale * (logit - largest)) in `odds`, unless that is null.
+SoftmaxSummary summarizeInto(const float* logits, int64_t count, float scale, float* odds) {
+  // Sums go to double every so often: a long tail of tiny terms would vanish beside the top token's 1.
+  constexpr int64_t kRun = 64 * kLanes;
+  const float largest = largestOf(logits, count);
+  double total = 0, weighted = 0;
+  for (int64_t start = 0; start < count; start += kRun) {
+    Floats runTotal{}, runWeighted{};
+    forEachVector(smaller(kRun, count - start), [&](int64_t i, int64_t n) {
+      const Floats gap = (load(logits + start + i, n, kAbsent) - largest) * scale;
+      const Floats odd = exponential(gap);
+      runTotal += odd;
+      runWeighted += odd * larger(splat(kAbsent), gap);
+      if (odds) store(odds + start + i, odd, n);
+    });
+    total += sumOf(runTotal);
+    weighted += sumOf(runWeighted);
+  }
+  const double logTotal = __builtin_log(total);
+  return {static_cast<float>(double{largest} * scale + logTotal), static_cast<float>(logTotal - weighted / total)};
+}
+
+SoftmaxSummary summarize(const float* logits, int64_t count, float scale) {
+  return summarizeInto(logits, count, scale, nullptr);
+}
+
+/// Leaves out the target's own term, which the caller adds.
+void logitGradient(float* logits, int64_t count, float scale, SoftmaxSummary summary, float gradLogprob,
+                   float gradEntropy) {
+  forEachVector(count, [&](int64_t i, int64_t n) {
+    const Floats logprob = load(logits + i, n) * scale - summary.logSumExp;
+    store(logits + i, exponential(logprob) * (gradLogprob + gradEntropy * (logprob + summary.entropy)) * -scale, n);
+  });
+}
+
+/// How many odds reach `threshold`, or with `kByMass` what they add up to.
+template <bool kByMass>
+float amountFrom(const float* odds, int64_t count, float threshold) {
+  Floats amount{};
+  forEachVector(count, [&](int64_t i, int64_t n) {
+    const Floats odd = load(odds + i, n, -1);
+    amount += odd >= threshold ? (kByMass ? odd : splat(1)) : Floats{};
+  });
+  return sumOf(amount);
+}
+
+/// The highest threshold from `floor` to 1 that keeps `wanted`. Positive floats are ordered as their bits are, so
+/// bisecting the bits lands exactly on the odds of the last token kept.
+template <bool kByMass>
+float highestThreshold(const float* odds, int64_t count, float floor, float wanted) {
+  uint32_t enough = __builtin_bit_cast(uint32_t, floor);
+  uint32_t tooHigh = __builtin_bit_cast(uint32_t, 1.0f) + 1;
+  while (tooHigh - enough > 1) {
+    const uint32_t middle = enough + (tooHigh - enough) / 2;
+    (amountFrom<kByMass>(odds, count, __builtin_bit_cast(float, middle)) >= wanted ? enough : tooHigh) = middle;
+  }
+  return __builtin_bit_cast(float, enough);
+}
+
+float filterThreshold(const float* odds, int64_t count, const SamplingFilters& filters) {
+  float threshold = 0;
+  if (filters.topK > 0 && filters.topK < count) threshold = highestThreshold<false>(odds, count, 0, filters.topK);
+  if (filters.topP < 1) {
+    threshold = highestThreshold<true>(odds, count, threshold, filters.topP * amountFrom<true>(odds, count, threshold));
+  }
+  return larger(threshold, filters.minP);
+}
+
+COHORT_INLINE Bits mix(Bits bits) {
+  bits = (bits ^ (bits >> 16)) * kMixFirst;
+  bits = (bits ^ (bits >> 15)) * kMixSecond;
+  return bits ^ (bits >> 15);
+}
+
+int32_t race(const float* odds, int64_t count, float threshold, uint64_t key) {
+  Bits lanes{};
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  float bestSpeed = 0;
+  int64_t winner = 0;
+  forEachVector(count, [&](int64_t i, int64_t n) {
+    const Bits ids = lanes + static_cast<uint32_t>(i);
+    const Bits bits = mix(mix(ids ^ static_cast<uint32_t>(key)) ^ static_cast<uint32_t>(key >> 32)) >> 1;
+    const Floats uniform = (__builtin_convertvector((Ints)bits, Floats) + 0.5f) * 0x1p-31f;
+    const Floats odd = load(odds + i, n);
+    const Floats kept = odd >= threshold ? odd : Floats{};
+    // A waiting time is at least its uniform, so nearly every vector is out before any logarithm is taken.
+    if (!anyGreater(kept, uniform * bestSpeed)) return;
+    for (int lane = 0; lane < n; ++lane) {
+      const float speed = kept[lane] / -__builtin_log1pf(-smaller(uniform[lane], 1 - 0x1p-24f));
+      if (speed > bestSpeed) bestSpeed = speed, winner = i + lane;
+    }
+  });
+  return static_cast<int32_t>(winner);
+}
+
+int32_t firstLargest(const float* logits, int64_t count) {
+  const float largest = largestOf(logits, count);
+  int32_t token = 0;
+  while (token + 1 < count && logits[token] != largest) ++token;
+  return token;
+}
+
+Draw draw(const float* logits, int64_t count, const DrawRequest& request, float* scratch) {
+  const SamplingFilters& filters = request.filters;
+  const bool greedy = filters.temperature == 0;
+  const float scale = greedy ? 1 : 1 / filters.temperature;
+  float* odds = scratch;
+  const SoftmaxSummary summary = summarizeInto(logits, count, scale, odds);
+
+  const float* candidates = logits;
+  if (const float penalty = filters.repetitionPenalty; penalty != 1) {
+    float* penalized = scratch + count;
+    __builtin_memcpy(penalized, logits, count * sizeof(float));
+    for (int64_t i = 0; i < request.seenCount; ++i) {
+      float& logit = penalized[request.seen[i]];
+      logit = logit < 0 ? logit * penalty : logit / penalty;
+    }
+    summarizeInto(penalized, count, scale, odds);
+    candidates = penalized;
+  }
+  const int32_t token =
+      greedy ? firstLargest(candidates, count) : race(odds, count, filterThreshold(odds, count, filters), request.key);
+  return {token, logits[token] * scale - summary.logSumExp, summary.entropy};
+}
+
+}  // namespace
+}  // namespace cohort::cpu

@@ -1,0 +1,93 @@
+// The hot operations. This class is their plain ATen form, which runs on any device; a tuned back end overrides
+// what it can do faster and is tested against it.
+//
+// Shapes: T tokens, D model width, H query heads, KV key heads, d head size, V vocabulary.
+#pragma once
+
+#include <memory>
+
+#include "native/kernels/arguments.h"
+#include "native/torch.h"
+
+namespace cohort {
+
+/// Members whose queries lie one after another and all see `sharedKeys` (a prompt, perhaps none) besides their own.
+struct AttentionGroup {
+  Span sharedKeys;
+  std::vector<AttentionMember> members;
+};
+
+/// Describes prefill, decode and training alike. Every query belongs to exactly one member, and so does every key
+/// that is not only shared.
+using AttentionLayout = std::vector<AttentionGroup>;
+
+/// q is [T, H, d]; k and v are [keys, KV, d]. Only the last dimension has to be contiguous.
+struct Qkv {
+  Tensor q, k, v;
+};
+
+struct Attended {
+  Tensor output;     ///< [T, H, d]
+  Tensor logSumExp;  ///< [T, H], float32
+};
+
+/// Each [T], float32.
+struct TokenScores {
+  Tensor logprob, entropy, logSumExp;
+};
+
+struct AdamwState {
+  Tensor weights, gradient, firstMoment, secondMoment;
+};
+
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  /// Names the back end, for reports.
+  virtual std::string describe() const { return "portable"; }
+
+  /// x wᵀ + bias + residual; the last two may be undefined.
+  virtual Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
+  virtual Tensor linearInputGradient(const Tensor& gradOutput, const Tensor& w) const;
+  virtual void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const;
+
+  virtual Tensor rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const;
+  /// Returns the gradient of x, plus `gradResidual` if defined, and adds the weight's to `gradW`.
+  virtual Tensor rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
+                                 const Tensor& gradW, const Tensor& gradResidual) const;
+
+  /// Rotates heads [T, heads, d] in place by cos and sin [T, d/2]. `backward` applies the transpose.
+  virtual void rotate(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const;
+
+  /// silu(gate) * up, from [T, 2F] that holds gate and then up.
+  virtual Tensor swiglu(const Tensor& gateUp) const;
+  virtual Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const;
+
+  virtual Attended attend(const Qkv& inputs, const AttentionLayout& layout) const;
+  /// Adds to `gradients`, which are shaped like `inputs`.
+  virtual void attendBackward(const Tensor& gradOutput, const Qkv& inputs, const Attended& attended,
+                              const AttentionLayout& layout, const Qkv& gradients) const;
+
+  /// Scores `targets` [T] under softmax(logits / temperature).
+  virtual TokenScores scoreTokens(const Tensor& logits, const Tensor& targets, double temperature) const;
+  /// The gradient of the logits, which may take their memory. `gradEntropy` may be undefined.
+  virtual Tensor scoreTokensBackward(const Tensor& logits, const Tensor& targets, double temperature,
+                                     const TokenScores& scores, const Tensor& gradLogprob,
+                                     const Tensor& gradEntropy) const;
+
+  /// Draws one token for each row of `logits`, which it may overwrite. Each token gets an exponential waiting time
+  /// from (key, token id) and the least time / probability wins. That is Gumbel-max: an exact draw that rounding
+  /// seldom flips.
+  virtual std::vector<Draw> draw(const Tensor& logits, std::span<const DrawRequest> requests) const;
+
+  /// A float64 scalar on the tensor's device.
+  virtual Tensor sumOfSquares(const Tensor& flat) const;
+  /// Updates weights and moments, and zeroes the gradient.
+  virtual void adamw(const AdamwState& state, const AdamwUpdate& update) const;
+};
+
+/// The fastest kernels for `device`. COHORT_KERNELS (portable, baseline, avx2, avx512) forces a choice.
+std::unique_ptr<Kernels> kernelsFor(at::Device device);
+
+}  // namespace cohort

@@ -1,0 +1,56 @@
+#include "native/kernels/kernels.h"
+
+namespace cohort {
+namespace {
+
+Tensor inverseRms(const Tensor& x, double epsilon) { return (x.square().mean(-1, true) + epsilon).rsqrt(); }
+
+}  // namespace
+
+Tensor Kernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
+  Tensor output = bias.defined() ? at::addmm(bias, x, w.t()) : at::mm(x, w.t());
+  return residual.defined() ? output.add_(residual) : output;
+}
+
+Tensor Kernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w) const { return at::mm(gradOutput, w); }
+
+void Kernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const {
+  gradW.addmm_(gradOutput.t(), x);
+}
+
+Tensor Kernels::rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const {
+  const Tensor wide = x.to(at::kFloat);
+  return (wide * inverseRms(wide, epsilon)).to(x.scalar_type()) * w;
+}
+
+Tensor Kernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
+                                const Tensor& gradW, const Tensor& gradResidual) const {
+  const Tensor wide = x.to(at::kFloat);
+  const Tensor scale = inverseRms(wide, epsilon);
+  const Tensor unit = wide * scale;
+  const Tensor grad = gradOutput.to(at::kFloat);
+  gradW.add_((grad * unit).sum(0));
+  const Tensor gradUnit = grad * w;
+  Tensor gradX = (gradUnit - unit * (gradUnit * unit).mean(-1, true)) * scale;
+  if (gradResidual.defined()) gradX.add_(gradResidual);
+  return gradX.to(x.scalar_type());
+}
+
+void Kernels::rotate(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const {
+  const auto halves = heads.chunk(2, -1);
+  const Tensor c = cos.unsqueeze(1);
+  const Tensor s = (backward ? -sin : sin).unsqueeze(1);
+  heads.copy_(at::cat({halves[0] * c - halves[1] * s, halves[1] * c + halves[0] * s}, -1));
+}
+
+Tensor Kernels::swiglu(const Tensor& gateUp) const {
+  const auto halves = gateUp.chunk(2, -1);
+  return at::silu(halves[0]) * halves[1];
+}
+
+Tensor Kernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const {
+  const auto halves = gateUp.chunk(2, -1);
+  return at::cat({at::silu_backward(gradOutput * halves[1], halves[0]), gradOutput * at::silu(halves[0])}, -1);
+}
+
+}  // namespace cohort

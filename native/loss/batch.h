@@ -1,0 +1,38 @@
+// Completions to score or train on, and how they are packed into passes.
+#pragma once
+
+#include "native/model/decoder.h"
+
+namespace cohort {
+
+/// Rows that each continue one of the prompts. Everything "per token" elsewhere is indexed like `tokens`.
+struct Batch {
+  std::vector<int32_t> promptTokens, promptOffsets;
+  std::vector<int32_t> tokens, offsets;
+  /// For each row, the index of its prompt.
+  std::vector<int32_t> promptOfRow;
+  /// Per token; 0 means attended to but not scored. Empty scores every token.
+  std::vector<uint8_t> mask;
+
+  int64_t rows() const { return std::ssize(promptOfRow); }
+  Span rowSpan(int64_t row) const { return {offsets[row], offsets[row + 1] - offsets[row]}; }
+  Span promptSpan(int64_t prompt) const {
+    return {promptOffsets[prompt], promptOffsets[prompt + 1] - promptOffsets[prompt]};
+  }
+  bool scored(int64_t token) const { return mask.empty() || mask[token]; }
+  void validate(const ModelSpec& spec) const;
+};
+
+/// One trip through the decoder. Each prompt appears once, followed by its rows.
+struct Pass {
+  /// Its outputs are the positions that predict the scored tokens.
+  PackedTokens tokens;
+  /// For each output, the batch's token and row. A row's outputs are consecutive.
+  std::vector<int64_t> scoredTokens, scoredRows;
+};
+
+/// Packs the rows that have a scored token into passes of at most `tokenBudget` tokens. A row that is longer by
+/// itself gets a pass of its own. A prompt is repeated only if its rows do not fit one pass.
+std::vector<Pass> planPasses(const Batch& batch, int64_t tokenBudget);
+
+}  // namespace cohort

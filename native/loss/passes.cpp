@@ -1,0 +1,157 @@
+#include "native/loss/passes.h"
+
+namespace cohort {
+namespace {
+
+Tensor part(const Tensor& tensor, Span span) {
+  return tensor.defined() ? tensor.narrow(0, span.start, span.length) : tensor;
+}
+
+/// As few slices as `most` allows, of nearly equal length: a short last one would run slowly.
+std::vector<Span> evenSlices(int64_t count, int64_t most) {
+  const int64_t pieces = (count + most - 1) / most;
+  std::vector<Span> slices;
+  for (int64_t i = 0; i < pieces; ++i) {
+    slices.push_back({count * i / pieces, count * (i + 1) / pieces - count * i / pieces});
+  }
+  return slices;
+}
+
+/// Runs of whole rows, each no longer than `most` unless it is a single row.
+std::vector<Span> wholeRows(const std::vector<int64_t>& rowOfOutput, int64_t most) {
+  std::vector<Span> blocks;
+  for (int64_t start = 0, end = 0; start < std::ssize(rowOfOutput); start = end) {
+    while (end < std::ssize(rowOfOutput) && rowOfOutput[end] == rowOfOutput[start]) ++end;
+    if (blocks.empty() || end - blocks.back().start > most) blocks.push_back({start, 0});
+    blocks.back().length += end - start;
+  }
+  return blocks;
+}
+
+/// `values[index]` for each index, on the device; undefined for no values.
+template <typename Out, typename In>
+Tensor gather(const std::vector<In>& values, const std::vector<int64_t>& indexes, at::Device device) {
+  if (values.empty()) return {};
+  std::vector<Out> picked;
+  for (const int64_t index : indexes) picked.push_back(values[index]);
+  return toTensor(picked, device);
+}
+
+LossInputs lossInputsOf(const Pass& pass, const LossTargets& targets, at::Device device) {
+  LossInputs inputs;
+  inputs.row = toTensor(pass.scoredRows, device);
+  inputs.rows = std::ssize(targets.weights);
+  inputs.advantage = gather<float>(targets.advantages, pass.scoredRows, device);
+  inputs.weight = gather<float>(targets.weights, pass.scoredRows, device);
+  inputs.old = gather<float>(targets.old, pass.scoredTokens, device);
+  inputs.reference = gather<float>(targets.reference, pass.scoredTokens, device);
+  inputs.surrogateScale = gather<float>(targets.surrogateScales, pass.scoredTokens, device);
+  inputs.entropyWeight = gather<float>(targets.entropyWeights, pass.scoredTokens, device);
+  return inputs;
+}
+
+LossInputs narrowed(LossInputs inputs, Span span, const TokenScores& scores) {
+  for (Tensor* tensor : {&inputs.row, &inputs.advantage, &inputs.weight, &inputs.old, &inputs.reference,
+                         &inputs.surrogateScale, &inputs.entropyWeight}) {
+    *tensor = part(*tensor, span);
+  }
+  inputs.logprob = scores.logprob;
+  inputs.entropy = scores.entropy;
+  return inputs;
+}
+
+void validate(const Batch& batch, const LossTargets& targets, const LossSettings& settings) {
+  require(std::ssize(targets.advantages) == batch.rows() && std::ssize(targets.weights) == batch.rows(),
+          "each row needs an advantage and a weight");
+  for (const auto* perToken : {&targets.old, &targets.reference, &targets.surrogateScales, &targets.entropyWeights}) {
+    require(perToken->empty() || perToken->size() == batch.tokens.size(), "a per-token array has the wrong length");
+  }
+  require(settings.beta == 0 || targets.reference.size() == batch.tokens.size(), "a KL term needs reference log-probs");
+}
+
+}  // namespace
+
+Passes::Passes(const Decoder& decoder, const Parameters& weights, PassLimits limits, double temperature)
+    : decoder_(decoder), weights_(weights), limits_(limits), temperature_(temperature) {
+  require(std::isfinite(temperature) && temperature > 0, "the temperature must be above 0");
+}
+
+Passes::HeadInputs Passes::HeadInputs::slice(Span span) const { return {part(hidden, span), part(targets, span)}; }
+
+Passes::HeadInputs Passes::headInputs(const Batch& batch, const Pass& pass, Tape* tape) const {
+  return {decoder_.forward(weights_, pass.tokens, tape),
+          gather<int64_t>(batch.tokens, pass.scoredTokens, decoder_.device())};
+}
+
+TokenScores Passes::scoreSlices(const HeadInputs& head) const {
+  std::vector<Tensor> logprobs, entropies, logSumExps;
+  for (const Span span : evenSlices(head.targets.size(0), limits_.headSlice)) {
+    const auto [hidden, targets] = head.slice(span);
+    const TokenScores scores = decoder_.kernels().scoreTokens(decoder_.logits(weights_, hidden), targets, temperature_);
+    logprobs.push_back(scores.logprob);
+    entropies.push_back(scores.entropy);
+    logSumExps.push_back(scores.logSumExp);
+  }
+  return {at::cat(logprobs), at::cat(entropies), at::cat(logSumExps)};
+}
+
+BatchScores Passes::score(const Batch& batch) const {
+  batch.validate(decoder_.spec());
+  BatchScores result{std::vector<float>(batch.tokens.size()), std::vector<float>(batch.tokens.size())};
+  for (const Pass& pass : planPasses(batch, limits_.tokens)) {
+    const TokenScores scores = scoreSlices(headInputs(batch, pass, nullptr));
+    const std::vector<float> values = toVector<float>(at::stack({scores.logprob, scores.entropy}, 1));
+    for (size_t i = 0; i < pass.scoredTokens.size(); ++i) {
+      result.logprobs[pass.scoredTokens[i]] = values[2 * i];
+      result.entropies[pass.scoredTokens[i]] = values[2 * i + 1];
+    }
+  }
+  return result;
+}
+
+void Passes::backwardBlock(const HeadInputs& block, const std::function<LossOutputs(const TokenScores&)>& lossOf,
+                           const Tensor& gradHidden, const Parameters& gradients) const {
+  const Kernels& kernels = decoder_.kernels();
+  // A block of one slice keeps its logits. A longer one has to compute them again once the loss is known.
+  const std::vector<Span> slices = evenSlices(block.targets.size(0), limits_.headSlice);
+  const Tensor kept = slices.size() == 1 ? decoder_.logits(weights_, block.hidden) : Tensor();
+  const TokenScores scores =
+      kept.defined() ? kernels.scoreTokens(kept, block.targets, temperature_) : scoreSlices(block);
+  const LossOutputs loss = lossOf(scores);
+  for (const Span span : slices) {
+    const auto [hidden, targets] = block.slice(span);
+    const Tensor gradLogits = kernels.scoreTokensBackward(
+        kept.defined() ? kept : decoder_.logits(weights_, hidden), targets, temperature_,
+        {part(scores.logprob, span), part(scores.entropy, span), part(scores.logSumExp, span)},
+        part(loss.gradLogprob, span), part(loss.gradEntropy, span));
+    part(gradHidden, span).copy_(decoder_.logitsBackward(weights_, hidden, gradLogits, gradients));
+  }
+}
+
+std::vector<float> Passes::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
+                                           const Parameters& gradients) const {
+  batch.validate(decoder_.spec());
+  validate(batch, targets, settings);
+  const Tensor statistics = at::zeros({batch.rows(), static_cast<int64_t>(RowStatistic::Count)},
+                                      at::dtype(at::kFloat).device(decoder_.device()));
+  for (const Pass& pass : planPasses(batch, limits_.tokens)) {
+    Tape tape;
+    tape.recompute = limits_.recompute;
+    const HeadInputs head = headInputs(batch, pass, &tape);
+    const LossInputs inputs = lossInputsOf(pass, targets, decoder_.device());
+    const Tensor gradHidden = at::empty_like(head.hidden);
+    for (const Span span : settings.couplesTokens() ? wholeRows(pass.scoredRows, limits_.headSlice)
+                                                    : evenSlices(head.targets.size(0), limits_.headSlice)) {
+      const auto lossOf = [&](const TokenScores& scores) {
+        LossOutputs loss = policyLoss(settings, narrowed(inputs, span, scores));
+        statistics.index_add_(0, part(inputs.row, span), loss.statistics);
+        return loss;
+      };
+      backwardBlock(head.slice(span), lossOf, part(gradHidden, span), gradients);
+    }
+    decoder_.backward(weights_, tape, gradHidden, gradients);
+  }
+  return toVector<float>(statistics);
+}
+
+}  // namespace cohort

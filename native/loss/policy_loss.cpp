@@ -1,0 +1,96 @@
+#include "native/loss/policy_loss.h"
+
+#include <ATen/core/grad_mode.h>
+#include <torch/csrc/autograd/autograd.h>
+
+namespace cohort {
+namespace {
+
+/// The sum over each token's row, given back to every token.
+Tensor rowSum(const LossInputs& inputs, const Tensor& values) {
+  return at::zeros({inputs.rows}, values.options()).index_add(0, inputs.row, values).index_select(0, inputs.row);
+}
+
+Tensor rowMean(const LossInputs& inputs, const Tensor& values) {
+  return rowSum(inputs, values) / rowSum(inputs, at::ones_like(values));
+}
+
+Tensor bySign(const Tensor& isPositive, BySign setting) {
+  return at::where(isPositive, setting.positive, setting.negative).to(at::kFloat);
+}
+
+Tensor ratioOf(RatioLevel level, const LossInputs& inputs, const Tensor& logRatio) {
+  if (level == RatioLevel::Token) return logRatio.exp();
+  return (level == RatioLevel::RowMean ? rowMean(inputs, logRatio) : rowSum(inputs, logRatio)).exp();
+}
+
+struct Term {
+  Tensor loss, clippedLow, clippedHigh, vespoWeight;
+};
+
+Term surrogateOf(const LossSettings& settings, const LossInputs& inputs, const Tensor& logprob,
+                 const Tensor& logRatio) {
+  const Tensor& advantage = inputs.advantage;
+  const Tensor none = at::zeros_like(advantage);
+  const Tensor ratio = ratioOf(settings.ratioLevel, inputs, logRatio);
+  switch (settings.surrogate) {
+    case Surrogate::Clipped: {
+      const double low = 1 - settings.epsilonLow, high = 1 + settings.epsilonHigh;
+      const Tensor capped = ratio.clamp_max(settings.delta);
+      return {-at::minimum(capped * advantage, ratio.clamp(low, high) * advantage), (capped < low) * (advantage < 0),
+              (capped > high) * (advantage > 0), none};
+    }
+    case Surrogate::Cispo:
+      return {-ratio.clamp_max(settings.epsilonHigh).detach() * advantage * logprob, none,
+              (ratio > settings.epsilonHigh) * (advantage > 0), none};
+    case Surrogate::Sapo: {
+      const Tensor temperature = bySign(advantage > 0, settings.sapoTemperature);
+      return {-advantage * at::sigmoid(temperature * (ratio - 1)) * 4 / temperature, none, none, none};
+    }
+    case Surrogate::Vespo: {
+      const Tensor logWeight = rowSum(inputs, logRatio.detach().clamp(-20, 20)).clamp(std::log(1e-8), 20);
+      const Tensor weight = at::exp(bySign(advantage >= 0, settings.vespoPower) * logWeight +
+                                    bySign(advantage >= 0, settings.vespoDecay) * (1 - logWeight.exp()));
+      return {-weight * advantage * logprob, none, none, weight};
+    }
+  }
+  throw std::invalid_argument("unknown surrogate");
+}
+
+Tensor klOf(const LossSettings& settings, const LossInputs& inputs, const Tensor& logprob, const Tensor& logRatio) {
+  if (settings.beta == 0) return at::zeros_like(inputs.advantage);
+  const Tensor gap = inputs.reference - logprob;
+  const Tensor kl = gap.expm1() - gap;
+  return settings.klBiasCorrection ? kl * logRatio.exp() : kl;
+}
+
+}  // namespace
+
+LossOutputs policyLoss(const LossSettings& settings, const LossInputs& inputs) {
+  const at::AutoGradMode record(true);
+  const Tensor logprob = inputs.logprob.detach().requires_grad_();
+  const Tensor logRatio = logprob - (inputs.old.defined() ? inputs.old : inputs.logprob);
+
+  Term term = surrogateOf(settings, inputs, logprob, logRatio);
+  if (inputs.surrogateScale.defined()) term.loss = term.loss * inputs.surrogateScale;
+  if (std::isfinite(settings.offPolicyThreshold)) {
+    const Tensor drift = rowMean(inputs, -logRatio.detach());
+    term.loss = term.loss * at::logical_or(inputs.advantage >= 0, drift <= settings.offPolicyThreshold);
+  }
+  const Tensor kl = klOf(settings, inputs, logprob, logRatio);
+  const Tensor weighted = (term.loss + settings.beta * kl) * inputs.weight;
+
+  LossOutputs outputs;
+  outputs.gradLogprob = torch::autograd::grad({weighted.sum()}, {logprob})[0].contiguous();
+  const at::NoGradGuard done;
+  Tensor total = weighted;
+  if (inputs.entropyWeight.defined()) {
+    outputs.gradEntropy = -inputs.entropyWeight;
+    total = weighted + outputs.gradEntropy * inputs.entropy;
+  }
+  outputs.statistics =
+      at::stack({total, weighted, kl, inputs.entropy, term.clippedLow, term.clippedHigh, term.vespoWeight}, 1);
+  return outputs;
+}
+
+}  // namespace cohort

@@ -1,0 +1,64 @@
+// The GRPO family's losses, as functions of token log-probs. Autograd differentiates these few vector operations.
+//
+// Nothing here divides by a batch size: every normaliser arrives as a weight, so rows can be split over passes at will.
+#pragma once
+
+#include <cmath>
+#include <optional>
+
+#include "native/torch.h"
+
+namespace cohort {
+
+enum class Surrogate { Clipped, Cispo, Sapo, Vespo };
+
+/// Whether the log of the ratio is each token's own, or the mean or sum over its row.
+enum class RatioLevel { Token, RowMean, RowSum };
+
+/// A setting that depends on the sign of the advantage.
+struct BySign {
+  double positive = 0, negative = 0;
+};
+
+struct LossSettings {
+  Surrogate surrogate = Surrogate::Clipped;
+  RatioLevel ratioLevel = RatioLevel::Token;
+  double epsilonLow = 0.2, epsilonHigh = 0.2;
+  /// Caps the unclipped ratio.
+  double delta = INFINITY;
+  BySign sapoTemperature{1, 1.05}, vespoPower{2, 3}, vespoDecay{3, 2};
+  double beta = 0;
+  bool klBiasCorrection = true;
+  /// Drops the surrogate of a row with a negative advantage whose mean (old - current) log-prob is above this.
+  double offPolicyThreshold = INFINITY;
+
+  /// Whether a token's gradient depends on the other tokens of its row.
+  bool couplesTokens() const {
+    return ratioLevel != RatioLevel::Token || surrogate == Surrogate::Vespo || std::isfinite(offPolicyThreshold);
+  }
+};
+
+/// One entry for each scored token, all float32 but `row`.
+struct LossInputs {
+  Tensor logprob, entropy;
+  /// Below `rows`. If the settings couple tokens, a row must be here whole.
+  Tensor row;
+  int64_t rows = 0;
+  Tensor advantage, weight;
+  /// Each may be undefined. Without `old` the batch is on-policy.
+  Tensor old, reference, surrogateScale, entropyWeight;
+};
+
+/// Sums over a row's scored tokens. Only the first two carry the weights.
+enum class RowStatistic { Loss, PolicyLoss, Kl, Entropy, ClippedLow, ClippedHigh, VespoWeight, Count };
+
+struct LossOutputs {
+  /// `gradEntropy` is undefined without an entropy bonus.
+  Tensor gradLogprob, gradEntropy;
+  /// [tokens, RowStatistic::Count]
+  Tensor statistics;
+};
+
+LossOutputs policyLoss(const LossSettings& settings, const LossInputs& inputs);
+
+}  // namespace cohort

@@ -1,0 +1,57 @@
+// The one decoder, for prefill, decode, scoring and training. It holds no weights and no state.
+#pragma once
+
+#include "native/model/layer.h"
+
+namespace cohort {
+
+/// Tokens of several sequences, one after another with no padding.
+struct PackedTokens {
+  std::vector<int64_t> ids, positions;
+  AttentionLayout layout;
+  /// The tokens whose hidden states are wanted; one may come several times.
+  std::vector<int64_t> outputs;
+  decltype(Positioned::throughCache) throughCache;
+
+  /// Appends `tokens`, the first at `position`, and returns where they lie.
+  Span append(std::span<const int32_t> tokens, int64_t position);
+};
+
+/// What a forward pass leaves for the backward pass.
+struct Tape {
+  /// Keep only each layer's input, and redo the layer on the way back.
+  bool recompute = false;
+  Tensor ids, positions, outputs;
+  Positioned positioned;
+  std::vector<LayerActivations> layers;
+  Tensor beforeFinalNorm;
+};
+
+class Decoder {
+ public:
+  Decoder(ModelSpec spec, const Kernels& kernels, at::Device device);
+
+  const ModelSpec& spec() const { return spec_; }
+  const Kernels& kernels() const { return kernels_; }
+  at::Device device() const { return device_; }
+
+  /// The normed hidden states of `tokens.outputs`.
+  Tensor forward(const Parameters& weights, const PackedTokens& tokens, Tape* tape = nullptr) const;
+  /// Adds to `gradients`, freeing the tape as it goes.
+  void backward(const Parameters& weights, Tape& tape, const Tensor& gradHidden, const Parameters& gradients) const;
+
+  Tensor logits(const Parameters& weights, const Tensor& hidden) const;
+  /// Adds the head's gradient to `gradients` and returns that of `hidden`.
+  Tensor logitsBackward(const Parameters& weights, const Tensor& hidden, const Tensor& gradLogits,
+                        const Parameters& gradients) const;
+
+ private:
+  Norm finalNorm() const { return {spec_, kernels_, Slot::FinalNorm, Slot::FinalNormBias}; }
+
+  ModelSpec spec_;
+  const Kernels& kernels_;
+  at::Device device_;
+  Tensor frequencies_;
+};
+
+}  // namespace cohort

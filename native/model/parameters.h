@@ -1,0 +1,85 @@
+// Parameters lie in flat buckets: bucket 0 holds what is outside the layers, and bucket n + 1 holds layer n.
+// Weights, gradients and Adam's moments all have this one layout, so a bucket can be updated, read or sent whole.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "native/model/spec.h"
+#include "native/torch.h"
+
+namespace cohort {
+
+/// A parameter's role in its bucket. `Qkv` stacks the three projections, and a gated `Up` stacks gate on up.
+enum class Slot {
+  Embedding,
+  Positions,
+  Head,
+  FinalNorm,
+  FinalNormBias,
+  AttentionNorm,
+  AttentionNormBias,
+  Qkv,
+  QkvBias,
+  QueryNorm,
+  KeyNorm,
+  Output,
+  OutputBias,
+  MlpNorm,
+  MlpNormBias,
+  Up,
+  UpBias,
+  Down,
+  DownBias,
+};
+
+/// In the order of `Slot`.
+inline constexpr auto kSlotNames =
+    std::to_array<std::string_view>({"embedding", "positions", "head", "finalNorm", "finalNormBias", "attentionNorm",
+                                     "attentionNormBias", "qkv", "qkvBias", "queryNorm", "keyNorm", "output",
+                                     "outputBias", "mlpNorm", "mlpNormBias", "up", "upBias", "down", "downBias"});
+
+/// Views into one flat tensor. A slot that the model lacks is undefined; a tied head is the embedding.
+class Bucket {
+ public:
+  const Tensor& operator[](Slot slot) const { return views_[static_cast<size_t>(slot)]; }
+  const Tensor& flat() const { return flat_; }
+
+ private:
+  friend class BucketLayout;
+  Tensor flat_;
+  std::array<Tensor, kSlotNames.size()> views_;
+};
+
+class BucketLayout {
+ public:
+  static BucketLayout outer(const ModelSpec& spec);
+  static BucketLayout layer(const ModelSpec& spec);
+
+  int64_t size() const { return size_; }
+  /// Matrices come first and end here; weight decay spares the norms and biases after them.
+  int64_t matrixEnd() const { return matrixEnd_; }
+  Bucket view(const Tensor& flat) const;
+
+ private:
+  struct Entry {
+    Slot slot;
+    int64_t offset;
+    std::vector<int64_t> shape;
+  };
+
+  void add(Slot slot, std::vector<int64_t> shape, bool present = true);
+
+  std::vector<Entry> entries_;
+  int64_t size_ = 0;
+  int64_t matrixEnd_ = 0;
+};
+
+/// One layout for each bucket. Throws if `spec` is not a possible model.
+std::vector<BucketLayout> layoutOf(const ModelSpec& spec);
+
+using Parameters = std::vector<Bucket>;
+
+Parameters zeroParameters(const std::vector<BucketLayout>& layouts, const at::TensorOptions& options);
+
+}  // namespace cohort

@@ -1,0 +1,35 @@
+#include "native/sampler/kv_cache.h"
+
+namespace cohort {
+
+void KvCache::growTo(int64_t capacity) {
+  if (capacity <= capacity_) return;
+  pools_.resize(2 * spec_.layers);
+  for (Tensor& pool : pools_) {
+    // Stored head by head, so that attention reads a span as one run of memory.
+    const Tensor larger = at::empty({spec_.keyHeads, capacity, spec_.headSize}, options_).transpose(0, 1);
+    if (pool.defined()) larger.narrow(0, 0, capacity_).copy_(pool);
+    pool = larger;
+  }
+  free_.give(capacity_, capacity - capacity_);
+  capacity_ = capacity;
+}
+
+void KvCache::clear() {
+  pools_.clear();
+  free_ = {};
+  capacity_ = 0;
+}
+
+std::optional<Span> KvCache::take(int64_t length) {
+  if (length == 0) return Span{};
+  const std::optional<int64_t> start = free_.take(length);
+  return start ? std::optional(Span{*start, length}) : std::nullopt;
+}
+
+Qkv KvCache::store(int64_t layer, const Tensor& slots, const Qkv& fresh) const {
+  return {fresh.q, pools_[2 * layer].index_copy_(0, slots, fresh.k),
+          pools_[2 * layer + 1].index_copy_(0, slots, fresh.v)};
+}
+
+}  // namespace cohort

@@ -1,0 +1,41 @@
+// What is asked of the sampler, and what comes back.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "native/kernels/arguments.h"
+
+namespace cohort {
+
+/// Several completions of one prompt.
+struct SampleRequest {
+  int64_t id = 0;
+  std::vector<int32_t> prompt;
+  /// The members of the group to sample.
+  Span members;
+  /// A draw depends on this, the member and the position, and on nothing else.
+  std::vector<int64_t> key;
+  int64_t maxTokens = 0;
+  SamplingFilters filters;
+  std::vector<int32_t> stopTokens;
+  /// A completion ends with the token that completes one of these.
+  std::vector<std::string> stopStrings;
+};
+
+struct Completion {
+  int64_t request = 0;
+  int64_t member = 0;
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs, entropies;
+  /// False if it ran into `maxTokens`.
+  bool stopped = false;
+};
+
+/// The bytes that each token adds to decoded text: token i has bytes[offsets[i], offsets[i + 1]).
+struct TokenBytes {
+  std::vector<uint8_t> bytes;
+  std::vector<int32_t> offsets;
+};
+
+}  // namespace cohort

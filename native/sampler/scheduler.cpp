@@ -1,0 +1,178 @@
+#include "native/sampler/scheduler.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "native/model/token_ids.h"
+
+namespace cohort {
+namespace {
+
+/// A row's last token is never fed back, so it needs no slot.
+int64_t slotsPerRow(const SampleRequest& request) { return request.maxTokens - 1; }
+
+}  // namespace
+
+void Scheduler::setTokenBytes(TokenBytes tokenBytes) {
+  const auto& [bytes, offsets] = tokenBytes;
+  requireOffsets(offsets, bytes.size());
+  tokenBytes_ = std::move(tokenBytes);
+}
+
+void Scheduler::validate(const SampleRequest& request) const {
+  const auto& [temperature, topK, topP, minP, penalty] = request.filters;
+  require(!request.prompt.empty(), "a prompt needs at least one token");
+  requireTokenIds(request.prompt, decoder_.spec());
+  require(request.members.length > 0 && request.maxTokens > 0, "a request needs at least one row and one token");
+  require(request.maxTokens <= decoder_.spec().context - std::ssize(request.prompt),
+          "prompt and completion do not fit the model's context");
+  require(std::isfinite(temperature) && temperature >= 0 && topK >= 0 && topP >= 0 && topP <= 1 && minP >= 0 &&
+              minP <= 1 && std::isfinite(penalty) && penalty > 0,
+          "a sampling setting is out of range");
+  require(request.stopStrings.empty() || !tokenBytes_.offsets.empty(), "stop strings need the tokens' bytes");
+}
+
+void Scheduler::submit(std::vector<SampleRequest> requests) {
+  for (const SampleRequest& request : requests) validate(request);
+  for (SampleRequest& request : requests) {
+    Group& group = *waiting_.emplace_back(std::make_shared<Group>());
+    group.unfinished = request.members.length;
+    group.request = std::move(request);
+  }
+}
+
+void Scheduler::leave(Group& group, int64_t rows) {
+  group.unfinished -= rows;
+  if (group.unfinished == 0 && group.promptSlots) cache_.give(*group.promptSlots);
+}
+
+void Scheduler::abort(int64_t request) {
+  std::erase_if(running_, [&](const Running& running) {
+    if (running.group->request.id != request) return false;
+    cache_.give(running.slots);
+    leave(*running.group, 1);
+    return true;
+  });
+  std::erase_if(waiting_, [&](const std::shared_ptr<Group>& group) {
+    if (group->request.id != request) return false;
+    leave(*group, group->unfinished);
+    return true;
+  });
+  if (idle()) cache_.clear();
+}
+
+void Scheduler::abortAll() {
+  running_.clear();
+  waiting_.clear();
+  cache_.clear();
+}
+
+std::vector<Completion> Scheduler::advance(const Parameters& weights) {
+  std::vector<Tensor> hidden;
+  if (!running_.empty()) hidden.push_back(decode(weights));
+  const size_t continuing = running_.size();
+  admit();
+  const std::span<Running> joined = std::span(running_).subspan(continuing);
+  prefill(weights, joined);
+  for (const Running& running : joined) hidden.push_back(running.group->hidden);
+
+  std::vector<DrawRequest> requests;
+  for (const Running& running : running_) requests.push_back(running.row.nextDraw());
+  const std::vector<Draw> draws = decoder_.kernels().draw(decoder_.logits(weights, at::cat(hidden)), requests);
+
+  std::vector<Completion> finished;
+  std::vector<Running> unfinished;
+  for (size_t i = 0; i < draws.size(); ++i) {
+    if (!std::isfinite(draws[i].logprob)) throw std::runtime_error("the model's logits are not finite");
+    Running& running = running_[i];
+    if (running.row.append(draws[i], tokenBytes_)) {
+      finished.push_back(std::move(running.row.completion()));
+      cache_.give(running.slots);
+      leave(*running.group, 1);
+    } else {
+      unfinished.push_back(std::move(running));
+    }
+  }
+  running_ = std::move(unfinished);
+  if (idle()) cache_.clear();
+  return finished;
+}
+
+Tensor Scheduler::decode(const Parameters& weights) {
+  PackedTokens tokens;
+  std::vector<int64_t> slots;
+  const Group* previous = nullptr;
+  for (Running& running : running_) {
+    const Span prompt = *running.group->promptSlots;
+    if (std::exchange(previous, running.group.get()) != running.group.get()) tokens.layout.push_back({prompt, {}});
+    const std::span<const int32_t> sampled = running.row.completion().tokens;
+    const Span keys{running.slots.start, std::ssize(sampled)};
+    const Span query = tokens.append(sampled.last(1), prompt.length + keys.length - 1);
+    tokens.layout.back().members.push_back({query, keys});
+    tokens.outputs.push_back(query.start);
+    slots.push_back(keys.end() - 1);
+  }
+  return forwardThroughCache(weights, std::move(tokens), slots);
+}
+
+void Scheduler::admit() {
+  while (!waiting_.empty() && std::ssize(running_) < limits_.rows) {
+    const std::shared_ptr<Group> group = waiting_.front();
+    const SampleRequest& request = group->request;
+    if (!group->promptSlots) group->promptSlots = takeSlots(std::ssize(request.prompt));
+    const std::optional<Span> slots = group->promptSlots ? takeSlots(slotsPerRow(request)) : std::nullopt;
+    if (!slots) return;
+    running_.push_back({group, *slots, SampledRow(request, request.members.start + group->admitted)});
+    if (++group->admitted == request.members.length) waiting_.pop_front();
+  }
+}
+
+std::optional<Span> Scheduler::takeSlots(int64_t length) {
+  if (const std::optional<Span> slots = cache_.take(length)) return slots;
+  // Growing copies the pool, so grow once for all the waiting rows that can join the batch.
+  int64_t wanted = cache_.capacity(), room = limits_.rows - std::ssize(running_);
+  for (auto group = waiting_.begin(); group != waiting_.end() && room > 0; ++group) {
+    const SampleRequest& request = (*group)->request;
+    const int64_t rows = std::min(room, request.members.length - (*group)->admitted);
+    wanted += std::ssize(request.prompt) + rows * slotsPerRow(request);
+    room -= rows;
+  }
+  // With work in flight, small growth would come again and again.
+  if (!running_.empty()) wanted = std::max(wanted, cache_.capacity() * 5 / 4);
+  cache_.growTo(std::min(wanted, limits_.cacheTokens));
+  if (const std::optional<Span> slots = cache_.take(length); slots || !running_.empty()) return slots;
+  cache_.growTo(cache_.capacity() + length);
+  return cache_.take(length);
+}
+
+void Scheduler::prefill(const Parameters& weights, std::span<Running> rows) {
+  std::vector<Group*> groups;
+  for (const Running& running : rows) {
+    Group* group = running.group.get();
+    if (!group->hidden.defined() && (groups.empty() || groups.back() != group)) groups.push_back(group);
+  }
+  for (size_t first = 0, next = 0; first < groups.size(); first = next) {
+    PackedTokens tokens;
+    std::vector<int64_t> slots;
+    for (; next < groups.size(); ++next) {
+      const Span keys = *groups[next]->promptSlots;
+      if (next > first && std::ssize(slots) + keys.length > limits_.prefillTokens) break;
+      const Span queries = tokens.append(groups[next]->request.prompt, 0);
+      tokens.layout.push_back({{}, {{queries, keys}}});
+      tokens.outputs.push_back(queries.end() - 1);
+      for (int64_t slot = keys.start; slot < keys.end(); ++slot) slots.push_back(slot);
+    }
+    prefilledTokens_ += std::ssize(slots);
+    const Tensor hidden = forwardThroughCache(weights, std::move(tokens), slots);
+    for (size_t i = first; i < next; ++i) groups[i]->hidden = hidden.narrow(0, i - first, 1);
+  }
+}
+
+Tensor Scheduler::forwardThroughCache(const Parameters& weights, PackedTokens tokens,
+                                      const std::vector<int64_t>& slots) const {
+  const Tensor index = toTensor(slots, decoder_.device());
+  tokens.throughCache = [&](int64_t layer, const Qkv& fresh) { return cache_.store(layer, index, fresh); };
+  return decoder_.forward(weights, tokens);
+}
+
+}  // namespace cohort

@@ -1,0 +1,74 @@
+// Continuous batching: requests wait in order, and a row joins the decode batch as soon as there is room.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "native/model/decoder.h"
+#include "native/sampler/kv_cache.h"
+#include "native/sampler/row.h"
+
+namespace cohort {
+
+struct SamplerLimits {
+  int64_t rows = 256;
+  /// Exceeded only by a single row that needs more by itself.
+  int64_t cacheTokens = 1 << 16;
+  /// Exceeded only by a single longer prompt.
+  int64_t prefillTokens = 2048;
+};
+
+class Scheduler {
+ public:
+  Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits)
+      : decoder_(decoder), limits_(limits), cache_(decoder.spec(), cacheOptions) {}
+
+  void setTokenBytes(TokenBytes tokenBytes);
+  /// Takes all the requests, or none if one of them is not valid.
+  void submit(std::vector<SampleRequest> requests);
+  /// Drops a request's unfinished rows.
+  void abort(int64_t request);
+  void abortAll();
+
+  bool idle() const { return waiting_.empty() && running_.empty(); }
+  /// Draws one token for every row in the batch, and returns those that finished.
+  std::vector<Completion> advance(const Parameters& weights);
+
+  /// Prompt tokens computed so far.
+  int64_t prefilledTokens() const { return prefilledTokens_; }
+
+ private:
+  struct Group {
+    SampleRequest request;
+    int64_t admitted = 0;
+    std::optional<Span> promptSlots;
+    /// Of the prompt's last token; every member draws its first token from it.
+    Tensor hidden;
+    int64_t unfinished = 0;
+  };
+
+  struct Running {
+    std::shared_ptr<Group> group;
+    Span slots;
+    SampledRow row;
+  };
+
+  void validate(const SampleRequest& request) const;
+  Tensor decode(const Parameters& weights);
+  void admit();
+  std::optional<Span> takeSlots(int64_t length);
+  void prefill(const Parameters& weights, std::span<Running> rows);
+  Tensor forwardThroughCache(const Parameters& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const;
+  void leave(Group& group, int64_t rows);
+
+  const Decoder& decoder_;
+  SamplerLimits limits_;
+  KvCache cache_;
+  TokenBytes tokenBytes_;
+  std::deque<std::shared_ptr<Group>> waiting_;
+  /// Rows of one group are always neighbours.
+  std::vector<Running> running_;
+  int64_t prefilledTokens_ = 0;
+};
+
+}  // namespace cohort

@@ -1,0 +1,43 @@
+// Just enough of a test framework that the native tests need nothing but a compiler and libtorch.
+#pragma once
+
+#include <functional>
+#include <source_location>
+
+#include "native/torch.h"
+
+namespace cohort::test {
+
+bool registerTest(const char* name, std::function<void()> body);
+
+/// Names what a loop is trying, in any failure that happens while it lives.
+class Context {
+ public:
+  template <typename... Parts>
+  explicit Context(const Parts&... parts) {
+    push(c10::str(parts...));
+  }
+  ~Context();
+
+ private:
+  static void push(std::string text);
+};
+
+void check(bool condition, const std::string& what, std::source_location where = std::source_location::current());
+
+/// No element may differ by more than `tolerance` times the largest expected one, which must not be 0.
+void checkClose(const Tensor& actual, const Tensor& expected, double tolerance = 2e-5,
+                std::source_location where = std::source_location::current());
+
+/// `body` must throw std::invalid_argument with `text` in its message.
+void checkRefused(const std::function<void()>& body, const std::string& text,
+                  std::source_location where = std::source_location::current());
+
+}  // namespace cohort::test
+
+#define COHORT_TEST(name, body)                                                                                    \
+  static void body();                                                                                              \
+  [[maybe_unused]] static const bool C10_CONCATENATE(body, Registered) = ::cohort::test::registerTest(name, body); \
+  static void body()
+#define TEST(name) COHORT_TEST(name, C10_CONCATENATE(testAtLine, __LINE__))
+#define EXPECT(condition) ::cohort::test::check(condition, #condition)

@@ -1,0 +1,189 @@
+// Every tuned kernel, on every instruction set that this processor has, against its portable twin.
+#include <random>
+
+#include "native/kernels/cpu/cpu_kernels.h"
+#include "test/native/check.h"
+
+namespace cohort::test {
+namespace {
+
+const Kernels plain;
+
+void forEachTuned(const std::function<void(const Kernels&)>& body) {
+  for (const cpu::Routines* routines : cpu::supportedRoutines()) {
+    const cpu::CpuKernels tuned(*routines, cpu::LargeProducts::Blas);
+    const Context context(tuned.describe());
+    body(tuned);
+  }
+}
+
+TEST("thin products match for ragged sizes") {
+  forEachTuned([](const Kernels& tuned) {
+    for (const int64_t rows : {1, 3, 16, 17, 40, 64, 83, 256}) {
+      for (const auto& [outputs, depth] : {std::pair{1, 1}, {7, 33}, {48, 16}, {1003, 130}}) {
+        const Context context(rows, " x ", depth, " -> ", outputs);
+        const Tensor x = at::randn({rows, depth}), w = at::randn({outputs, depth});
+        const Tensor bias = at::randn({outputs}), residual = at::randn({rows, outputs});
+        checkClose(tuned.linear(x, w, {}, {}), plain.linear(x, w, {}, {}));
+        checkClose(tuned.linear(x, w, bias, residual), plain.linear(x, w, bias, residual));
+      }
+    }
+  });
+}
+
+TEST("a row of a thin product does not depend on the rest of the batch") {
+  forEachTuned([](const Kernels& tuned) {
+    const Tensor x = at::randn({70, 100}), w = at::randn({50, 100});
+    EXPECT(at::equal(tuned.linear(x, w, {}, {})[37], tuned.linear(x.narrow(0, 37, 1), w, {}, {})[0]));
+  });
+}
+
+TEST("large products through oneDNN match") {
+  if (!at::hasMKLDNN()) return;
+  for (const cpu::Routines* routines : cpu::supportedRoutines()) {
+    const cpu::CpuKernels tuned(*routines, cpu::LargeProducts::OneDnn);
+    for (const auto& [rows, outputs, depth] : {std::tuple{301, 1700, 45}, {1, 5, 3}, {300, 1, 1}}) {
+      const Context context(tuned.describe(), " ", rows, " x ", depth, " -> ", outputs);
+      const Tensor x = at::randn({rows, depth}), w = at::randn({outputs, depth});
+      const Tensor bias = at::randn({outputs}), grad = at::randn({rows, outputs});
+      checkClose(tuned.linear(x, w, bias, grad), plain.linear(x, w, bias, grad));
+      checkClose(tuned.linearInputGradient(grad, w), plain.linearInputGradient(grad, w));
+      const Tensor gradW = at::randn_like(w), expected = gradW.clone();
+      tuned.addLinearWeightGradient(gradW, grad, x);
+      plain.addLinearWeightGradient(expected, grad, x);
+      checkClose(gradW, expected);
+    }
+  }
+}
+
+TEST("norm, rotation and SwiGLU match, forward and backward") {
+  forEachTuned([](const Kernels& tuned) {
+    for (const auto& [rows, width] : {std::pair{1, 6}, {5, 64}, {300, 102}}) {
+      const Context context(rows, " x ", width);
+      const Tensor x = at::randn({rows, width}) * 3, w = at::randn({width}), grad = at::randn({rows, width});
+      checkClose(tuned.rmsNorm(x, w, 1e-2), plain.rmsNorm(x, w, 1e-2));
+      for (const Tensor& residual : {Tensor(), at::randn({rows, width})}) {
+        const Tensor gradW = at::randn({width}), expected = gradW.clone();
+        checkClose(tuned.rmsNormBackward(grad, x, w, 1e-2, gradW, residual),
+                   plain.rmsNormBackward(grad, x, w, 1e-2, expected, residual));
+        checkClose(gradW, expected);
+      }
+
+      const Tensor gateUp = at::randn({rows, 2 * width}) * 40;
+      checkClose(tuned.swiglu(gateUp), plain.swiglu(gateUp));
+      checkClose(tuned.swigluBackward(grad, gateUp), plain.swigluBackward(grad, gateUp));
+
+      const Tensor angles = at::randn({rows, width / 2});
+      for (const bool backward : {false, true}) {
+        const Tensor heads = at::randn({rows, 5, width}), expected = heads.clone();
+        tuned.rotate(heads.narrow(1, 0, 3), angles.cos(), angles.sin(), backward);
+        plain.rotate(expected.narrow(1, 0, 3), angles.cos(), angles.sin(), backward);
+        checkClose(heads, expected);
+      }
+    }
+  });
+}
+
+/// Groups with and without a prompt; members with one query or many, and with or without cached keys.
+AttentionLayout randomLayout(std::mt19937& random, int64_t& queries, int64_t& keys) {
+  const auto upTo = [&](int64_t most) { return static_cast<int64_t>(random() % (most + 1)); };
+  AttentionLayout layout(1 + upTo(2));
+  for (AttentionGroup& group : layout) {
+    group.sharedKeys = {keys, upTo(1) * upTo(120)};
+    keys += group.sharedKeys.length + upTo(2);
+    for (int64_t members = 1 + upTo(9); members > 0; --members) {
+      const int64_t count = 1 + upTo(1) * upTo(members == 1 ? 300 : 20), past = upTo(1) * upTo(70);
+      group.members.push_back({{queries, count}, {keys, past + count}});
+      queries += count;
+      keys += past + count;
+    }
+  }
+  return layout;
+}
+
+TEST("attention matches on random layouts, forward and backward") {
+  forEachTuned([](const Kernels& tuned) {
+    std::mt19937 random(7);
+    for (int trial = 0; trial < 24; ++trial) {
+      const Context context("trial ", trial);
+      const int64_t size = std::array{16, 64, 48, 12}[trial % 4], keyHeads = 1 + trial % 2;
+      const int64_t heads = keyHeads * std::array{1, 3, 7}[trial % 3];
+      int64_t queries = 0, keys = 0;
+      const AttentionLayout layout = randomLayout(random, queries, keys);
+      const Qkv inputs{at::randn({queries, heads + 1, size}).narrow(1, 0, heads) * 2,
+                       at::randn({keyHeads, keys, size}).transpose(0, 1), at::randn({keys, keyHeads, size})};
+      const Attended actual = tuned.attend(inputs, layout), expected = plain.attend(inputs, layout);
+      checkClose(actual.output, expected.output);
+      checkClose(actual.logSumExp, expected.logSumExp);
+
+      const Tensor grad = at::randn({queries, heads, size});
+      const auto ones = [&] { return Qkv{at::ones_like(inputs.q), at::ones_like(inputs.k), at::ones_like(inputs.v)}; };
+      const Qkv actualGradients = ones(), expectedGradients = ones();
+      tuned.attendBackward(grad, inputs, actual, layout, actualGradients);
+      plain.attendBackward(grad, inputs, expected, layout, expectedGradients);
+      checkClose(actualGradients.q, expectedGradients.q);
+      checkClose(actualGradients.k, expectedGradients.k);
+      checkClose(actualGradients.v, expectedGradients.v);
+    }
+  });
+}
+
+TEST("token scores and their gradient match") {
+  forEachTuned([](const Kernels& tuned) {
+    for (const int64_t vocabulary : {3, 101, 151936}) {
+      const Context context("vocabulary ", vocabulary);
+      const Tensor logits = at::randn({5, vocabulary}) * 4, targets = at::randint(vocabulary, {5}, at::kLong);
+      const TokenScores actual = tuned.scoreTokens(logits, targets, 0.7),
+                        expected = plain.scoreTokens(logits, targets, 0.7);
+      checkClose(actual.logprob, expected.logprob);
+      checkClose(actual.entropy, expected.entropy);
+      const Tensor grad = at::randn({5});
+      for (const Tensor& gradEntropy : {Tensor(), at::randn({5})}) {
+        checkClose(tuned.scoreTokensBackward(logits.clone(), targets, 0.7, actual, grad, gradEntropy),
+                   plain.scoreTokensBackward(logits, targets, 0.7, expected, grad, gradEntropy));
+      }
+    }
+  });
+}
+
+TEST("the sampler that does not sort draws the same tokens as the one that does") {
+  forEachTuned([](const Kernels& tuned) {
+    std::mt19937_64 random(3);
+    const std::vector<int32_t> seen{0, 2, 5, 11, 12, 30, 31, 32};
+    for (const int64_t vocabulary : {37, 5003}) {
+      std::vector<DrawRequest> requests;
+      for (int row = 0; row < 200; ++row) {
+        const auto pick = [&](auto... options) { return std::array{options...}[random() % sizeof...(options)]; };
+        const SamplingFilters filters{pick(0.f, 0.6f, 1.f, 1.5f), pick(0, 0, 1, 20, 9999),
+                                      pick(1.f, 1.f, 0.f, 0.5f, 0.9f), pick(0.f, 0.f, 0.1f, 1.f),
+                                      pick(1.f, 1.f, 0.7f, 1.8f)};
+        requests.push_back({filters, random(), seen.data(), std::ssize(seen)});
+      }
+      const Tensor logits = at::randn({200, vocabulary}) * 2;
+      const auto actual = tuned.draw(logits.clone(), requests), expected = plain.draw(logits.clone(), requests);
+      for (size_t row = 0; row < requests.size(); ++row) {
+        const Context context("vocabulary ", vocabulary, ", row ", row);
+        EXPECT(actual[row].token == expected[row].token);
+        EXPECT(std::abs(actual[row].logprob - expected[row].logprob) < 2e-5);
+        EXPECT(std::abs(actual[row].entropy - expected[row].entropy) < 2e-5);
+      }
+    }
+  });
+}
+
+TEST("AdamW and the gradient norm match") {
+  forEachTuned([](const Kernels& tuned) {
+    const Tensor start = at::randn({4, 200003});
+    start[3].abs_();
+    checkClose(tuned.sumOfSquares(start[1]), plain.sumOfSquares(start[1]), 1e-6);
+    const Tensor actual = start.clone(), expected = start.clone();
+    const AdamwUpdate update{.learningRate = 0.1, .epsilon = 1e-3, .weightDecay = 0.3, .gradientScale = 0.5, .step = 3};
+    tuned.adamw({actual[0], actual[1], actual[2], actual[3]}, update);
+    plain.adamw({expected[0], expected[1], expected[2], expected[3]}, update);
+    for (const int row : {0, 2, 3}) checkClose(actual[row], expected[row], 1e-6);
+    EXPECT(!actual[1].any().item<bool>());
+  });
+}
+
+}  // namespace
+}  // namespace cohort::test

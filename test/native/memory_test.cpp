@@ -1,0 +1,63 @@
+#include <random>
+
+#include "native/memory/free_list.h"
+#include "native/memory/host_arena.h"
+#include "test/native/check.h"
+#include "test/native/models.h"
+
+namespace cohort::test {
+namespace {
+
+TEST("a free list never hands out a slot twice, and merges what comes back") {
+  std::mt19937 random(11);
+  FreeList list;
+  list.give(0, 500);
+  std::vector<Span> taken;
+  std::vector<bool> used(500);
+  for (int step = 0; step < 3000 || !taken.empty(); ++step) {
+    const int64_t length = 1 + random() % 40;
+    const auto start = step < 3000 && random() % 2 ? list.take(length) : std::nullopt;
+    if (start) {
+      for (int64_t slot = *start; slot < *start + length; ++slot) EXPECT(!used.at(slot));
+      std::fill_n(used.begin() + *start, length, true);
+      taken.push_back({*start, length});
+    } else if (!taken.empty()) {
+      std::swap(taken[random() % taken.size()], taken.back());
+      std::fill_n(used.begin() + taken.back().start, taken.back().length, false);
+      list.give(taken.back().start, taken.back().length);
+      taken.pop_back();
+    }
+  }
+  EXPECT((list.stretches() == std::map<int64_t, int64_t>{{0, 500}}));
+}
+
+TEST("trimming the arena leaves live tensors alone") {
+  std::vector<Tensor> tensors;
+  for (int i = 0; i < 9; ++i) tensors.push_back(at::full({100003}, i + 1.0));
+  for (int i = 0; i < 9; i += 2) tensors[i].reset();
+  trimHostArena();
+  for (int i = 1; i < 9; i += 2) EXPECT((tensors[i] == i + 1.0).all().item<bool>());
+}
+
+TEST("no pass holds the logits of all its tokens") {
+  ModelSpec spec = rotarySpec();
+  spec.vocabulary = 40000;
+  spec.context = 2048;
+  EngineOptions options;
+  options.passes.headSlice = 32;
+  const auto engine = randomEngine(spec, options);
+  engine->part(Part::Gradients);
+  Batch batch;
+  addPrompt(batch, randomTokens(4), {randomTokens(1500)});
+  LossTargets targets;
+  targets.advantages = targets.weights = {1};
+  const int64_t before = takeHostArenaUse().current;
+  engine->score(batch, 1, false);
+  engine->forwardBackward(batch, targets, {}, 1);
+  engine->forwardBackward(batch, targets, {.ratioLevel = RatioLevel::RowMean}, 1);
+  const int64_t extra = takeHostArenaUse().peak - before, allLogits = 1500 * spec.vocabulary * sizeof(float);
+  EXPECT(extra > 0 && extra < allLogits / 5);
+}
+
+}  // namespace
+}  // namespace cohort::test

@@ -1,0 +1,60 @@
+// Small random models for the native tests.
+#pragma once
+
+#include "native/engine.h"
+
+namespace cohort::test {
+
+/// Qwen3's features, with biases on top.
+inline ModelSpec rotarySpec() {
+  ModelSpec spec;
+  spec.vocabulary = 53, spec.width = 24, spec.layers = 2, spec.mlpWidth = 40, spec.context = 256;
+  spec.heads = 4, spec.keyHeads = 2, spec.headSize = 16;
+  spec.queryKeyNorm = spec.qkvBias = spec.outputBias = spec.mlpBias = true;
+  for (int j = 0; j < 8; ++j) spec.frequencies.push_back(std::pow(100.0f, -j / 8.0f));
+  return spec;
+}
+
+/// GPT-2's features.
+inline ModelSpec learnedPositionSpec() {
+  ModelSpec spec = rotarySpec();
+  spec.frequencies.clear();
+  spec.keyHeads = spec.heads;
+  spec.layerNorm = spec.tiedHead = true;
+  spec.gatedMlp = spec.queryKeyNorm = false;
+  return spec;
+}
+
+/// Every call gives the same weights.
+inline std::unique_ptr<Engine> randomEngine(const ModelSpec& spec, const EngineOptions& options = {}) {
+  auto engine = std::make_unique<Engine>(spec, options);
+  at::manual_seed(5);
+  for (const Bucket& bucket : engine->part(Part::Weights)) {
+    for (size_t slot = 0; slot < kSlotNames.size(); ++slot) {
+      const Tensor& weight = bucket[static_cast<Slot>(slot)];
+      if (weight.defined()) weight.copy_(at::randn(weight.sizes()) * (weight.dim() == 2 ? 0.25 : 0.8));
+    }
+  }
+  return engine;
+}
+
+inline Tensor flatten(const Parameters& parameters) {
+  std::vector<Tensor> flats;
+  for (const Bucket& bucket : parameters) flats.push_back(bucket.flat());
+  return at::cat(flats);
+}
+
+inline std::vector<int32_t> randomTokens(int64_t count) { return toVector<int32_t>(at::randint(53, {count})); }
+
+inline void addPrompt(Batch& batch, const std::vector<int32_t>& prompt, const std::vector<std::vector<int32_t>>& rows) {
+  if (batch.offsets.empty()) batch.offsets = batch.promptOffsets = {0};
+  for (const auto& row : rows) {
+    batch.tokens.insert(batch.tokens.end(), row.begin(), row.end());
+    batch.offsets.push_back(batch.tokens.size());
+    batch.promptOfRow.push_back(batch.promptOffsets.size() - 1);
+  }
+  batch.promptTokens.insert(batch.promptTokens.end(), prompt.begin(), prompt.end());
+  batch.promptOffsets.push_back(batch.promptTokens.size());
+}
+
+}  // namespace cohort::test

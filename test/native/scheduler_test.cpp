@@ -1,0 +1,157 @@
+#include <map>
+
+#include "test/native/check.h"
+#include "test/native/models.h"
+
+namespace cohort::test {
+namespace {
+
+using Completions = std::map<std::pair<int64_t, int64_t>, Completion>;
+
+std::vector<SampleRequest> someRequests() {
+  at::manual_seed(9);
+  std::vector<SampleRequest> requests;
+  for (const auto& [promptLength, maxTokens] : {std::pair{17, 40}, {1, 1}, {60, 25}, {5, 70}}) {
+    SampleRequest& request = requests.emplace_back();
+    request.id = std::ssize(requests) - 1;
+    request.prompt = randomTokens(promptLength);
+    request.members = {0, 5};
+    request.key = {42, request.id};
+    request.maxTokens = maxTokens;
+    request.filters.temperature = 1.5;
+    request.stopTokens = {3, 4};
+  }
+  return requests;
+}
+
+Completions drain(Engine& engine, int* steps = nullptr) {
+  Completions completions;
+  while (!engine.sampler().idle()) {
+    for (Completion& done : engine.advanceSampler()) completions[{done.request, done.member}] = done;
+    if (steps) ++*steps;
+  }
+  return completions;
+}
+
+Completions sample(std::vector<SampleRequest> requests, SamplerLimits limits = {}, int* steps = nullptr) {
+  EngineOptions options;
+  options.sampler = limits;
+  const auto engine = randomEngine(rotarySpec(), options);
+  engine->sampler().submit(std::move(requests));
+  return drain(*engine, steps);
+}
+
+TEST("sampled log-probs and entropies are those of the training pass") {
+  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec()}) {
+    const auto engine = randomEngine(spec);
+    const auto requests = someRequests();
+    engine->sampler().submit(requests);
+    const Completions completions = drain(*engine);
+    EXPECT(completions.size() == 20);
+    EXPECT(engine->sampler().prefilledTokens() == 17 + 1 + 60 + 5);
+    for (const auto& [key, completion] : completions) {
+      Batch batch;
+      addPrompt(batch, requests[key.first].prompt, {completion.tokens});
+      const BatchScores scores = engine->score(batch, 1.5, false);
+      checkClose(toTensor(completion.logprobs, at::kCPU), toTensor(scores.logprobs, at::kCPU));
+      checkClose(toTensor(completion.entropies, at::kCPU), toTensor(scores.entropies, at::kCPU));
+    }
+  }
+}
+
+TEST("a completion ends at its first stop token, or keeps its tokens at the limit") {
+  auto requests = someRequests();
+  // Nearly uniform, so that both stop tokens come up.
+  for (SampleRequest& request : requests) request.filters.temperature = 20;
+  std::map<int32_t, int> endings;
+  for (const auto& [key, completion] : sample(requests)) {
+    const auto stops = std::ranges::count_if(completion.tokens, [](int32_t id) { return id == 3 || id == 4; });
+    EXPECT(stops == (completion.stopped ? 1 : 0));
+    EXPECT(completion.stopped || std::ssize(completion.tokens) == requests[key.first].maxTokens);
+    ++endings[completion.stopped ? completion.tokens.back() : -1];
+  }
+  EXPECT(endings.size() == 3 && endings[3] > 0 && endings[4] > 0 && endings[-1] > 0);
+}
+
+TEST("batch size, cache size and order do not change what is drawn") {
+  const Completions expected = sample(someRequests());
+  for (const SamplerLimits limits :
+       {SamplerLimits{1, 1 << 16, 2048}, {7, 1 << 16, 1}, {256, 150, 64}, {256, 1, 2048}}) {
+    const Context context(limits.rows, " rows, ", limits.cacheTokens, " slots");
+    auto requests = someRequests();
+    std::ranges::reverse(requests);
+    const Completions actual = sample(requests, limits);
+    for (const auto& [key, completion] : expected) EXPECT(actual.at(key).tokens == completion.tokens);
+  }
+  auto lastTwo = someRequests();
+  for (SampleRequest& request : lastTwo) request.members = {3, 2};
+  for (const auto& [key, completion] : sample(lastTwo)) EXPECT(expected.at(key).tokens == completion.tokens);
+}
+
+TEST("a waiting row takes a finished one's place at once") {
+  int steps = 0;
+  std::vector<size_t> busyUntil(4);
+  for (const auto& [key, completion] : sample(someRequests(), {.rows = 4}, &steps)) {
+    *std::ranges::min_element(busyUntil) += completion.tokens.size();
+  }
+  EXPECT(static_cast<size_t>(steps) == std::ranges::max(busyUntil));
+}
+
+TEST("rows may join and be aborted in mid-flight") {
+  const Completions expected = sample(someRequests());
+  const auto engine = randomEngine(rotarySpec());
+  const auto requests = someRequests();
+  engine->sampler().submit({requests[0], requests[2]});
+  Completions actual;
+  for (int step = 0; step < 3; ++step) {
+    for (Completion& done : engine->advanceSampler()) actual[{done.request, done.member}] = done;
+  }
+  engine->sampler().submit({requests[3], requests[1]});
+  engine->sampler().abort(2);
+  engine->sampler().abort(1);
+  for (const auto& [key, completion] : drain(*engine)) {
+    EXPECT(key.first == 0 || key.first == 3);
+    actual[key] = completion;
+  }
+  for (const auto& [key, completion] : expected) {
+    if (key.first == 0 || key.first == 3) EXPECT(actual.at(key).tokens == completion.tokens);
+  }
+}
+
+TEST("a stop string ends a row with the token that completes it") {
+  SampleRequest request = someRequests()[3];
+  request.stopTokens.clear();
+  request.members = {0, 1};
+  const std::vector<int32_t> free = sample({request}).begin()->second.tokens;
+  // Token i reads "<c>", so the stop string begins inside one token and ends inside the next but one.
+  TokenBytes table{{}, {0}};
+  for (uint8_t id = 0; id < 53; ++id) {
+    table.bytes.insert(table.bytes.end(), {'<', static_cast<uint8_t>(id + 64), '>'});
+    table.offsets.push_back(table.bytes.size());
+  }
+  const auto letter = [&](int position) { return std::string(1, static_cast<char>(free[position] + 64)); };
+  request.stopStrings = {"never", letter(8) + "><" + letter(9) + "><" + letter(10)};
+  const auto engine = randomEngine(rotarySpec());
+  engine->sampler().setTokenBytes(table);
+  engine->sampler().submit({request});
+  const Completion stopped = drain(*engine).begin()->second;
+  EXPECT(stopped.stopped && stopped.tokens == std::vector(free.begin(), free.begin() + 11));
+}
+
+TEST("one bad request keeps all of them out") {
+  const auto engine = randomEngine(rotarySpec());
+  const auto refuses = [&](const char* text, const std::function<void(SampleRequest&)>& spoil) {
+    auto requests = someRequests();
+    spoil(requests.back());
+    checkRefused([&] { engine->sampler().submit(requests); }, text);
+    EXPECT(engine->sampler().idle());
+  };
+  refuses("context", [](SampleRequest& r) { r.maxTokens = 252; });
+  refuses("vocabulary", [](SampleRequest& r) { r.prompt[0] = 53; });
+  refuses("at least one token", [](SampleRequest& r) { r.prompt.clear(); });
+  refuses("out of range", [](SampleRequest& r) { r.filters.temperature = NAN; });
+  refuses("bytes", [](SampleRequest& r) { r.stopStrings = {"x"}; });
+}
+
+}  // namespace
+}  // namespace cohort::test
