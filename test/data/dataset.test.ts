@@ -8,7 +8,7 @@ import { describe, expect, it, onTestFinished, vi } from "vitest";
 import { type Dataset, openDataset } from "../../lib/data/dataset.js";
 import { packageRoot } from "../../lib/shared/paths.js";
 import type { Row } from "../../lib/shared/values.js";
-import { scratchFolder } from "./scratch.js";
+import { scratchFolder } from "../support/scratch.js";
 
 type Content = string | Buffer;
 

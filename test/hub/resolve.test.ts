@@ -10,7 +10,7 @@ import { promisify } from "node:util";
 import { describe, expect, it, onTestFinished } from "vitest";
 import { type DownloadProgress, HubUnreachableError, resolveModel } from "../../lib/hub/resolve.js";
 import { packageRoot } from "../../lib/shared/paths.js";
-import { scratchFolder } from "../data/scratch.js";
+import { scratchFolder } from "../support/scratch.js";
 import { hashOf, listen, modelId, sendBytes, startHub } from "./mock-hub.js";
 
 const weights = "0123456789".repeat(10_000);

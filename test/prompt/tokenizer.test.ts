@@ -7,7 +7,7 @@ import { loadTokenizer, type Tokenizer } from "../../lib/prompt/tokenizer.js";
 import type { ChatMessage } from "../../lib/shared/messages.js";
 import { packageRoot } from "../../lib/shared/paths.js";
 import { at } from "../../lib/shared/values.js";
-import { scratchFolder } from "../data/scratch.js";
+import { scratchFolder } from "../support/scratch.js";
 
 interface Expected {
   eosTokenId: number;

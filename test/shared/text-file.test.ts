@@ -2,7 +2,7 @@ import { writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { expect, it } from "vitest";
 import { readTextFile } from "../../lib/shared/text-file.js";
-import { scratchFolder } from "../data/scratch.js";
+import { scratchFolder } from "../support/scratch.js";
 
 it("reads UTF-8 and UTF-16, with or without a mark, and refuses other encodings", async () => {
   const path = join(await scratchFolder(), "notes.txt");

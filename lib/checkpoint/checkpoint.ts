@@ -1,0 +1,97 @@
+// One checkpoint folder: a model that loads as it is, plus what a resume needs.
+import { mkdir, readdir, readFile, rename, rm, stat } from "node:fs/promises";
+import { basename, dirname, join } from "node:path";
+import type { Part } from "../../bindings/types.js";
+import { locate, openModelFolder } from "../model/folder.js";
+import { readHeader } from "../model/safetensors.js";
+import { saveModel, writeTensorFile } from "../model/save.js";
+import type { Engine } from "../policy/engine.js";
+import { CohortError, messageOf } from "../shared/errors.js";
+import { syncToDisk, writeSynced } from "../shared/files.js";
+import { type CheckpointState, decodeState, encodeState } from "./state.js";
+
+const STATE_FILE = "state.msgpack";
+
+/** Each holds float32 tensors under the model's own names, so it does not depend on how the engine lays them out. */
+const PART_FILES = {
+  firstMoments: "adam_first_moments.safetensors",
+  secondMoments: "adam_second_moments.safetensors",
+  reference: "reference.safetensors",
+} as const satisfies Partial<Record<Part, string>>;
+
+export type SavedPart = keyof typeof PART_FILES;
+
+export interface Checkpoint {
+  folder: string;
+  state: CheckpointState;
+}
+
+/** The folder appears whole or not at all. */
+export async function saveCheckpoint(
+  folder: string,
+  engine: Engine,
+  parts: readonly SavedPart[],
+  state: Omit<CheckpointState, "files">,
+): Promise<void> {
+  const partial = join(dirname(folder), `.${basename(folder)}.partial`);
+  try {
+    await rm(partial, { recursive: true, force: true });
+    await mkdir(partial);
+    await saveModel(engine.model, partial, "float32", (regions) => engine.write("weights", regions));
+    for (const part of parts) {
+      await writeTensorFile(join(partial, PART_FILES[part]), engine.model.tensors, "F32", (regions) =>
+        engine.write(part, regions),
+      );
+    }
+    const files: Record<string, number> = {};
+    for (const entry of await readdir(partial, { withFileTypes: true })) {
+      if (entry.isFile()) files[entry.name] = (await stat(join(partial, entry.name))).size;
+    }
+    await writeSynced(join(partial, STATE_FILE), encodeState({ ...state, files }));
+    await syncToDisk(partial);
+    await rename(partial, folder);
+    await syncToDisk(dirname(folder));
+  } catch (cause) {
+    await rm(partial, { recursive: true, force: true }).catch(() => {});
+    throw new CohortError(
+      "RUN_FAILED",
+      `Could not save ${folder}: ${messageOf(cause)}. Earlier checkpoints are intact.`,
+      { cause },
+    );
+  }
+}
+
+/** Reads the state, and checks that the tensors are all there. */
+export async function openCheckpoint(folder: string): Promise<Checkpoint> {
+  const path = join(folder, STATE_FILE);
+  const bytes = await readFile(path).catch((cause) => {
+    throw new CohortError("BAD_CHECKPOINT", `${folder} is not a Cohort checkpoint: ${messageOf(cause)}.`, { cause });
+  });
+  const state = decodeState(bytes, path);
+  // Settings files are left out: people edit those, and a resume does not read them from here.
+  for (const [name, size] of Object.entries(state.files).filter(([name]) => name.endsWith(".safetensors"))) {
+    const found = await stat(join(folder, name)).catch(() => undefined);
+    if (found?.size === size) continue;
+    throw new CohortError(
+      "BAD_CHECKPOINT",
+      `${join(folder, name)} ${found ? `has ${found.size} bytes, not ${size}` : "is missing"}.`,
+    );
+  }
+  return { folder, state };
+}
+
+export function hasPart({ state }: Checkpoint, part: SavedPart): boolean {
+  return PART_FILES[part] in state.files;
+}
+
+export async function restoreCheckpoint(
+  { folder }: Checkpoint,
+  engine: Engine,
+  parts: readonly SavedPart[],
+): Promise<void> {
+  await engine.read("weights", (await openModelFolder(folder)).regions);
+  for (const part of parts) {
+    const file = join(folder, PART_FILES[part]);
+    await engine.read(part, locate(engine.model.tensors, await readHeader(file), file));
+  }
+}

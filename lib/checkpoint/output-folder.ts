@@ -1,0 +1,125 @@
+// The folder of a run: what may be in it, which checkpoint to go on from, and which to let go.
+import { existsSync } from "node:fs";
+import { access, constants, copyFile, mkdir, mkdtemp, readdir, readFile, rename, rm, statfs } from "node:fs/promises";
+import { dirname, join, resolve } from "node:path";
+import { CohortError, codeOf, messageOf } from "../shared/errors.js";
+import { jsonText, writeSynced } from "../shared/files.js";
+import { dropLinesAfter } from "../tracking/json-lines.js";
+import { type Checkpoint, openCheckpoint } from "./checkpoint.js";
+import { NewerCheckpointError } from "./state.js";
+
+const LOGS = { metrics: "metrics.jsonl", completions: "completions.jsonl", evalCompletions: "eval_completions.jsonl" };
+const RUN_CONFIG = "run_config.json";
+const FINISHED = "finished.json";
+
+export class OutputFolder {
+  constructor(readonly path: string) {}
+
+  log(name: keyof typeof LOGS): string {
+    return join(this.path, LOGS[name]);
+  }
+
+  checkpoint(step: number): string {
+    return join(this.path, `checkpoint-${step}`);
+  }
+
+  /** Refuses a folder that cannot be written, or that holds something which this run would overwrite. */
+  async check(resuming: boolean, advice: string): Promise<void> {
+    const entries = await this.entries();
+    await access(this.nearestExisting(), constants.W_OK).catch((error) => {
+      throw this.refusal(`cannot be written (${messageOf(error)})`);
+    });
+    if (entries.length === 0) return;
+    if (!resuming) throw this.refusal(`is not empty. ${advice}`);
+    if (!entries.includes(RUN_CONFIG) && (await this.checkpointSteps()).length === 0) {
+      throw this.refusal(`is not empty and holds no ${RUN_CONFIG}, so it is not a run's folder`);
+    }
+  }
+
+  async freeBytes(): Promise<number> {
+    const { bavail, bsize } = await statfs(this.nearestExisting());
+    return bavail * bsize;
+  }
+
+  /** Oldest first. */
+  async checkpointSteps(): Promise<number[]> {
+    const steps = (await this.entries()).flatMap((name) => /^checkpoint-(0|[1-9]\d*)$/.exec(name)?.[1] ?? []);
+    return steps.map(Number).sort((a, b) => a - b);
+  }
+
+  async newestCheckpoint(onDamaged: (message: string) => void): Promise<Checkpoint | undefined> {
+    for (const step of (await this.checkpointSteps()).reverse()) {
+      try {
+        return await openCheckpoint(this.checkpoint(step));
+      } catch (error) {
+        if (!(error instanceof CohortError) || error instanceof NewerCheckpointError) throw error;
+        onDamaged(`Passing over checkpoint-${step}: ${error.message}`);
+      }
+    }
+    return undefined;
+  }
+
+  /** The step at which the model at the top of the folder was saved, if one was. */
+  async finishedStep(): Promise<number | undefined> {
+    try {
+      return Number(JSON.parse(await readFile(join(this.path, FINISHED), "utf8")).step);
+    } catch {
+      return undefined;
+    }
+  }
+
+  markFinished(step: number): Promise<void> {
+    return writeSynced(join(this.path, FINISHED), jsonText({ format_version: 1, step }));
+  }
+
+  /**
+   * Readies the folder for the steps after `step`. Later checkpoints belong to another history:
+   * they are moved aside with a copy of the logs, into the folder that this returns.
+   */
+  async begin(step: number, runConfig: string): Promise<string | undefined> {
+    await mkdir(this.path, { recursive: true }).catch((error) => {
+      throw this.refusal(`cannot be made (${messageOf(error)})`);
+    });
+    const later = (await this.checkpointSteps()).filter((other) => other > step);
+    const aside = later.length > 0 ? await mkdtemp(join(this.path, "superseded-")) : undefined;
+    if (aside) {
+      for (const name of [RUN_CONFIG, ...Object.values(LOGS)]) {
+        if (existsSync(join(this.path, name))) await copyFile(join(this.path, name), join(aside, name));
+      }
+      for (const other of later) await rename(this.checkpoint(other), join(aside, `checkpoint-${other}`));
+    }
+    for (const name of await this.entries()) {
+      if (name === FINISHED || /^\..*\.partial$/.test(name)) await rm(join(this.path, name), { recursive: true });
+    }
+    // A run at step 0 evaluates again, so its line for step 0 goes too.
+    for (const name of Object.values(LOGS)) await dropLinesAfter(join(this.path, name), step || -1);
+    await writeSynced(join(this.path, RUN_CONFIG), runConfig);
+    return aside;
+  }
+
+  async keepNewestCheckpoints(count: number): Promise<void> {
+    for (const step of (await this.checkpointSteps()).slice(0, -count))
+      await rm(this.checkpoint(step), { recursive: true });
+  }
+
+  private async entries(): Promise<string[]> {
+    try {
+      return await readdir(this.path);
+    } catch (error) {
+      if (codeOf(error) === "ENOENT") return [];
+      throw this.refusal(
+        codeOf(error) === "ENOTDIR" ? "is a file, or lies under one" : `cannot be read (${messageOf(error)})`,
+      );
+    }
+  }
+
+  private nearestExisting(): string {
+    let folder = resolve(this.path);
+    while (!existsSync(folder)) folder = dirname(folder);
+    return folder;
+  }
+
+  private refusal(reason: string): CohortError {
+    return new CohortError("BAD_OPTION", `--output-dir ${this.path} ${reason}.`);
+  }
+}

@@ -1,0 +1,90 @@
+// What a checkpoint holds besides tensors. Changing it means a new version, and a migration from this one.
+import { Packr } from "msgpackr";
+import { z } from "zod";
+import { CohortError, messageOf } from "../shared/errors.js";
+import { isRecord } from "../shared/values.js";
+
+export const STATE_VERSION = 1;
+
+const count = z.int().nonnegative();
+const ints = z.custom<Int32Array>((value) => value instanceof Int32Array);
+const floats = z.custom<Float32Array>((value) => value instanceof Float32Array);
+const anyNumber = z.custom<number>((value) => typeof value === "number");
+
+const bufferedRow = z.object({
+  /** Indexes the generation's prompts. */
+  prompt: count,
+  tokens: ints,
+  /** The sampler's. */
+  logprobs: floats,
+  entropies: floats,
+  reference: floats.nullable(),
+  advantage: z.number(),
+  /** False for a truncated completion that is masked. */
+  carriesLoss: z.boolean(),
+});
+
+/** A sampled batch, in the order in which it is trained on. */
+const generation = z.object({ sampledAfterSteps: count, prompts: z.array(ints), rows: z.array(bufferedRow) });
+
+/** Where a run stands between two steps. */
+const progress = z.object({
+  step: count,
+  /** Steps whose update was applied: Adam's own count. */
+  updates: count,
+  promptsTaken: count,
+  tokens: count,
+  /** The sampled batch that later steps still train on. */
+  generation: generation.nullable(),
+  entropyBonus: z.object({ coefficient: z.number(), applies: z.boolean() }),
+  window: z.record(z.string(), z.tuple([anyNumber, count])),
+});
+
+const checkpointState = z.object({
+  progress,
+  /** The text of run_config.json. */
+  config: z.string(),
+  fingerprints: z.object({ data: z.string(), rows: count, model: z.string() }),
+  plan: z.object({
+    decodeRows: count,
+    cacheTokens: count,
+    passTokens: count,
+    headSlice: count,
+    recompute: z.boolean(),
+  }),
+  /** The size of every other file of the checkpoint. */
+  files: z.record(z.string(), count),
+});
+
+export type BufferedRow = z.infer<typeof bufferedRow>;
+export type Generation = z.infer<typeof generation>;
+export type Progress = z.infer<typeof progress>;
+export type CheckpointState = z.infer<typeof checkpointState>;
+
+// Without moreTypes, typed arrays come back as plain bytes.
+const codec = new Packr({ moreTypes: true, useRecords: false, variableMapSize: true });
+
+export function encodeState(state: CheckpointState): Uint8Array {
+  return codec.pack({ version: STATE_VERSION, ...state });
+}
+
+/** Thrown for a checkpoint that is whole but too new, which must not be passed over for an older one. */
+export class NewerCheckpointError extends CohortError {}
+
+export function decodeState(bytes: Uint8Array, path: string): CheckpointState {
+  const damaged = (reason: string) => new CohortError("BAD_CHECKPOINT", `${path} is damaged: ${reason}.`);
+  let value: unknown;
+  try {
+    value = codec.unpack(bytes);
+  } catch (error) {
+    throw damaged(messageOf(error).slice(0, 80));
+  }
+  if (!isRecord(value) || typeof value.version !== "number") throw damaged("it has no version");
+  if (value.version > STATE_VERSION) {
+    const versions = `format ${value.version}, and this version reads up to ${STATE_VERSION}`;
+    throw new NewerCheckpointError("BAD_CHECKPOINT", `${path} has ${versions}. Upgrade Cohort to resume it.`);
+  }
+  const { data, error } = checkpointState.safeParse(value);
+  if (!data) throw damaged(`${error?.issues[0]?.path.join(".")} is missing or wrong`);
+  return data;
+}

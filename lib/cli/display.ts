@@ -1,0 +1,120 @@
+// Shows a run's events: on a terminal with one live line at the bottom, and otherwise as plain lines.
+import { createLogUpdate } from "log-update";
+import { mean } from "../objective/statistics.js";
+import { counted, formatBytes } from "../shared/units.js";
+import { sum } from "../shared/values.js";
+import type { RunEvent, RunSummary } from "../training/events.js";
+import { summaryText } from "./summary.js";
+import { excerpt, formatDuration, formatNumber, printable, progressBar } from "./text.js";
+
+type EventOf<Type> = Extract<RunEvent, { type: Type }>;
+
+/** The live line averages over this many steps. */
+const RECENT_STEPS = 10;
+/** Where steps are quick, plain lines come no more often than this. */
+const QUIET_MILLISECONDS = 5000;
+
+function stepText(steps: readonly EventOf<"step">[], last: EventOf<"step">, bar: boolean): string {
+  const seconds = sum(steps.map((step) => step.seconds));
+  const average = (name: string) => mean(steps.map(({ metrics }) => metrics[name] ?? Number.NaN));
+  return [
+    `step ${last.step}/${last.totalSteps}${bar ? ` ${progressBar(last.step / last.totalSteps)}` : ""}`,
+    `reward ${formatNumber(average("reward"))}`,
+    `${Math.round(sum(steps.map((step) => step.sampledTokens)) / seconds)} tokens/s`,
+    `${formatDuration((seconds / steps.length) * (last.totalSteps - last.step))} left`,
+  ].join("  ");
+}
+
+function evaluationText({ step, rows, metrics }: EventOf<"evaluation">, summary: RunSummary | undefined): string {
+  const parts = (summary?.rewards ?? []).map((name) => `${name} ${formatNumber(metrics[`rewards/${name}/mean`])}`);
+  const passes = Object.keys(metrics).filter((name) => name.startsWith("pass@"));
+  return [
+    `evaluation${summary?.training ? ` at step ${step}` : ""}, ${counted(rows, "row")}:`,
+    `reward ${formatNumber(metrics.reward)}${parts.length > 1 ? ` (${parts.join(", ")})` : ""}`,
+    ...passes.map((name) => `${name} ${formatNumber(metrics[name])}`),
+  ].join("  ");
+}
+
+export class Display {
+  private readonly live: ReturnType<typeof createLogUpdate> | undefined;
+  private summary: RunSummary | undefined;
+  private recent: EventOf<"step">[] = [];
+  private unprinted: EventOf<"step">[] = [];
+  private printedAt = Number.NEGATIVE_INFINITY;
+  private downloading = "";
+
+  constructor(
+    private readonly out: NodeJS.WriteStream,
+    private readonly errors: NodeJS.WriteStream,
+  ) {
+    // The cursor stays visible: hiding it would take signal handlers to bring it back.
+    this.live = out.isTTY && process.env.TERM !== "dumb" ? createLogUpdate(out, { showCursor: true }) : undefined;
+  }
+
+  print(text: string): void {
+    this.write(this.out, text);
+  }
+
+  warn(text: string): void {
+    this.write(this.errors, text);
+  }
+
+  close(): void {
+    this.live?.clear();
+  }
+
+  readonly show = (event: RunEvent): void => {
+    if (event.type === "notice") this.warn(`note: ${event.message}`);
+    else if (event.type === "download") this.showDownload(event);
+    else if (event.type === "activity") this.showLive(event.activity);
+    else if (event.type === "step") this.showStep(event);
+    else if (event.type === "completions") this.showCompletions(event);
+    else if (event.type === "evaluation") this.print(evaluationText(event, this.summary));
+    else if (event.type === "saved") this.print(`saved the ${event.what} in ${event.folder}`);
+    else {
+      this.summary = event.summary;
+      this.print(`${summaryText(event.summary)}\n`);
+    }
+  };
+
+  private write(stream: NodeJS.WriteStream, text: string): void {
+    this.live?.clear();
+    stream.write(`${printable(text)}\n`);
+  }
+
+  private showLive(activity: string): void {
+    const last = this.recent.at(-1);
+    this.live?.(printable(last ? `${stepText(this.recent, last, true)}  ${activity}` : activity));
+  }
+
+  private showDownload({ file, received, total }: EventOf<"download">): void {
+    const isNew = file !== this.downloading;
+    this.downloading = file;
+    if (!this.live && isNew) this.print(`downloading ${file} (${formatBytes(total)})`);
+    if (!isNew && received < total && performance.now() - this.printedAt < 100) return;
+    if (this.live) this.printedAt = performance.now();
+    this.showLive(
+      `downloading ${file} ${progressBar(received / total)} ${formatBytes(received)} of ${formatBytes(total)}`,
+    );
+  }
+
+  private showStep(event: EventOf<"step">): void {
+    this.recent = [...this.recent.slice(1 - RECENT_STEPS), event];
+    this.unprinted.push(event);
+    // A terminal has the live line, and keeps ten lines for the record.
+    const isDue = this.live
+      ? event.step % Math.ceil(event.totalSteps / 10) === 0
+      : performance.now() - this.printedAt >= QUIET_MILLISECONDS;
+    if (!isDue && event.step < event.totalSteps) return;
+    this.print(stepText(this.unprinted, event, false));
+    this.unprinted = [];
+    this.printedAt = performance.now();
+  }
+
+  private showCompletions({ records }: EventOf<"completions">): void {
+    for (const record of records.slice(0, this.summary?.config.num_completions_to_print ?? undefined)) {
+      const scores = `reward ${formatNumber(record.reward)}  advantage ${formatNumber(record.advantage)}`;
+      this.print(`  group ${record.group}  ${scores}  ${excerpt(record.completion, 200)}`);
+    }
+  }
+}

@@ -1,0 +1,20 @@
+import { counted } from "../shared/units.js";
+import { at } from "../shared/values.js";
+import type { Outcome } from "./metrics.js";
+
+export interface RewardFailures {
+  name: string;
+  /** Whether no call of this reward succeeded. */
+  all: boolean;
+  message: string;
+}
+
+/** One entry for each reward that failed at least once. */
+export function failuresIn(outcomes: readonly Outcome[], rewardNames: readonly string[]): RewardFailures[] {
+  return rewardNames.flatMap((name, index) => {
+    const failures = outcomes.flatMap(({ results }) => at(results, index).failure ?? []);
+    if (failures.length === 0) return [];
+    const message = `Reward ${name} failed on ${failures.length} of ${counted(outcomes.length, "completion")}. The first: ${failures[0]}`;
+    return [{ name, all: failures.length === outcomes.length, message }];
+  });
+}

@@ -1,0 +1,56 @@
+// What a set of scored groups looked like, under TRL's names. NaN is a metric that has no value this time.
+import { max, mean, min, std } from "../objective/statistics.js";
+import { at, sum } from "../shared/values.js";
+import type { Episode } from "./groups.js";
+
+export type Metrics = Record<string, number>;
+
+/** The part of an episode that metrics need, small enough to keep for a whole evaluation. */
+export interface Outcome extends Pick<Episode, "finishReason" | "results" | "reward"> {
+  length: number;
+}
+
+export function outcomeOf({ tokens, finishReason, results, reward }: Episode): Outcome {
+  return { length: tokens.length, finishReason, results, reward };
+}
+
+function lengthMetrics(lengths: readonly number[], suffix: string): Metrics {
+  const entries = Object.entries({ mean, min, max });
+  return Object.fromEntries(entries.map(([name, of]) => [`completions/${name}_${suffix}`, of(lengths) || 0]));
+}
+
+function rewardMetrics(name: string, results: readonly Episode["results"][number][]): Metrics {
+  const values = results.map(({ value }) => value ?? Number.NaN);
+  const own = new Set(results.flatMap(({ metrics }) => Object.keys(metrics)));
+  const ownValues = (key: string) =>
+    results.map(({ metrics }) => (Object.hasOwn(metrics, key) ? Number(metrics[key]) : Number.NaN));
+  return {
+    ...Object.fromEntries([...own].map((key) => [`rewards/${name}/${key}`, mean(ownValues(key))])),
+    [`rewards/${name}/mean`]: mean(values),
+    [`rewards/${name}/std`]: std(values),
+    [`rewards/${name}/failures`]: sum(results.map(({ failure }) => Number(failure !== undefined))),
+  };
+}
+
+export function outcomeMetrics(outcomes: readonly Outcome[], rewardNames: readonly string[]): Metrics {
+  const rewards = outcomes.map(({ reward }) => reward);
+  const stopped = outcomes.filter(({ finishReason }) => finishReason === "stop");
+  return Object.assign(
+    { reward: mean(rewards), reward_std: std(rewards) },
+    ...rewardNames.map((name, index) =>
+      rewardMetrics(
+        name,
+        outcomes.map(({ results }) => at(results, index)),
+      ),
+    ),
+    lengthMetrics(
+      outcomes.map(({ length }) => length),
+      "length",
+    ),
+    lengthMetrics(
+      stopped.map(({ length }) => length),
+      "terminated_length",
+    ),
+    { "completions/clipped_ratio": 1 - stopped.length / outcomes.length },
+  );
+}

@@ -1,0 +1,43 @@
+import type { Group } from "../rollout/groups.js";
+
+/** One line of completions.jsonl. */
+export interface CompletionRecord {
+  step: number;
+  /** The prompt's place in its step or evaluation, from 0. */
+  group: number;
+  /** The row's place in its file, from 0. */
+  row: number;
+  prompt: unknown;
+  prompt_ids: number[];
+  completion_ids: number[];
+  completion: string;
+  logprobs: number[];
+  finish_reason: "stop" | "length";
+  reward: number;
+  rewards: Record<string, number | null>;
+  /** In training only. */
+  advantage?: number;
+  /** Set on a group that dynamic sampling replaced. */
+  dropped?: true;
+}
+
+export function completionRecords(
+  step: number,
+  place: number,
+  { source, episodes }: Group,
+  rewardNames: readonly string[],
+): CompletionRecord[] {
+  return episodes.map((episode) => ({
+    step,
+    group: place,
+    row: source.index,
+    prompt: source.prompt,
+    prompt_ids: [...source.ids],
+    completion_ids: [...episode.tokens],
+    completion: episode.text,
+    logprobs: [...episode.logprobs],
+    finish_reason: episode.finishReason,
+    reward: episode.reward,
+    rewards: Object.fromEntries(rewardNames.map((name, index) => [name, episode.results[index]?.value ?? null])),
+  }));
+}

@@ -1,0 +1,72 @@
+// Samples and scores held-out rows. Every evaluation of a run uses the same noise, so two of them differ only by
+// what the model has learned.
+import { allEqual, mean, passAtK } from "../objective/statistics.js";
+import { failuresIn } from "../rollout/failures.js";
+import { type RolloutContext, sampleGroups } from "../rollout/groups.js";
+import { type Metrics, type Outcome, outcomeMetrics, outcomeOf } from "../rollout/metrics.js";
+import type { PromptSet } from "../rollout/prompt-set.js";
+import { sum } from "../shared/values.js";
+import { type CompletionRecord, completionRecords } from "../tracking/completions.js";
+import { appendLines } from "../tracking/json-lines.js";
+import type { RunHooks } from "./events.js";
+
+/** Enough to keep the decode batch full, and few enough to hold in memory. */
+const COMPLETIONS_AT_ONCE = 1024;
+const EXAMPLES = 8;
+/** In place of a step number in the sampler's key; training steps count from 1. */
+const EVALUATION_KEY = 0;
+
+/** A completion passes a reward that gives it 1 or more. */
+function passMetrics(groups: readonly Outcome[][], reward: number, prefix: string): Metrics {
+  const samples = groups[0]?.length ?? 0;
+  const passes = groups.map((group) => group.filter(({ results }) => (results[reward]?.value ?? 0) >= 1).length);
+  const powersOfTwo = Array.from({ length: Math.ceil(Math.log2(samples)) }, (_, power) => 2 ** power);
+  return Object.fromEntries(
+    [...powersOfTwo, samples].map((k) => [
+      `${prefix}pass@${k}`,
+      mean(passes.map((count) => passAtK(samples, count, k))),
+    ]),
+  );
+}
+
+/** Appends a line for each completion to `logFile`, if one is given. */
+export async function evaluate(
+  context: RolloutContext,
+  prompts: PromptSet,
+  step: number,
+  logFile: string | undefined,
+  emit: RunHooks["emit"],
+): Promise<Metrics> {
+  const { names } = context.scorer;
+  const size = context.config.num_generations_eval;
+  const promptsAtOnce = Math.ceil(COMPLETIONS_AT_ONCE / size);
+  const outcomes: Outcome[][] = [];
+  const examples: CompletionRecord[] = [];
+  let entropy = 0;
+  while (outcomes.length < prompts.length) {
+    const done = outcomes.length;
+    emit({ type: "activity", activity: `evaluating, ${done} of ${prompts.length} rows done` });
+    const length = Math.min(promptsAtOnce, prompts.length - done);
+    const sources = await Promise.all(Array.from({ length }, (_, offset) => prompts.get(done + offset)));
+    const groups = await sampleGroups(context, sources, size, ({ index }) => [EVALUATION_KEY, index]);
+    const records = groups.map((group, offset) => completionRecords(step, done + offset, group, names));
+    if (logFile) await appendLines(logFile, records.flat());
+    examples.push(...records.slice(0, EXAMPLES - examples.length).flatMap((group) => group.slice(0, 1)));
+    outcomes.push(...groups.map(({ episodes }) => episodes.map(outcomeOf)));
+    entropy += sum(groups.flatMap(({ episodes }) => episodes.map(({ entropies }) => sum(entropies))));
+  }
+
+  const all = outcomes.flat();
+  for (const { message } of failuresIn(all, names)) emit({ type: "notice", message });
+  const metrics: Metrics = Object.assign(
+    outcomeMetrics(all, names),
+    passMetrics(outcomes, 0, ""),
+    ...names.map((name, reward) => passMetrics(outcomes, reward, `rewards/${name}/`)),
+    {
+      entropy: entropy / sum(all.map(({ length }) => length)),
+      frac_reward_zero_std: mean(outcomes.map((group) => Number(allEqual(group.map(({ reward }) => reward))))),
+    },
+  );
+  emit({ type: "evaluation", step, rows: prompts.length, metrics, examples });
+  return metrics;
+}

@@ -1,0 +1,39 @@
+// What a run tells whoever is watching. Nothing under lib/training prints.
+import type { WorkPlan } from "../../bindings/types.js";
+import type { RunConfig } from "../config/index.js";
+import type { DownloadProgress } from "../hub/resolve.js";
+import type { Metrics } from "../rollout/metrics.js";
+import type { CompletionRecord } from "../tracking/completions.js";
+
+export interface RunSummary {
+  config: RunConfig;
+  family: string;
+  parameters: number;
+  device: string;
+  dtype: string;
+  kernels: string;
+  threads: number;
+  plan: WorkPlan;
+  data: { name: string; rows: number };
+  rewards: readonly string[];
+  /** Absent for the eval command. */
+  training?: { firstStep: number; totalSteps: number; resumedFrom?: string };
+}
+
+export type RunEvent =
+  | { type: "notice"; message: string }
+  | ({ type: "download" } & DownloadProgress)
+  | { type: "start"; summary: RunSummary }
+  /** What the run is doing now, for a live display. */
+  | { type: "activity"; activity: string }
+  | { type: "step"; step: number; totalSteps: number; seconds: number; sampledTokens: number; metrics: Metrics }
+  | { type: "completions"; records: CompletionRecord[] }
+  /** `examples` holds the first completion of the first few rows. */
+  | { type: "evaluation"; step: number; rows: number; metrics: Metrics; examples: CompletionRecord[] }
+  | { type: "saved"; what: "checkpoint" | "model" | "evaluation"; folder: string };
+
+export interface RunHooks {
+  emit(event: RunEvent): void;
+  /** Aborting saves the last whole step, and then the run rejects with the signal's reason. */
+  signal?: AbortSignal;
+}

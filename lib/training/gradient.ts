@@ -1,0 +1,129 @@
+// The gradient of one optimizer step. Its micro-batches decide each row's weight, and then go to the engine together,
+// so that the rows of a group share their prompt again.
+import type { LossSettings } from "../../bindings/types.js";
+import type { BufferedRow, Generation, Progress } from "../checkpoint/state.js";
+import { usesEntropyBonus } from "../objective/entropy-bonus.js";
+import { lossWeights } from "../objective/loss-weights.js";
+import { quantile } from "../objective/statistics.js";
+import { type RowStatistics, rowStatistics, type TrainingRow } from "../policy/batch.js";
+import { at, sum } from "../shared/values.js";
+import { lossLength, type TrainingContext } from "./generation.js";
+
+export interface MicroBatch {
+  generation: Generation;
+  rows: BufferedRow[];
+}
+
+export interface RowReport extends RowStatistics {
+  /** Tokens that carry loss. */
+  length: number;
+  /** Of those, the ones that the entropy quantile keeps: how many, and their summed entropy. */
+  keptLength: number;
+  keptEntropy: number;
+}
+
+interface Entry {
+  source: BufferedRow;
+  row: TrainingRow;
+  /** Under the current weights, where anything depends on them. */
+  entropies: Float32Array;
+}
+
+function entriesOf(
+  context: TrainingContext,
+  { generation, rows }: MicroBatch,
+  accumulationSteps: number,
+  onPolicy: boolean,
+): Entry[] {
+  const { config, algorithm } = context;
+  const weights = lossWeights(algorithm.normalizer, {
+    lengths: rows.map(lossLength),
+    generationTokens: sum(generation.rows.map(lossLength)),
+    stepsPerGeneration: config.steps_per_generation,
+    accumulationSteps,
+    maxCompletionLength: config.max_completion_length,
+  });
+  return rows.map((source, index) => ({
+    source,
+    entropies: source.entropies,
+    row: {
+      prompt: at(generation.prompts, source.prompt),
+      tokens: source.tokens,
+      advantage: source.advantage,
+      weight: at(weights, index),
+      // The sampler computes from the same weights, so its log-probs are the old policy's and need no pass.
+      old: onPolicy ? undefined : source.logprobs,
+      reference: source.reference ?? undefined,
+    },
+  }));
+}
+
+const isLive = ({ source }: Entry) => source.carriesLoss;
+
+function keepHighEntropy(entries: readonly Entry[], share: number): void {
+  const threshold = quantile(Float32Array.from(entries.flatMap(({ entropies }) => [...entropies])), 1 - share);
+  for (const { row, entropies } of entries)
+    row.surrogateScales = entropies.map((entropy) => Number(entropy >= threshold));
+}
+
+function keptLength({ row }: Entry): number {
+  return row.surrogateScales ? sum(row.surrogateScales) : row.tokens.length;
+}
+
+function addEntropyBonus(entries: readonly Entry[], coefficient: number): void {
+  const perToken = coefficient / Math.max(1, sum(entries.map(keptLength)));
+  for (const { row, entropies } of entries) {
+    row.entropyWeights = entropies.map((_, token) => perToken * (row.surrogateScales?.[token] ?? 1));
+  }
+}
+
+/** Whether a row with no advantage can be left out: it then adds nothing to the gradient, and steers nothing. */
+function canSkipIdleRows({ config }: TrainingContext, loss: LossSettings, onPolicy: boolean): boolean {
+  return loss.beta === 0 && !usesEntropyBonus(config) && (onPolicy || loss.surrogate !== "vespo");
+}
+
+function reportOf(entry: Entry, computed: RowStatistics | undefined): RowReport {
+  const none = rowStatistics(() => 0);
+  if (!isLive(entry)) return { ...none, length: 0, keptLength: 0, keptEntropy: 0 };
+  const { entropies, row } = entry;
+  const { length } = row.tokens;
+  const statistics = computed ?? { ...none, entropy: sum(entropies), vespoWeight: length };
+  const scales = row.surrogateScales;
+  const keptEntropy = scales ? sum(entropies.map((entropy, token) => entropy * at(scales, token))) : statistics.entropy;
+  return { ...statistics, length, keptLength: keptLength(entry), keptEntropy };
+}
+
+/** Adds the step's gradient in the engine, and reports on each row of each micro-batch. */
+export async function accumulateGradient(
+  context: TrainingContext,
+  progress: Progress,
+  microBatches: readonly MicroBatch[],
+): Promise<RowReport[][]> {
+  const { config, engine, algorithm } = context;
+  const onPolicy = microBatches.every(({ generation }) => generation.sampledAfterSteps === progress.step);
+  const batches = microBatches.map((microBatch) => entriesOf(context, microBatch, microBatches.length, onPolicy));
+  const live = batches.flat().filter(isLive);
+
+  const filtersTokens = config.top_entropy_quantile < 1;
+  if (filtersTokens && !onPolicy) {
+    const scores = await engine.score(
+      live.map(({ row }) => row),
+      config.temperature,
+    );
+    for (const [index, entry] of live.entries()) entry.entropies = at(scores, index).entropies;
+  }
+  const { coefficient, applies } = progress.entropyBonus;
+  for (const entries of batches.map((batch) => batch.filter(isLive))) {
+    if (filtersTokens) keepHighEntropy(entries, config.top_entropy_quantile);
+    if (applies && coefficient !== 0) addEntropyBonus(entries, coefficient / batches.length);
+  }
+
+  const skips = canSkipIdleRows(context, algorithm.loss, onPolicy);
+  const worked = live.filter(({ row }) => !skips || row.advantage !== 0);
+  const statistics = await engine.forwardBackward(
+    worked.map(({ row }) => row),
+    algorithm.loss,
+  );
+  const computed = new Map(worked.map((entry, index) => [entry, statistics[index]]));
+  return batches.map((entries) => entries.map((entry) => reportOf(entry, computed.get(entry))));
+}

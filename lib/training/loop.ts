@@ -1,0 +1,147 @@
+// The one training loop: step, log, evaluate, save.
+import type { OutputFolder } from "../checkpoint/output-folder.js";
+import type { Progress } from "../checkpoint/state.js";
+import { failuresIn } from "../rollout/failures.js";
+import { type Metrics, outcomeOf } from "../rollout/metrics.js";
+import type { PromptSet } from "../rollout/prompt-set.js";
+import { CohortError } from "../shared/errors.js";
+import { sum } from "../shared/values.js";
+import { completionRecords } from "../tracking/completions.js";
+import { appendLines } from "../tracking/json-lines.js";
+import { meansOf, withMetrics } from "../tracking/window.js";
+import { evaluate } from "./evaluation.js";
+import type { RunHooks } from "./events.js";
+import type { TrainingContext } from "./generation.js";
+import { type StepReport, trainStep } from "./step.js";
+
+export interface LoopContext extends TrainingContext {
+  output: OutputFolder;
+  evalPrompts: PromptSet | undefined;
+  emit: RunHooks["emit"];
+  saveCheckpoint(progress: Progress): Promise<void>;
+}
+
+/** A reward whose every call fails for this many steps running is broken, not unlucky. */
+const FAILED_STEPS_TO_STOP = 3;
+
+export class TrainingLoop {
+  /** The last line of metrics.jsonl that this loop wrote. */
+  lastLine: Metrics = {};
+  private failedSteps = new Map<string, number>();
+
+  /** `savedStep` is the step of the checkpoint in the output folder that `progress` comes from, if any. */
+  constructor(
+    private readonly context: LoopContext,
+    private progress: Progress,
+    private savedStep: number | undefined,
+  ) {}
+
+  /** Whatever stops the run early, the last whole step is saved first. */
+  async run(): Promise<void> {
+    const { config, timeline, signal } = this.context;
+    try {
+      if (this.progress.step === 0 && config.eval_on_start) await this.writeLine(await this.evaluate());
+      while (this.progress.step < timeline.totalSteps) {
+        signal?.throwIfAborted();
+        await this.advance();
+      }
+    } catch (error) {
+      if (signal?.aborted) await this.save();
+      // A second failure here must not hide the first.
+      else if (this.progress.step > 0) await this.save().catch(() => {});
+      throw error;
+    }
+  }
+
+  private async advance(): Promise<void> {
+    const { config, timeline, emit, scorer } = this.context;
+    const started = performance.now();
+    const report = await trainStep(this.context, this.progress, (activity) => emit({ type: "activity", activity }));
+    const seconds = (performance.now() - started) / 1000;
+    const observations = [...report.observations, { step_time: seconds }];
+    this.progress = { ...report.progress, window: withMetrics(report.progress.window, observations) };
+
+    const { step } = this.progress;
+    const outcomes = report.sampled.flatMap(({ groups }) =>
+      groups.flatMap(({ group }) => group.episodes.map(outcomeOf)),
+    );
+    const metrics = { ...meansOf(withMetrics({}, observations)), ...report.latest };
+    emit({
+      type: "step",
+      step,
+      totalSteps: timeline.totalSteps,
+      seconds,
+      sampledTokens: sum(outcomes.map(({ length }) => length)),
+      metrics,
+    });
+    const notice = (message: string) => emit({ type: "notice", message: `Step ${step}: ${message}` });
+    if (!report.applied) notice("the gradient is not finite, so the weights were left as they were.");
+    const failures = failuresIn(outcomes, scorer.names);
+    for (const { message } of failures) notice(message);
+    if (outcomes.length > 0) {
+      this.failedSteps = new Map(
+        failures.filter(({ all }) => all).map(({ name }) => [name, (this.failedSteps.get(name) ?? 0) + 1]),
+      );
+    }
+
+    await this.record(report);
+    if (timeline.isDue(step, config.save_strategy, config.save_steps)) await this.save();
+    const [broken] = [...this.failedSteps].find(([, steps]) => steps >= FAILED_STEPS_TO_STOP) ?? [];
+    if (broken === undefined) return;
+    throw new CohortError(
+      "RUN_FAILED",
+      `Every call of reward ${broken} has failed for ${FAILED_STEPS_TO_STOP} steps running. Mend it, then go on with --resume-from-checkpoint.`,
+    );
+  }
+
+  private async record({ sampled, latest }: StepReport): Promise<void> {
+    const { config, timeline, output, scorer, emit, evalPrompts } = this.context;
+    const { step } = this.progress;
+    const logs =
+      timeline.isDue(step, config.logging_strategy, config.logging_steps) || (step === 1 && config.logging_first_step);
+    if (config.log_completions) {
+      const records = sampled
+        .flatMap(({ groups }) => groups)
+        .flatMap(({ group, advantages }, place) =>
+          completionRecords(step, place, group, scorer.names).map((record, member) =>
+            advantages
+              ? { ...record, advantage: advantages[member] }
+              : { ...record, advantage: 0, dropped: true as const },
+          ),
+        );
+      await appendLines(output.log("completions"), records);
+      if (logs) emit({ type: "completions", records });
+    }
+
+    const evaluates =
+      evalPrompts && (step === timeline.totalSteps || timeline.isDue(step, config.eval_strategy, config.eval_steps));
+    if (!logs && !evaluates) return;
+    const line = { ...latest, ...meansOf(this.progress.window) };
+    try {
+      if (evaluates) Object.assign(line, await this.evaluate());
+    } finally {
+      // The step is done even if its evaluation is interrupted.
+      await this.writeLine(line);
+      this.progress = { ...this.progress, window: {} };
+    }
+  }
+
+  private async evaluate(): Promise<Metrics> {
+    const { config, output, evalPrompts, emit } = this.context;
+    if (!evalPrompts) return {};
+    const logFile = config.log_completions ? output.log("evalCompletions") : undefined;
+    const metrics = await evaluate(this.context, evalPrompts, this.progress.step, logFile, emit);
+    return Object.fromEntries(Object.entries(metrics).map(([name, value]) => [`eval_${name}`, value]));
+  }
+
+  private async writeLine(metrics: Metrics): Promise<void> {
+    this.lastLine = { step: this.progress.step, ...metrics };
+    await appendLines(this.context.output.log("metrics"), [this.lastLine]);
+  }
+
+  private async save(): Promise<void> {
+    if (this.savedStep === this.progress.step) return;
+    this.savedStep = this.progress.step;
+    await this.context.saveCheckpoint(this.progress);
+  }
+}

@@ -1,0 +1,83 @@
+// Whether a run may start, or go on from a checkpoint, and whether there is room for what it will save.
+import { type Checkpoint, hasPart, openCheckpoint, type SavedPart } from "../checkpoint/checkpoint.js";
+import type { OutputFolder } from "../checkpoint/output-folder.js";
+import type { CheckpointState } from "../checkpoint/state.js";
+import { type RunConfig, trainingDifferences } from "../config/index.js";
+import { type ModelFolder, openModelFolder } from "../model/folder.js";
+import { BYTES_PER_ELEMENT } from "../model/safetensors.js";
+import { STORED_TYPES } from "../model/save.js";
+import { CohortError } from "../shared/errors.js";
+import { counted, formatBytes } from "../shared/units.js";
+import type { RunHooks } from "./events.js";
+import type { Timeline } from "./timeline.js";
+
+/** What a resume needs besides the weights. A reference that never moves is read from --model again. */
+export function resumeParts(config: RunConfig): SavedPart[] {
+  return ["firstMoments", "secondMoments", ...(config.sync_ref_model ? (["reference"] as const) : [])];
+}
+
+export async function findCheckpoint(
+  config: RunConfig,
+  output: OutputFolder,
+  emit: RunHooks["emit"],
+): Promise<Checkpoint | undefined> {
+  const wanted = config.resume_from_checkpoint;
+  await output.check(
+    wanted !== false,
+    "Add --resume-from-checkpoint to go on with the run in it, or choose another folder",
+  );
+  if (typeof wanted === "string") return openCheckpoint(wanted);
+  return wanted ? output.newestCheckpoint((message) => emit({ type: "notice", message })) : undefined;
+}
+
+const shapesOf = ({ tensors }: ModelFolder) => JSON.stringify(tensors);
+
+export async function checkResume(
+  checkpoint: Checkpoint,
+  config: RunConfig,
+  model: ModelFolder,
+  fingerprints: CheckpointState["fingerprints"],
+): Promise<void> {
+  const { folder, state } = checkpoint;
+  const refusal = (reason: string) =>
+    new CohortError(
+      "BAD_CHECKPOINT",
+      `Cannot resume from ${folder}: ${reason}. To start a new run from its weights, give it as --model.`,
+    );
+  const differences = trainingDifferences(JSON.parse(state.config), config);
+  if (state.fingerprints.data !== fingerprints.data || state.fingerprints.rows !== fingerprints.rows) {
+    differences.push("--data holds other rows");
+  }
+  const needsSameWeights = config.beta !== 0 && !config.sync_ref_model;
+  if (shapesOf(await openModelFolder(folder)) !== shapesOf(model)) differences.push("--model has another architecture");
+  else if (needsSameWeights && state.fingerprints.model !== fingerprints.model) {
+    differences.push("--model, which is the reference of the KL penalty, has other weights");
+  }
+  if (differences.length > 0) throw refusal(differences.join("; "));
+  if (!resumeParts(config).every((part) => hasPart(checkpoint, part))) {
+    throw refusal("it was saved with --save-only-model and has no optimizer state");
+  }
+}
+
+export async function checkDiskSpace(
+  config: RunConfig,
+  output: OutputFolder,
+  timeline: Timeline,
+  stepsDone: number,
+  parameters: number,
+): Promise<void> {
+  const interval = timeline.interval(config.save_strategy, config.save_steps);
+  const toSave = Math.ceil(timeline.totalSteps / interval) - Math.floor(stepsDone / interval);
+  // An old checkpoint goes only once the new one is whole, so a limit of n needs room for n + 1.
+  const existing = (await output.checkpointSteps()).length;
+  const count = Math.min(toSave, Math.max(1, (config.save_total_limit ?? Number.POSITIVE_INFINITY) + 1 - existing));
+  const each = parameters * BYTES_PER_ELEMENT.F32 * (1 + (config.save_only_model ? 0 : resumeParts(config).length));
+  const needed = count * each + parameters * BYTES_PER_ELEMENT[STORED_TYPES[config.save_dtype]];
+  const free = await output.freeBytes();
+  if (needed <= free) return;
+  throw new CohortError(
+    "BAD_OPTION",
+    `--output-dir ${output.path} has ${formatBytes(free)} free, but the model and ${counted(count, "checkpoint")} of ` +
+      `${formatBytes(each)} need ${formatBytes(needed)}. Free some space, or see --save-total-limit, --save-steps and --save-only-model.`,
+  );
+}

@@ -1,0 +1,42 @@
+import { readFileSync } from "node:fs";
+import { cp, writeFile } from "node:fs/promises";
+import { join } from "node:path";
+import { onTestFinished } from "vitest";
+import { openModelFolder } from "../../lib/model/folder.js";
+import { Engine } from "../../lib/policy/engine.js";
+import { loadTokenizer } from "../../lib/prompt/tokenizer.js";
+import { packageRoot } from "../../lib/shared/paths.js";
+import { scratchFolder } from "./scratch.js";
+
+export const fixture = (...path) => join(packageRoot, "test/fixtures", ...path);
+export const readJson = (...path) => JSON.parse(readFileSync(join(...path), "utf8"));
+export const readLines = (...path) =>
+  readFileSync(join(...path), "utf8")
+    .split("\n")
+    .filter(Boolean)
+    .map((line) => JSON.parse(line));
+
+export const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, stopStrings: [] };
+
+/** A copy of a fixture model with some keys of its config.json replaced. */
+export async function changedModel(name, config = {}) {
+  const folder = await scratchFolder();
+  await cp(fixture("models", name), folder, { recursive: true });
+  await writeFile(join(folder, "config.json"), JSON.stringify({ ...readJson(folder, "config.json"), ...config }));
+  return folder;
+}
+
+/** Closed when the test ends. */
+export async function openEngine(folder, { ignoreEos = false } = {}) {
+  const model = await openModelFolder(folder);
+  const tokenizer = await loadTokenizer(folder);
+  const engine = await Engine.open(
+    ignoreEos ? { ...model, eosTokens: [] } : model,
+    ignoreEos ? { ...tokenizer, eosTokenId: undefined } : tokenizer,
+    { decodeRows: 16, cacheTokens: 4096, passTokens: 2048, headSlice: 64, recompute: false },
+    2,
+  );
+  onTestFinished(() => engine.close());
+  await engine.read("weights", model.regions);
+  return engine;
+}
