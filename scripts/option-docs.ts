@@ -16,7 +16,8 @@ const INTRODUCTION = `# Options
 <!-- Generated from lib/config by \`npx tsx scripts/option-docs.ts\`. -->
 
 An option that TRL's \`GRPOConfig\` or \`RLOOConfig\` has keeps its name, meaning and default here, except that
-hardware options default to what suits the machine. An unknown option is an error that names the nearest one.
+hardware options default to what suits the machine, and that \`vllm_importance_sampling_correction\`, if given, acts
+without \`use_vllm\` too. An unknown option is an error that names the nearest one.
 
 | Where | Spelling |
 |---|---|

@@ -7,6 +7,7 @@ import { describeDefault, topicsFor } from "../config/reference.js";
 import { options } from "../config/schema.js";
 import { badOption, label, show } from "../config/setting.js";
 import { packageRoot } from "../shared/paths.js";
+import { type DoctorFlags, doctorFlagName, doctorOptions, splitDoctorFlags } from "./doctor-flags.js";
 
 const SOURCE = "command line";
 const HELP_WIDTH = 110;
@@ -24,6 +25,10 @@ const COMMANDS: Record<Command, { usage: string; summary: string }> = {
   demo: {
     usage: "cohort demo [options]",
     summary: "Train a small model on a built-in task. It has defaults of its own and needs no options.",
+  },
+  doctor: {
+    usage: "cohort doctor [--model MODEL] [--gpus N --gpu-memory GIB] [options]",
+    summary: "Check this machine and, given a model, estimate the memory that training it needs.",
   },
 };
 
@@ -45,6 +50,9 @@ function helpText(command: Command, listCommands: boolean): Promise<string> {
     help: { group: "General:", describe: "Show this help." },
     version: { group: "General:", describe: "Show the version." },
   });
+  for (const [name, { help }] of Object.entries(command === "doctor" ? doctorOptions : {})) {
+    parser.option(flagOf(name).slice(2), { group: "Doctor:", describe: help });
+  }
   for (const { title, names } of topicsFor(command)) {
     for (const name of names) {
       const { help, type } = options[name];
@@ -72,17 +80,19 @@ interface Words {
 }
 
 /** Gives each flag its snake_case name, so that all spellings add up in order, and marks each value. */
-function normalizeWords(argv: string[]): Words {
+function normalizeWords(argv: string[], command: Command): Words {
   const spellings: Record<string, string> = {};
+  const ownNames = command === "doctor" ? Object.keys(doctorOptions) : [];
   const words = argv.map((word, index) => {
     const [, key, value] = FLAG.exec(word) ?? [];
     if (key === undefined) return VALUE_MARK + word;
     const spelling = `--${key}`;
-    const plain = key === "config" ? key : canonicalName(key);
+    const own = command === "doctor" ? doctorFlagName(key) : undefined;
+    const plain = key === "config" ? key : (own ?? canonicalName(key));
     const name = plain ?? (/^no[-_]/.test(key) ? canonicalName(key.slice(3)) : undefined);
-    if (name === undefined) throw unknownOption(spelling, SOURCE, ["config", "help", "version"]);
+    if (name === undefined) throw unknownOption(spelling, SOURCE, ["config", "help", "version", ...ownNames]);
     spellings[name] = spelling;
-    const isSwitch = name !== "config" && flagKind(name) === "switch";
+    const isSwitch = name !== "config" && (own ? doctorOptions[own].type.flag : flagKind(name)) === "switch";
     const where = label({ spelling, source: SOURCE });
     if (plain === undefined) {
       if (!isSwitch) throw badOption(`${where}: ${flagOf(name)} takes a value, so it has no --no- form`);
@@ -110,8 +120,12 @@ function strayWord(word: string, isFirst: boolean): Error {
   return badOption(`unexpected word ${show(word)} (${SOURCE}); ${advice}`);
 }
 
-async function parseFlags(argv: string[], afterCommand: boolean): Promise<{ flags: Layer; files: string[] }> {
-  const { words, spellings } = normalizeWords(argv);
+async function parseFlags(
+  argv: string[],
+  command: Command,
+  afterCommand: boolean,
+): Promise<{ flags: Layer; files: string[] }> {
+  const { words, spellings } = normalizeWords(argv, command);
   const names = Object.keys(spellings).filter((name) => name !== "config");
   const lists = names.filter((name) => flagKind(name) === "list");
   const parsed = await createParser()
@@ -132,7 +146,7 @@ async function parseFlags(argv: string[], afterCommand: boolean): Promise<{ flag
 /** The command and its layers of options (flags, then config files, the last one first), or the text to print instead. */
 export async function parseArguments(
   argv: string[],
-): Promise<{ command: Command; layers: Layer[] } | { text: string }> {
+): Promise<{ command: Command; layers: Layer[]; doctor?: DoctorFlags } | { text: string }> {
   const [first] = argv;
   const named = isCommand(first);
   const command = named ? first : "train";
@@ -141,8 +155,9 @@ export async function parseArguments(
   if (argv.includes("--version")) {
     return { text: JSON.parse(readFileSync(join(packageRoot, "package.json"), "utf8")).version };
   }
-  const { flags, files } = await parseFlags(argv.slice(named ? 1 : 0), named);
-  const layers = [flags];
+  const { flags, files } = await parseFlags(argv.slice(named ? 1 : 0), command, named);
+  const { doctor, rest } = splitDoctorFlags(flags);
+  const layers = [rest];
   for (const file of files.reverse()) layers.push({ source: file, values: await readConfigFile(file) });
-  return { command, layers };
+  return command === "doctor" ? { command, layers, doctor } : { command, layers };
 }

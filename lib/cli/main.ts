@@ -7,6 +7,7 @@ import { runTraining } from "../training/run.js";
 import { parseArguments } from "./arguments.js";
 import { runDemo } from "./demo.js";
 import { Display } from "./display.js";
+import { runDoctor } from "./doctor.js";
 
 const STOP_SIGNALS = ["SIGINT", "SIGTERM"] as const;
 type StopSignal = (typeof STOP_SIGNALS)[number];
@@ -57,6 +58,7 @@ export async function main(argv: string[]): Promise<number> {
   try {
     const parsed = await parseArguments(argv);
     if ("text" in parsed) display.print(parsed.text);
+    else if (parsed.doctor) return await runDoctor(parsed.layers, parsed.doctor, (text) => display.print(text));
     else await run(parsed.command, parsed.layers, display, stopOnSignals(display));
     return 0;
   } catch (error) {

@@ -1,3 +1,4 @@
+import { trainerCount } from "./processes.js";
 import type { OptionName, RunConfig } from "./schema.js";
 import { badOption, type Settings, show } from "./setting.js";
 
@@ -11,19 +12,46 @@ function describer(config: RunConfig, settings: Settings): Describe {
   };
 }
 
+function processFault(config: RunConfig, describe: Describe): string | undefined {
+  if (trainerCount(config) < 1) {
+    return `${describe("sampler_processes")} must be below ${describe("processes")}, so that one is left to train`;
+  }
+  if (config.max_staleness > 0 && config.sampler_processes === 0) {
+    return `${describe("max_staleness")} needs a dedicated sampler; give --sampler-processes 1 and --processes 2 or more`;
+  }
+  return undefined;
+}
+
+function correctionFault(config: RunConfig, describe: Describe): string | undefined {
+  const { vllm_importance_sampling_clip_min: least, vllm_importance_sampling_clip_max: most } = config;
+  if (least !== null && most !== null && least >= most) {
+    return `${describe("vllm_importance_sampling_clip_min")} must be below ${describe("vllm_importance_sampling_clip_max")}`;
+  }
+  const truncates =
+    config.vllm_importance_sampling_correction && config.vllm_importance_sampling_mode.endsWith("truncate");
+  if (truncates && least === null && most === null) {
+    return `${describe("vllm_importance_sampling_mode")} needs a bound; give vllm_importance_sampling_clip_min or vllm_importance_sampling_clip_max`;
+  }
+  return undefined;
+}
+
 function batchFault(config: RunConfig, settings: Settings, describe: Describe): string | undefined {
   const { generation_batch_size: completions, num_generations: groupSize } = config;
   const isGiven = (name: OptionName) => (settings.get(name)?.value ?? null) !== null;
   if (groupSize < 2)
     return `${describe("num_generations")}: training compares a prompt's completions, so it needs at least 2`;
-  if (completions % config.per_device_train_batch_size !== 0) {
-    return `${describe("generation_batch_size")} must be a multiple of ${describe("per_device_train_batch_size")}`;
+  const trainers = trainerCount(config);
+  let microStep = describe("per_device_train_batch_size");
+  if (config.sampler_processes > 0) microStep += ` × (${describe("processes")} - ${describe("sampler_processes")})`;
+  else if (trainers > 1) microStep += ` × ${describe("processes")}`;
+  if (completions % (config.per_device_train_batch_size * trainers) !== 0) {
+    return `${describe("generation_batch_size")} must be a multiple of ${microStep}`;
   }
   if (completions % groupSize === 0) return undefined;
   const factor = isGiven("steps_per_generation") ? "steps_per_generation" : "gradient_accumulation_steps";
   const batch = isGiven("generation_batch_size")
     ? describe("generation_batch_size")
-    : `${describe("per_device_train_batch_size")} × ${describe(factor)} = ${completions} completions`;
+    : `${microStep} × ${describe(factor)} = ${completions} completions`;
   return `${batch} must be a multiple of ${describe("num_generations")}, so that a batch holds whole groups`;
 }
 
@@ -68,6 +96,8 @@ export function checkCombination(config: RunConfig, settings: Settings, training
   let fault = weightsFault(config, describe);
   if (training) {
     fault ??=
+      processFault(config, describe) ??
+      correctionFault(config, describe) ??
       batchFault(config, settings, describe) ??
       scheduleFault(config, describe) ??
       objectiveFault(config, describe) ??

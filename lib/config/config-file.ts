@@ -9,7 +9,7 @@ import { canonicalName, typeOf } from "./names.js";
 import { badOption } from "./setting.js";
 import { readBoolean } from "./value-types.js";
 
-const MAX_BYTES = 1024 * 1024;
+export const MAX_CONFIG_BYTES = 1024 * 1024;
 
 /** Parsers end their messages with a piece of the file, which can hold a token. This keeps the words before it. */
 function syntaxFault(format: string, text: string, line: number | undefined, message: string): Error {
@@ -27,7 +27,7 @@ function yamlFault(format: string, text: string, error: YAMLError): Error {
   return syntaxFault(format, text, lineAt(text, error.pos[0]), reason);
 }
 
-function parseJson(text: string): unknown {
+export function parseJson(text: string): unknown {
   // JSON.parse keeps the last of two equal keys in silence, and does not always say where a fault is.
   const { errors } = parseDocument(text, { schema: "json", prettyErrors: false });
   const repeated = errors.find((error) => error.code === "DUPLICATE_KEY");
@@ -91,7 +91,7 @@ function parserFor(path: string, text: string): (text: string) => unknown {
 async function readValues(path: string): Promise<Record<string, unknown>> {
   const stats = await stat(path);
   if (!stats.isFile() && !stats.isFIFO()) throw new Error("it is not a file; name a JSON, YAML or TOML file");
-  if (stats.size > MAX_BYTES) throw new Error("it is larger than 1 MiB, the limit for a config file");
+  if (stats.size > MAX_CONFIG_BYTES) throw new Error("it is larger than 1 MiB, the limit for a config file");
   const text = (await readTextFile(path)).replace(/\r\n?/g, "\n");
   const values = parserFor(path, text)(text);
   if (!isRecord(values)) throw new Error("it does not hold option names with their values");

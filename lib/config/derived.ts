@@ -1,3 +1,4 @@
+import { trainerCount } from "./processes.js";
 import type { DerivedName, OptionValues, RunConfig } from "./schema.js";
 import { readNumber } from "./value-types.js";
 
@@ -6,16 +7,24 @@ const CISPO_RATIO_CAP = 5;
 
 export type DerivedValues = Pick<RunConfig, DerivedName>;
 
+export function asksForServer(values: Pick<OptionValues, "use_vllm" | "vllm_mode">): boolean {
+  return values.use_vllm && values.vllm_mode === "server";
+}
+
 /** The options that, when unset, follow from others. */
 export function deriveValues(values: OptionValues): DerivedValues {
-  const microBatch = values.per_device_train_batch_size;
+  const sampler_processes = values.sampler_processes ?? (asksForServer(values) && values.processes > 1 ? 1 : 0);
+  const microStep = values.per_device_train_batch_size * trainerCount({ ...values, sampler_processes });
   const steps =
     values.generation_batch_size === null
       ? (values.steps_per_generation ?? values.gradient_accumulation_steps)
-      : Math.ceil(values.generation_batch_size / microBatch);
+      : Math.ceil(values.generation_batch_size / microStep);
   return {
+    sampler_processes,
+    vllm_importance_sampling_correction:
+      values.vllm_importance_sampling_correction ?? (values.use_vllm || sampler_processes > 0),
     steps_per_generation: steps,
-    generation_batch_size: values.generation_batch_size ?? microBatch * steps,
+    generation_batch_size: values.generation_batch_size ?? microStep * steps,
     num_generations_eval: values.num_generations_eval ?? values.num_generations,
     epsilon_high: values.epsilon_high ?? (values.loss_type === "cispo" ? CISPO_RATIO_CAP : values.epsilon),
     eval_steps: values.eval_steps ?? values.logging_steps,
@@ -28,12 +37,19 @@ export function deriveValues(values: OptionValues): DerivedValues {
  */
 export function unsetDerived(saved: Record<string, unknown>): Record<string, unknown> {
   // The values are not checked yet. A wrong one matches nothing here, and is reported later.
-  const scalars = Object.entries(saved).filter(([, value]) => typeof value === "number" || typeof value === "string");
-  const values = Object.fromEntries(scalars.map(([name, value]) => [name, readNumber(value)])) as OptionValues;
+  const scalars = Object.entries(saved).filter(([, value]) => ["number", "string", "boolean"].includes(typeof value));
+  const read = Object.fromEntries(scalars.map(([name, value]) => [name, readNumber(value)]));
+  const values = { processes: 1, ...read } as OptionValues;
   const unset: Partial<Record<DerivedName, null>> = {};
   const sizes = { ...values, generation_batch_size: null };
   if (deriveValues(sizes).generation_batch_size === values.generation_batch_size) unset.generation_batch_size = null;
-  const names: DerivedName[] = ["num_generations_eval", "epsilon_high", "eval_steps"];
+  const names: DerivedName[] = [
+    "num_generations_eval",
+    "epsilon_high",
+    "eval_steps",
+    "sampler_processes",
+    "vllm_importance_sampling_correction",
+  ];
   if (unset.generation_batch_size === null) names.push("steps_per_generation");
   for (const name of names) {
     if (deriveValues({ ...sizes, [name]: null })[name] === values[name]) unset[name] = null;

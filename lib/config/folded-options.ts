@@ -1,7 +1,7 @@
 import { z } from "zod";
 import type { OptionName } from "./schema.js";
 import { badOption, label, parseSetting, type Setting } from "./setting.js";
-import { boolean, jsonObject, nullable, number, readNumber, type ValueType } from "./value-types.js";
+import { boolean, jsonObject, nullable, number, positive, readNumber, type ValueType } from "./value-types.js";
 
 /** A TRL option that is another way to set some of ours. */
 interface Fold<T = unknown> {
@@ -69,6 +69,11 @@ const FOLDS = {
     ...sets("warmup_steps", number({ min: 0, below: 1 }), (ratio) => ratio),
     help: "The older way to give warmup_steps as a share of the run.",
     overrides: (steps: unknown) => readNumber(steps) === 0,
+  },
+  vllm_importance_sampling_cap: {
+    ...sets("vllm_importance_sampling_clip_max", positive, (cap) => cap),
+    help: "The older name of vllm_importance_sampling_clip_max.",
+    overrides: () => true,
   },
   generation_kwargs: {
     type: generationSettings,

@@ -1,6 +1,7 @@
 import { isDeepStrictEqual } from "node:util";
 import { checkCombination } from "./checks.js";
-import { deriveValues } from "./derived.js";
+import { applyDeepSpeed } from "./deepspeed.js";
+import { asksForServer, deriveValues } from "./derived.js";
 import { mergeLayers } from "./layers.js";
 import { flagOf } from "./names.js";
 import { isDescription } from "./run-config.js";
@@ -68,7 +69,9 @@ function unifyForEval(values: OptionValues, settings: Settings): void {
   }
 }
 
-function requireInputs(values: OptionValues, settings: Settings): Pick<RunConfig, "model" | "data"> {
+function requireInputs(command: Command, values: OptionValues, settings: Settings): Pick<RunConfig, "model" | "data"> {
+  // The doctor reads no rows, and without a model it only looks at the machine.
+  if (command === "doctor") return { model: values.model ?? "", data: values.data ?? "" };
   for (const name of ["data", "eval_data", "reward"] as const) {
     const setting = settings.get(name);
     const description = setting?.replayed && [values[name]].flat().find(isDescription);
@@ -101,6 +104,10 @@ function trainingNotices(command: Command, config: RunConfig, settings: Settings
     const when = config.eval_on_start ? "at the start and at the end" : "once, at the end";
     notices.push(`${label(evalData)} is evaluated only ${when}; set eval_strategy to steps or epoch for more`);
   }
+  const mode = settings.get("vllm_mode");
+  if (mode && asksForServer(config) && config.processes === 1) {
+    notices.push(`${label(mode)} is server, but there is only one process: it samples and trains in turn`);
+  }
   const maxSteps = settings.get("max_steps");
   if (maxSteps && config.max_steps === 0) {
     notices.push(`${label(maxSteps)} is 0, which as in TRL leaves the length of the run to num_train_epochs`);
@@ -118,10 +125,11 @@ export function resolveConfig(command: Command, layers: readonly Layer[]): { con
   }
   // Evaluating with a run's own run_config.json must not write into that run's folder.
   if (!training && settings.get("output_dir")?.replayed) settings.delete("output_dir");
+  if (training) notices.push(...applyDeepSpeed(settings));
   const values = parseValues(command, settings);
   chooseGenerationSize(values, settings, training);
   if (!training) unifyForEval(values, settings);
-  const config = { ...values, ...requireInputs(values, settings), ...deriveValues(values) };
+  const config = { ...values, ...requireInputs(command, values, settings), ...deriveValues(values) };
   checkCombination(config, settings, training);
   if (training) notices.push(...trainingNotices(command, config, settings));
   return { config, notices };

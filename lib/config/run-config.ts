@@ -47,9 +47,11 @@ function trainingFacts(saved: Record<string, unknown>, config: RunConfig): Map<s
     rewards.map((reward) => basename(reward, extname(reward))),
   );
   facts.set("reward_weights", saved.reward_weights ?? rewards.map(() => 1));
+  facts.set("vllm_importance_sampling_correction", saved.vllm_importance_sampling_correction === true);
+  const trainers = Number(saved.processes ?? 1) - Number(saved.sampler_processes ?? 0);
   facts.set(
-    "per_device_train_batch_size × gradient_accumulation_steps",
-    Number(saved.per_device_train_batch_size) * Number(saved.gradient_accumulation_steps),
+    "training processes × per_device_train_batch_size × gradient_accumulation_steps",
+    trainers * Number(saved.per_device_train_batch_size) * Number(saved.gradient_accumulation_steps),
   );
   return facts.set("generation_batch_size", saved.generation_batch_size);
 }

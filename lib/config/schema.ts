@@ -7,8 +7,9 @@ import { optimizerOptions } from "./options/optimizer.js";
 import { evaluationOptions, outputOptions } from "./options/output.js";
 import { rewardOptions } from "./options/rewards.js";
 import { samplingOptions } from "./options/sampling.js";
+import { processOptions, samplerOptions } from "./options/scaling.js";
 
-export type Command = "train" | "eval" | "demo";
+export type Command = "train" | "eval" | "demo" | "doctor";
 
 /** Every option, by topic, in the order of --help and of the reference page. A new topic is one more line here. */
 const TOPICS = [
@@ -23,6 +24,8 @@ const TOPICS = [
   { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
   { title: "Logging and saving", options: outputOptions, trainingOnly: true, alsoInEval: ["output_dir"] },
   { title: "Hardware", options: hardwareOptions },
+  { title: "Processes and sharding", options: processOptions, trainingOnly: true },
+  { title: "Dedicated samplers", options: samplerOptions, trainingOnly: true },
 ] as const;
 
 type Intersection<Union> = (Union extends unknown ? (member: Union) => void : never) extends (all: infer All) => void
@@ -36,7 +39,13 @@ export type OptionValues = { [Name in OptionName]: AllOptions[Name] extends Opti
 
 export type RequiredName = "model" | "data";
 export type DerivedName =
-  "steps_per_generation" | "generation_batch_size" | "num_generations_eval" | "epsilon_high" | "eval_steps";
+  | "steps_per_generation"
+  | "generation_batch_size"
+  | "num_generations_eval"
+  | "epsilon_high"
+  | "eval_steps"
+  | "sampler_processes"
+  | "vllm_importance_sampling_correction";
 type Filled = { [Name in RequiredName | DerivedName]: NonNullable<OptionValues[Name]> };
 
 /** All the settings of a run, checked. Every key is present, and an option that is unset is null. */
@@ -74,4 +83,5 @@ export const COMMAND_DEFAULTS: Record<Command, Partial<OptionValues>> = {
   train: {},
   eval: { output_dir: "eval_output" },
   demo: {},
+  doctor: {},
 };

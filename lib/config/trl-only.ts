@@ -10,8 +10,6 @@ const IGNORED = [
   {
     reason: "Cohort samples with its own engine, from the weights that it trains",
     options: {
-      use_vllm: [false],
-      vllm_mode: ["colocate"],
       vllm_model_impl: ["vllm"],
       vllm_enable_sleep_mode: [false],
       vllm_server_base_url: [],
@@ -22,11 +20,6 @@ const IGNORED = [
       vllm_gpu_memory_utilization: [0.3],
       vllm_max_model_length: [],
       vllm_tensor_parallel_size: [1],
-      vllm_importance_sampling_correction: [true, false],
-      vllm_importance_sampling_mode: ["sequence_mask"],
-      vllm_importance_sampling_clip_max: [3],
-      vllm_importance_sampling_clip_min: [],
-      vllm_importance_sampling_cap: [],
       use_transformers_continuous_batching: [false, true],
       transformers_continuous_batching_config: [],
       use_transformers_paged: [false],
@@ -40,8 +33,6 @@ const IGNORED = [
       fp16: [false],
       bf16_full_eval: [false],
       fp16_full_eval: [false],
-      tf32: [false],
-      cast_lm_head_to_fp32: [false],
     },
   },
   {
@@ -65,7 +56,7 @@ const IGNORED = [
     },
   },
   {
-    reason: "Cohort runs in one process, without Accelerate, FSDP or DeepSpeed",
+    reason: "Cohort shards by processes and zero_stage, without Accelerate or FSDP",
     options: {
       accelerator_config: [],
       parallelism_config: [],
@@ -75,11 +66,8 @@ const IGNORED = [
       ddp_broadcast_buffers: [],
       ddp_static_graph: [],
       ddp_backend: [],
-      ddp_timeout: [1800],
       fsdp: [false],
       fsdp_config: [],
-      deepspeed: [],
-      ds3_gather_for_generation: [true],
       local_rank: [-1],
       log_on_each_node: [true],
       log_level_replica: ["warning"],

@@ -34,6 +34,13 @@ const RULES: Rule[] = [
     "entropy_coef_max",
     "entropy_coef_delta",
   ]),
+  onlyWith("use_vllm", true, ["vllm_mode"]),
+  onlyWith("vllm_importance_sampling_correction", true, [
+    "vllm_importance_sampling_mode",
+    "vllm_importance_sampling_clip_min",
+    "vllm_importance_sampling_clip_max",
+  ]),
+  unusedWith("zero_stage", [0, 1, 2], ["ds3_gather_for_generation"]),
   onlyWith("dynamic_sampling", true, ["dynamic_sampling_max_rounds"]),
   onlyWith("lr_scheduler_type", "cosine_with_min_lr", ["lr_scheduler_kwargs"]),
   unusedWith("lr_scheduler_type", ["constant"], ["warmup_steps"]),

@@ -1,6 +1,6 @@
-import { existsSync } from "node:fs";
-import { availableParallelism, totalmem } from "node:os";
+// Chooses a process's device, precision, threads and memory from the options and from what the machine has.
 import { CohortError } from "../shared/errors.js";
+import { hostLimits } from "./host-limits.js";
 
 export interface HardwareOptions {
   device: "auto" | "cpu" | "cuda" | "mps";
@@ -11,35 +11,49 @@ export interface HardwareOptions {
 }
 
 export interface Hardware {
-  device: "cpu";
-  dtype: "float32";
+  /** As libtorch names it: "cpu", "cuda:3" or "mps". */
+  device: string;
+  dtype: "float32" | "bfloat16";
   threads: number;
-  /** Bytes to plan for. Never what is free now: a plan has to come out the same on every start. */
+  /** Bytes to plan for on the device. Never what is free now: a plan has to come out the same on every start. */
   memory: number;
+  /** This process's share of the host's memory, which offloading from a GPU uses. */
+  hostMemory: number;
   notices: string[];
+}
+
+/** A process's place among those on its host. */
+export interface LocalPlace {
+  localRank: number;
+  localSize: number;
 }
 
 /** Of the machine's memory, the share that is not left to the system and the reward workers. */
 const USABLE_SHARE = 0.85;
 
-export function chooseHardware(options: HardwareOptions): Hardware {
+/** The processes to start when the user names no number. */
+export async function defaultProcesses(_device: HardwareOptions["device"]): Promise<number> {
+  return 1;
+}
+
+export async function chooseHardware(
+  options: HardwareOptions,
+  { localSize }: LocalPlace = { localRank: 0, localSize: 1 },
+): Promise<Hardware> {
   if (options.device === "cuda" || options.device === "mps") {
     throw new CohortError(
       "BAD_OPTION",
-      `--device ${options.device} is not available: this version runs on the CPU only.`,
+      `--device ${options.device} is not available: this build runs on the CPU only.`,
     );
   }
-  const notices = [];
-  if (options.device === "auto" && existsSync("/dev/nvidiactl") && process.env.CUDA_VISIBLE_DEVICES !== "") {
-    notices.push("This machine has an NVIDIA GPU, but this version runs on the CPU only.");
-  }
-  if (options.dtype === "bfloat16") notices.push("bfloat16 is not available in this version; computing in float32.");
-  const installed = Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY);
+  const host = hostLimits();
+  const hostMemory = Math.floor((host.memory * USABLE_SHARE) / localSize);
   return {
     device: "cpu",
-    dtype: "float32",
-    threads: options.threads ?? availableParallelism(),
-    memory: options.memory_limit === null ? installed * USABLE_SHARE : options.memory_limit * 2 ** 30,
-    notices,
+    dtype: options.dtype === "auto" ? "float32" : options.dtype,
+    threads: options.threads ?? Math.max(1, Math.floor(host.cores / localSize)),
+    memory: options.memory_limit === null ? hostMemory : options.memory_limit * 2 ** 30,
+    hostMemory,
+    notices: [],
   };
 }

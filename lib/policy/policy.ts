@@ -11,7 +11,7 @@ import { at, sum } from "../shared/values.js";
 import { argument, schemas } from "./arguments.js";
 import type { TokenRow } from "./batch.js";
 import { Engine } from "./engine.js";
-import { chooseHardware } from "./hardware.js";
+import { chooseHardware, type Hardware } from "./hardware.js";
 import { clippedLoss } from "./loss.js";
 import type { Policy, PolicyOptions } from "./types.js";
 import { planWork } from "./work-plan.js";
@@ -20,7 +20,7 @@ import { planWork } from "./work-plan.js";
 const TYPICAL_TOKENS = 256;
 
 /** A model too large to train here can still sample and score. Training it then fails with the planner's reason. */
-function planForPolicy(model: ModelFolder, memory: number): { plan: WorkPlan; cannotTrain?: unknown } {
+function planForPolicy(model: ModelFolder, hardware: Hardware): { plan: WorkPlan; cannotTrain?: unknown } {
   const work = {
     ...model,
     hasReference: false,
@@ -28,11 +28,10 @@ function planForPolicy(model: ModelFolder, memory: number): { plan: WorkPlan; ca
     longestCompletion: TYPICAL_TOKENS,
     groupSize: 8,
   };
-  const options = { gradient_checkpointing: null, max_tokens_per_pass: null, max_decode_rows: null };
   try {
-    return { plan: planWork({ ...work, trains: true }, memory, options) };
+    return { plan: planWork({ ...work, trains: true }, hardware) };
   } catch (cannotTrain) {
-    return { plan: planWork({ ...work, trains: false }, memory, options), cannotTrain };
+    return { plan: planWork({ ...work, trains: false }, hardware), cannotTrain };
   }
 }
 
@@ -123,10 +122,10 @@ function policyOver(engine: Engine, cannotTrain: unknown): Policy {
 /** Loads a Hugging Face folder or hub id. Gradients and optimizer state take memory only once they are used. */
 export async function loadPolicy(model: string, options: PolicyOptions = {}): Promise<Policy> {
   const { revision, device, dtype, threads, memoryLimit } = argument("loadPolicy options", schemas.load, options);
-  const hardware = chooseHardware({ device, dtype, threads: threads ?? null, memory_limit: memoryLimit ?? null });
+  const hardware = await chooseHardware({ device, dtype, threads: threads ?? null, memory_limit: memoryLimit ?? null });
   const folder = await openModelFolder(await resolveModel(argument("model", schemas.text, model), { revision }));
   const tokenizer = await loadTokenizer(folder.path);
-  const { plan, cannotTrain } = planForPolicy(folder, hardware.memory);
+  const { plan, cannotTrain } = planForPolicy(folder, hardware);
   const engine = await Engine.open(folder, tokenizer, plan, hardware.threads);
   try {
     await engine.read("weights", folder.regions);

@@ -2,6 +2,7 @@
 import type { ModelSpec, WorkPlan } from "../../bindings/types.js";
 import { CohortError } from "../shared/errors.js";
 import { formatBytes } from "../shared/units.js";
+import type { Hardware } from "./hardware.js";
 
 export interface Workload {
   spec: ModelSpec;
@@ -18,7 +19,25 @@ export interface PlanOptions {
   gradient_checkpointing: boolean | null;
   max_tokens_per_pass: number | null;
   max_decode_rows: number | null;
+  processes: number;
+  sampler_processes: number;
+  zero_stage: number | null;
+  offload: boolean;
+  ds3_gather_for_generation: boolean | null;
+  cast_lm_head_to_fp32: boolean;
 }
+
+const ONE_PROCESS: PlanOptions = {
+  gradient_checkpointing: null,
+  max_tokens_per_pass: null,
+  max_decode_rows: null,
+  processes: 1,
+  sampler_processes: 0,
+  zero_stage: null,
+  offload: false,
+  ds3_gather_for_generation: null,
+  cast_lm_head_to_fp32: false,
+};
 
 const FLOAT = 4;
 /** Node, libtorch's code and the tokenizer. */
@@ -41,7 +60,11 @@ function bytesPerToken(spec: ModelSpec) {
   };
 }
 
-export function planWork(work: Workload, memory: number, options: PlanOptions): WorkPlan {
+export function planWork(
+  work: Workload,
+  { memory }: Pick<Hardware, "device" | "dtype" | "memory" | "hostMemory">,
+  options = ONE_PROCESS,
+): WorkPlan & { zeroStage: number; gatherForSampling: boolean } {
   const { spec, longestPrompt } = work;
   const headSlice = Math.max(32, Math.min(512, Math.floor(LOGITS_AT_ONCE / spec.vocabulary)));
   // Training adds a gradient and two moments to the weights.
@@ -69,6 +92,8 @@ export function planWork(work: Workload, memory: number, options: PlanOptions): 
   return {
     passTokens: options.max_tokens_per_pass ?? Math.max(1, Math.min(useful, Math.floor(room / passBytes))),
     recompute,
+    zeroStage: options.zero_stage ?? 0,
+    gatherForSampling: options.ds3_gather_for_generation ?? true,
     headSlice,
     decodeRows: options.max_decode_rows ?? Math.min(DECODE_ROWS, headSlice),
     // Sampling and training take turns, so the cache can have most of the room of the passes.

@@ -47,7 +47,7 @@ export async function openInputs(
   resources: Resources,
   { emit, signal }: RunHooks,
 ): Promise<Inputs> {
-  const hardware = chooseHardware(config);
+  const hardware = await chooseHardware(config);
   for (const message of hardware.notices) emit({ type: "notice", message });
 
   emit({ type: "activity", activity: "reading the data" });
@@ -119,5 +119,5 @@ export function planFor(config: RunConfig, { hardware, model, data, evalData }: 
     longestCompletion: config.max_completion_length,
     groupSize: config.num_generations,
   };
-  return planWork(workload, hardware.memory, config);
+  return planWork(workload, hardware, config);
 }

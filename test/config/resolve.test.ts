@@ -186,7 +186,7 @@ describe("errors", () => {
 
 describe("notices", () => {
   it.each<[Values, string]>([
-    [{ use_vllm: true }, "use_vllm (flags) is ignored: Cohort samples"],
+    [{ vllm_tensor_parallel_size: 2 }, "vllm_tensor_parallel_size (flags) is ignored: Cohort samples"],
     [{ report_to: ["wandb"] }, "metrics.jsonl"],
     [{ optim: "paged_adamw_8bit" }, "plain AdamW"],
     [{ model_init_kwargs: { attn_implementation: "sdpa" } }, "model_init_kwargs (flags) is ignored"],

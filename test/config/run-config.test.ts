@@ -86,7 +86,7 @@ describe("differences on resume", () => {
   it("compares the batches of a step and of a generation", () => {
     expect(differences({ steps_per_generation: 4 })).toEqual(["generation_batch_size was 16 and is now 32"]);
     expect(differences({ gradient_accumulation_steps: 1, steps_per_generation: 2 })).toEqual([
-      "per_device_train_batch_size × gradient_accumulation_steps was 16 and is now 8",
+      "training processes × per_device_train_batch_size × gradient_accumulation_steps was 16 and is now 8",
     ]);
   });
 

@@ -18,10 +18,12 @@ const meaningOfNone = (trl: Values): Values => ({
   epsilon_high: trl.epsilon,
   eval_steps: trl.logging_steps,
   resume_from_checkpoint: false,
+  tf32: false,
 });
 
 describe.each(["grpo", "rloo"] as const)("TRL's config for %s", (algorithm) => {
-  const trl = fixture[algorithm];
+  // Unset, these two follow from the memory and from who samples; TRL's defaults would fix them.
+  const { ds3_gather_for_generation: _, vllm_importance_sampling_correction: __, ...trl } = fixture[algorithm];
 
   it("has the same defaults", () => {
     const shared = Object.entries(resolve({ algorithm }).config).filter(([name]) => name in trl);

@@ -3,7 +3,11 @@ import { boolean, count, integer, nullable, positive } from "../value-types.js";
 
 // The four sizes are not marked as maths: a resume compares the batches that they add up to.
 export const batchOptions = {
-  per_device_train_batch_size: option(count, 8, "Completions, not prompts, in one micro-batch."),
+  per_device_train_batch_size: option(
+    count,
+    8,
+    "Completions, not prompts, in one micro-batch of one training process.",
+  ),
   gradient_accumulation_steps: option(count, 1, "Micro-batches in one optimizer step."),
   steps_per_generation: option(
     nullable(count),
@@ -13,7 +17,7 @@ export const batchOptions = {
   generation_batch_size: option(
     nullable(count),
     null,
-    "Completions sampled at a time. Give this or steps_per_generation, not both.",
+    "Completions sampled at a time, by all processes. Give this or steps_per_generation, not both.",
   ),
   num_iterations: mathsOption(count, 1, "Times that each sampled batch is trained on."),
   num_train_epochs: option(positive, 3, "Passes over the rows."),

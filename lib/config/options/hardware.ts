@@ -1,5 +1,5 @@
 import { option } from "../option.js";
-import { boolean, choice, count, nullable, positive } from "../value-types.js";
+import { boolean, choice, count, nullable, positive, withSynonyms } from "../value-types.js";
 
 export const hardwareOptions = {
   device: option(choice("auto", "cpu", "cuda", "mps"), "auto", "Where the model runs."),
@@ -11,11 +11,13 @@ export const hardwareOptions = {
       aliases: ["torch_dtype"],
     },
   ),
-  threads: option(nullable(count), null, "CPU threads of the engine. Unset, it suits the machine."),
+  tf32: option(withSynonyms(boolean, [null, false]), false, "Let a GPU use TensorFloat-32 in float32 products."),
+  cast_lm_head_to_fp32: option(boolean, false, "Compute the logits in float32, whatever the dtype."),
+  threads: option(nullable(count), null, "CPU threads in each process. Unset, the host's cores are shared out."),
   memory_limit: option(
     nullable(positive),
     null,
-    "GiB of memory to plan for, in each process. Unset, the device's total.",
+    "GiB of memory to plan for, in each process. Unset, a GPU's total or a share of the host's.",
   ),
   gradient_checkpointing: option(
     nullable(boolean),

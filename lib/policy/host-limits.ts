@@ -1,0 +1,38 @@
+// What the machine, or the container in it, lets this process use.
+import { readFileSync } from "node:fs";
+import { availableParallelism, totalmem } from "node:os";
+import { dirname, join } from "node:path";
+
+export interface HostLimits {
+  cores: number;
+  /** Bytes. */
+  memory: number;
+}
+
+function readOrEmpty(...path: string[]): string {
+  try {
+    return readFileSync(join(...path), "utf8");
+  } catch {
+    return ""; // No such control group, or no Linux.
+  }
+}
+
+/** The least of the CPU quotas, in cores, of this process's control group and those above it. Node does not read them. */
+export function cpuQuota(root = "/"): number {
+  const groups = join(root, "sys/fs/cgroup");
+  const fractions = [["quota", "period"].map((name) => readOrEmpty(groups, `cpu/cpu.cfs_${name}_us`))];
+  let group = /^0::(\/.*)$/m.exec(readOrEmpty(root, "proc/self/cgroup"))?.[1] ?? "/";
+  for (; ; group = dirname(group)) {
+    fractions.push(readOrEmpty(groups, group, "cpu.max").split(" "));
+    if (group === "/") break;
+  }
+  // No limit is written as "max" or -1.
+  return Math.min(...fractions.map(([quota, period]) => Number(quota) / Number(period)).filter((cores) => cores > 0));
+}
+
+export function hostLimits(): HostLimits {
+  return {
+    cores: Math.min(availableParallelism(), Math.ceil(cpuQuota())),
+    memory: Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY),
+  };
+}
