@@ -1,4 +1,5 @@
 // The addon's one class. Each call copies its arguments, runs on the engine's thread, and settles a promise.
+#include "bindings/cluster.h"
 #include "bindings/convert.h"
 #include "native/engine_thread.h"
 #include "native/memory/host_arena.h"
@@ -31,10 +32,11 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   static Napi::Function define(Napi::Env env) {
     return DefineClass(
         env, "Engine",
-        {InstanceMethod<&NativeEngine::open>("open"), InstanceMethod<&NativeEngine::read>("read"),
-         InstanceMethod<&NativeEngine::write>("write"), InstanceMethod<&NativeEngine::setTokenBytes>("setTokenBytes"),
-         InstanceMethod<&NativeEngine::submit>("submit"), InstanceMethod<&NativeEngine::abort>("abort"),
-         InstanceMethod<&NativeEngine::score>("score"),
+        {InstanceMethod<&NativeEngine::open>("open"), InstanceMethod<&NativeEngine::reserve>("reserve"),
+         InstanceMethod<&NativeEngine::broadcastWeights>("broadcastWeights"),
+         InstanceMethod<&NativeEngine::read>("read"), InstanceMethod<&NativeEngine::write>("write"),
+         InstanceMethod<&NativeEngine::setTokenBytes>("setTokenBytes"), InstanceMethod<&NativeEngine::submit>("submit"),
+         InstanceMethod<&NativeEngine::abort>("abort"), InstanceMethod<&NativeEngine::score>("score"),
          InstanceMethod<&NativeEngine::forwardBackward>("forwardBackward"), InstanceMethod<&NativeEngine::step>("step"),
          InstanceMethod<&NativeEngine::mixReference>("mixReference"),
          InstanceMethod<&NativeEngine::keepAlive>("keepAlive"), InstanceMethod<&NativeEngine::unload>("unload"),
@@ -107,24 +109,40 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   }
 
   Napi::Value open(const Napi::CallbackInfo& info) {
-    return post(true, [spec = readModelSpec(Fields(info[0])),
-                       options = readEngineOptions(Fields(info[1]))](std::unique_ptr<Engine>& engine) {
+    const Fields placement(info[2]);
+    EngineOptions options = readEngineOptions(Fields(info[1]), placement);
+    options.placement.group = groupFrom(info[3]);
+    return post(true, [spec = readModelSpec(Fields(info[0])), options, device = placement.text("device"),
+                       tf32 = placement.flag("tf32")](std::unique_ptr<Engine>& engine) mutable {
+      options.placement.device = enterDevice(device, tf32);
       engine = std::make_unique<Engine>(spec, options);
       return engine->kernels().describe();
     });
   }
 
+  Napi::Value reserve(const Napi::CallbackInfo&) {
+    return call([](Engine& engine) { return engine.reserve(); });
+  }
+
+  Napi::Value broadcastWeights(const Napi::CallbackInfo& info) {
+    const auto send = [everyone = groupFrom(info[0])](Engine& engine) {
+      require(everyone != nullptr, "a broadcast needs a group");
+      engine.broadcastWeights(*everyone);
+    };
+    return call(send, true);
+  }
+
   Napi::Value read(const Napi::CallbackInfo& info) {
     const Fields fields(info[0]);
-    return call([part = readPart(fields), regions = fields.list("regions", readRegion)](
-                    Engine& engine) { readRegions(regions, engine.part(part)); },
+    return call([part = readPart(fields),
+                 regions = fields.list("regions", readRegion)](Engine& engine) { engine.read(part, regions); },
                 true);
   }
 
   Napi::Value write(const Napi::CallbackInfo& info) {
     const Fields fields(info[0]);
     return call([part = readPart(fields), regions = fields.list("regions", readRegion)](Engine& engine) {
-      writeRegions(regions, engine.part(part));
+      engine.write(part, regions);
     });
   }
 
@@ -136,7 +154,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
 
   Napi::Value submit(const Napi::CallbackInfo& info) {
     return call([requests = Fields(info[0]).list("requests", readSampleRequest)](Engine& engine) mutable {
-      engine.sampler().submit(std::move(requests));
+      engine.submit(std::move(requests));
     });
   }
 

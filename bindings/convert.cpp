@@ -34,10 +34,17 @@ ModelSpec readModelSpec(const Fields& fields) {
           .rotaryScale = fields.number("rotaryScale")};
 }
 
-EngineOptions readEngineOptions(const Fields& fields) {
+EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
+  constexpr std::array kTypes{at::kFloat, at::kBFloat16};
   EngineOptions options;
-  options.sampler = {fields.integer("decodeRows"), fields.integer("cacheTokens"), fields.integer("passTokens")};
-  options.passes = {fields.integer("passTokens"), fields.integer("headSlice"), fields.flag("recompute")};
+  options.placement.dtype = kTypes[placement.choice<size_t>("dtype", namesOf("float32", "bfloat16"))];
+  options.placement.float32Head = placement.flag("float32Head");
+  options.placement.zeroStage = plan.integer("zeroStage");
+  options.placement.offload = placement.flag("offload");
+  options.sampler = {plan.integer("decodeRows"), plan.integer("cacheTokens"), plan.integer("passTokens")};
+  options.passes = {plan.integer("passTokens"), plan.integer("headSlice"), plan.flag("recompute")};
+  options.trains = placement.flag("trains");
+  options.gatherForSampling = plan.flag("gatherForSampling");
   return options;
 }
 
@@ -85,6 +92,7 @@ LossTargets readLossTargets(const Fields& fields) {
           .weights = fields.array<float>("weights"),
           .old = fields.array<float>("old"),
           .reference = fields.array<float>("reference"),
+          .sampler = fields.array<float>("sampler"),
           .surrogateScales = fields.array<float>("surrogateScales"),
           .entropyWeights = fields.array<float>("entropyWeights")};
 }
@@ -100,7 +108,11 @@ LossSettings readLossSettings(const Fields& fields) {
           .vespoDecay = readBySign(fields.object("vespoDecay")),
           .beta = fields.number("beta"),
           .klBiasCorrection = fields.flag("klBiasCorrection"),
-          .offPolicyThreshold = fields.number("offPolicyThreshold")};
+          .offPolicyThreshold = fields.number("offPolicyThreshold"),
+          .correction = fields.choice<Correction>(
+              "correction", namesOf("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")),
+          .correctionMin = fields.number("correctionMin"),
+          .correctionMax = fields.number("correctionMax")};
 }
 
 StepSettings readStepSettings(const Fields& fields) {
@@ -117,7 +129,22 @@ Napi::Value toValue(Napi::Env env, std::monostate) { return env.Undefined(); }
 
 Napi::Value toValue(Napi::Env env, const std::string& text) { return Napi::String::New(env, text); }
 
-Napi::Value toValue(Napi::Env env, const std::vector<float>& values) { return toTypedArray(env, values); }
+Napi::Value toValue(Napi::Env env, const BatchLoss& loss) {
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("statistics", toTypedArray(env, loss.statistics));
+  object.Set("logprobs", toTypedArray(env, loss.logprobs));
+  return object;
+}
+
+Napi::Value toValue(Napi::Env env, const HeldBytes& held) {
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("weights", static_cast<double>(held.weights));
+  object.Set("masters", static_cast<double>(held.masters));
+  object.Set("gradients", static_cast<double>(held.gradients));
+  object.Set("moments", static_cast<double>(held.moments));
+  object.Set("reference", static_cast<double>(held.reference));
+  return object;
+}
 
 Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions) {
   Napi::Array list = Napi::Array::New(env);

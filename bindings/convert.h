@@ -7,7 +7,7 @@
 namespace cohort::bindings {
 
 ModelSpec readModelSpec(const Fields& fields);
-EngineOptions readEngineOptions(const Fields& fields);
+EngineOptions readEngineOptions(const Fields& plan, const Fields& placement);
 Part readPart(const Fields& fields);
 Region readRegion(const Napi::Value& value, const char* name);
 SampleRequest readSampleRequest(const Napi::Value& value, const char* name);
@@ -18,7 +18,8 @@ StepSettings readStepSettings(const Fields& fields);
 
 Napi::Value toValue(Napi::Env env, std::monostate);
 Napi::Value toValue(Napi::Env env, const std::string& text);
-Napi::Value toValue(Napi::Env env, const std::vector<float>& values);
+Napi::Value toValue(Napi::Env env, const BatchLoss& loss);
+Napi::Value toValue(Napi::Env env, const HeldBytes& held);
 Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions);
 Napi::Value toValue(Napi::Env env, const BatchScores& scores);
 Napi::Value toValue(Napi::Env env, const StepResult& result);

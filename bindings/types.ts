@@ -29,7 +29,21 @@ export interface WorkPlan {
   passTokens: number;
   headSlice: number;
   recompute: boolean;
+  zeroStage: number;
+  gatherForSampling: boolean;
 }
+
+export interface Placement {
+  /** As libtorch names it. */
+  device: string;
+  dtype: "float32" | "bfloat16";
+  trains: boolean;
+  offload: boolean;
+  float32Head: boolean;
+  tf32: boolean;
+}
+
+export type HeldBytes = Record<"weights" | "masters" | "gradients" | "moments" | "reference", number>;
 
 export type Part = "weights" | "reference" | "gradients" | "firstMoments" | "secondMoments";
 export type StoredType = "F32" | "BF16" | "F16";
@@ -102,6 +116,7 @@ export interface LossTargets {
   weights: Float32Array;
   old?: Float32Array;
   reference?: Float32Array;
+  sampler?: Float32Array;
   surrogateScales?: Float32Array;
   entropyWeights?: Float32Array;
 }
@@ -124,6 +139,9 @@ export interface LossSettings {
   beta: number;
   klBiasCorrection: boolean;
   offPolicyThreshold: number;
+  correction: "none" | `${"token" | "sequence"}_${"truncate" | "mask"}`;
+  correctionMin: number;
+  correctionMax: number;
 }
 
 /** What `forwardBackward` gives for each row, in this order. */
@@ -136,6 +154,11 @@ export const ROW_STATISTICS = [
   "clippedHigh",
   "vespoWeight",
 ] as const;
+
+export interface BatchLoss {
+  statistics: Float32Array;
+  logprobs: Float32Array;
+}
 
 export interface StepSettings {
   step: number;
@@ -155,7 +178,9 @@ export interface StepResult {
 /** Calls run in order on the engine's own thread. A caller's mistake is a TypeError or a RangeError. */
 export interface NativeEngine {
   /** Allocates the weights, and names the kernels in use. */
-  open(spec: ModelSpec, plan: WorkPlan): Promise<string>;
+  open(spec: ModelSpec, plan: WorkPlan, placement: Placement, trainers: object | undefined): Promise<string>;
+  reserve(): Promise<HeldBytes>;
+  broadcastWeights(everyone: object): Promise<void>;
   read(transfer: { part: Part; regions: Region[] }): Promise<void>;
   write(transfer: { part: Part; regions: Region[] }): Promise<void>;
   setTokenBytes(table: { bytes: Uint8Array; offsets: Int32Array }): Promise<void>;
@@ -163,7 +188,7 @@ export interface NativeEngine {
   submit(work: { requests: SampleRequest[] }): Promise<void>;
   abort(request: number): void;
   score(batch: Batch, options: { temperature: number; reference: boolean }): Promise<TokenScores>;
-  forwardBackward(batch: Batch & LossTargets, loss: LossSettings): Promise<Float32Array>;
+  forwardBackward(batch: Batch & LossTargets, loss: LossSettings): Promise<BatchLoss>;
   step(settings: StepSettings): Promise<StepResult>;
   mixReference(mix: { share: number }): Promise<void>;
   /** Whether the engine keeps the process from exiting. */

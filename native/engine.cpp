@@ -1,45 +1,162 @@
 #include "native/engine.h"
 
-namespace cohort {
+#include "native/model/lockstep.h"
 
-Engine::Engine(const ModelSpec& spec, const EngineOptions& options)
-    : options_(options),
-      layouts_(layoutOf(spec)),
-      kernels_(kernelsFor(options.device)),
-      decoder_(spec, *kernels_, options.device),
-      scheduler_(decoder_, at::dtype(at::kFloat).device(options.device), options.sampler) {
+namespace cohort {
+namespace {
+
+constexpr size_t indexOf(Part part) { return static_cast<size_t>(part); }
+
+const EngineOptions& validated(const EngineOptions& options) {
   require(options.sampler.rows > 0 && options.passes.tokens > 0 && options.passes.headSlice > 0,
           "the engine's limits must be above 0");
-  part(Part::Weights);
+  require(options.placement.zeroStage >= 0 && options.placement.zeroStage <= 3, "the ZeRO stage must be 0 to 3");
+  return options;
 }
 
-const Parameters& Engine::part(Part part) {
-  const std::array parts{&weights_, &reference_, &optimizer_.gradients, &optimizer_.firstMoments,
-                         &optimizer_.secondMoments};
-  Parameters& parameters = *parts.at(static_cast<size_t>(part));
-  if (parameters.empty()) parameters = zeroParameters(layouts_, at::dtype(at::kFloat).device(options_.device));
-  return parameters;
+}  // namespace
+
+Engine::Engine(const ModelSpec& spec, const EngineOptions& options)
+    : options_(validated(options)),
+      layouts_(layoutOf(spec, hasGroup() ? placement().group->size() : 1)),
+      kernels_(kernelsFor(placement().device)),
+      hostKernels_(kernelsFor(at::kCPU)),
+      decoder_(spec, *kernels_, placement().device, placement().activationType()),
+      scheduler_(decoder_, at::dtype(placement().activationType()).device(placement().device), options.sampler),
+      weights_(allocate(placement().dtype, 3, placement().offload && placement().zeroStage == 3)) {
+  std::optional<Buckets>& masters = parts_[indexOf(Part::Weights)];
+  if (!options.trains) {
+    masters = weights_;
+  } else if (mastersAreTheWeights()) {
+    masters.emplace(weights_, placement().zeroStage >= 1 ? placement().group.get() : nullptr);
+  } else {
+    masters = allocate(at::kFloat, 1, placement().offload);
+  }
+}
+
+Buckets Engine::allocate(at::ScalarType dtype, int64_t shardedFrom, bool offloaded) const {
+  Group* shardedOver = placement().zeroStage >= shardedFrom ? placement().group.get() : nullptr;
+  return {layouts_, shardedOver, dtype, placement().device, offloaded};
+}
+
+const Buckets& Engine::part(Part part) {
+  std::optional<Buckets>& buckets = parts_.at(indexOf(part));
+  if (buckets) return *buckets;
+  require(options_.trains, "this engine was opened only to sample and score");
+  const bool offload = placement().offload;
+  if (part == Part::Reference) return buckets.emplace(allocate(placement().dtype, 3, offload));
+  if (part == Part::Gradients) return buckets.emplace(allocate(at::kFloat, 2, offload && placement().zeroStage >= 2));
+  return buckets.emplace(allocate(at::kFloat, 1, offload));
+}
+
+HeldBytes Engine::reserve() {
+  HeldBytes held{.weights = weights_.bytes()};
+  if (!options_.trains) return held;
+  held.masters = mastersAreTheWeights() ? 0 : part(Part::Weights).bytes();
+  held.gradients = part(Part::Gradients).bytes();
+  held.moments = part(Part::FirstMoments).bytes() + part(Part::SecondMoments).bytes();
+  if (const auto& reference = parts_[indexOf(Part::Reference)]) held.reference = reference->bytes();
+  return held;
+}
+
+void Engine::publishWeights() {
+  const Buckets& masters = part(Part::Weights);
+  Pending previous = [] {};
+  for (int64_t bucket = 0; bucket < masters.count(); ++bucket) {
+    const Tensor &master = masters.local(bucket), &weights = weights_.local(bucket);
+    if (masters.shardedOver() != weights_.shardedOver()) {
+      const Tensor shard = master.to(weights.options(), /*non_blocking=*/false, /*copy=*/true);
+      std::exchange(previous, masters.shardedOver()->allGather(weights, shard))();
+    } else if (!weights.is_same(master)) {
+      weights.copy_(master);
+    }
+  }
+  previous();
+}
+
+void Engine::read(Part which, std::span<const Region> regions) {
+  readRegions(regions, part(which));
+  if (which == Part::Weights) publishWeights();
+}
+
+void Engine::write(Part which, std::span<const Region> regions) {
+  const Buckets& stored = part(which);
+  // At stage 1 only a rank's own shard of the gradient has been summed.
+  Group* shardedOver = which == Part::Gradients ? part(Part::Weights).shardedOver() : stored.shardedOver();
+  writeRegions(regions, Buckets(stored, shardedOver), !hasGroup() || placement().group->rank() == 0);
+}
+
+void Engine::broadcastWeights(Group& everyone) {
+  for (int64_t bucket = 0; bucket < weights_.count(); ++bucket) {
+    // Padding depends on the number of trainers. They receive too, but only what they already hold.
+    everyone.broadcast(weights_.gather(bucket)().flat().narrow(0, 0, layouts_[bucket].unpaddedSize()), 0)();
+  }
+}
+
+bool Engine::anyRankHasForward(bool thisRankHas) const {
+  return largestOverRanks(*placement().group, thisRankHas, placement().device) > 0;
+}
+
+void Engine::submit(std::vector<SampleRequest> requests) {
+  scheduler_.submit(std::move(requests));
+  if (rollout_) return;
+  try {
+    rollout_.emplace(weights_, placement().float32Head, options_.gatherForSampling);
+  } catch (...) {
+    scheduler_.abortAll();
+    throw;
+  }
+  if (rollout_->needsLockstep()) rollout_->beforeForward = [this] { anyRankHasForward(true); };
+}
+
+std::vector<Completion> Engine::advanceSampler() {
+  if (!scheduler_.idle()) return scheduler_.advance(*rollout_);
+  // The other ranks still need this one's shards for each of their forward passes.
+  rollout_->beforeForward = nullptr;
+  while (rollout_->needsLockstep() && anyRankHasForward(false)) decoder_.forward(*rollout_, PackedTokens::filler());
+  rollout_.reset();
+  return {};
+}
+
+void Engine::abandonRollout() {
+  scheduler_.abortAll();
+  rollout_.reset();
 }
 
 BatchScores Engine::score(const Batch& batch, double temperature, bool byReference) {
-  require(!byReference || !reference_.empty(), "no reference model is loaded");
-  return Passes(decoder_, byReference ? reference_ : weights_, options_.passes, temperature).score(batch);
+  require(!byReference || parts_[indexOf(Part::Reference)], "no reference model is loaded");
+  batch.validate(decoder_.spec());
+  Weights weights(byReference ? part(Part::Reference) : weights_, placement().float32Head);
+  return Passes(decoder_, weights, placement().group.get(), options_.passes, temperature).score(batch);
 }
 
-std::vector<float> Engine::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
-                                           double temperature) {
-  return Passes(decoder_, weights_, options_.passes, temperature)
-      .forwardBackward(batch, targets, settings, part(Part::Gradients));
+BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
+                                  double temperature) {
+  require(!gradientsAreSummed_, "the ranks have summed their gradients, so a step has to come next");
+  batch.validate(decoder_.spec());
+  targets.validate(batch, settings);
+  Weights weights(weights_, placement().float32Head);
+  Gradients gradients(part(Part::Gradients), placement());
+  const Passes passes(decoder_, weights, placement().group.get(), options_.passes, temperature);
+  gradientsAreSummed_ = hasGroup() && placement().zeroStage < 2;
+  return passes.forwardBackward(batch, targets, settings, gradients);
 }
 
 StepResult Engine::step(const StepSettings& settings) {
-  for (const Part needed : {Part::Gradients, Part::FirstMoments, Part::SecondMoments}) part(needed);
-  return adamwStep(*kernels_, layouts_, weights_, optimizer_, settings);
+  const StepResult result = adamwStep(
+      {*kernels_, *hostKernels_}, placement().device,
+      {part(Part::Weights), part(Part::Gradients), part(Part::FirstMoments), part(Part::SecondMoments)}, settings);
+  gradientsAreSummed_ = false;
+  if (result.applied) publishWeights();
+  return result;
 }
 
 void Engine::mixReference(double share) {
-  require(!reference_.empty(), "no reference model is loaded");
-  for (size_t i = 0; i < weights_.size(); ++i) reference_[i].flat().lerp_(weights_[i].flat(), share);
+  require(parts_[indexOf(Part::Reference)].has_value(), "no reference model is loaded");
+  for (int64_t bucket = 0; bucket < weights_.count(); ++bucket) {
+    const Tensor& reference = part(Part::Reference).local(bucket);
+    reference.lerp_(weights_.local(bucket).to(reference.device()), share);
+  }
 }
 
 }  // namespace cohort

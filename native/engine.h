@@ -1,4 +1,6 @@
 // A model with everything that samples from it and trains it. Use one from one thread only: see EngineThread.
+//
+// With a group, every rank has to make the same calls in the same order, each with its own share of the rows.
 #pragma once
 
 #include "native/io/regions.h"
@@ -9,39 +11,75 @@
 namespace cohort {
 
 struct EngineOptions {
-  at::Device device = at::kCPU;
+  Placement placement;
   SamplerLimits sampler;
   PassLimits passes;
+  /// Without this there are no master weights, and no training.
+  bool trains = true;
+  /// Weights that are sharded or offloaded are gathered once for a rollout, and not for every token.
+  bool gatherForSampling = true;
 };
 
-/// The sets of numbers that have the layout of the weights. All but the first are allocated when first used.
+/// The sets of numbers that have the layout of the weights. `Weights` are the masters, if there are any.
 enum class Part { Weights, Reference, Gradients, FirstMoments, SecondMoments };
+
+/// What this rank holds, on its device and on the host together.
+struct HeldBytes {
+  int64_t weights = 0, masters = 0, gradients = 0, moments = 0, reference = 0;
+};
 
 class Engine {
  public:
   Engine(const ModelSpec& spec, const EngineOptions& options);
 
   const Kernels& kernels() const { return *kernels_; }
-  const Parameters& part(Part part);
+  bool hasGroup() const { return placement().group != nullptr; }
+
+  /// All but the weights are allocated when first asked for. After changing the weights, call `publishWeights`.
+  const Buckets& part(Part part);
+  /// Brings the weights that compute up to date with the masters.
+  void publishWeights();
+  /// Allocates all that training needs.
+  HeldBytes reserve();
+
+  void read(Part part, std::span<const Region> regions);
+  /// Rank 0 writes; the others only supply their shards.
+  void write(Part part, std::span<const Region> regions);
+  /// Copies rank 0's weights to the ranks of `everyone` that do not train. All of its ranks make this call.
+  void broadcastWeights(Group& everyone);
 
   Scheduler& sampler() { return scheduler_; }
-  std::vector<Completion> advanceSampler() { return scheduler_.advance(weights_); }
+  /// Starts a rollout, or adds to the one in progress.
+  void submit(std::vector<SampleRequest> requests);
+  bool sampling() const { return rollout_.has_value(); }
+  std::vector<Completion> advanceSampler();
+  /// After a failure.
+  void abandonRollout();
 
   BatchScores score(const Batch& batch, double temperature, bool byReference);
-  std::vector<float> forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
-                                     double temperature);
+  /// With a group and whole gradients (stages 0 and 1), one call makes a step's whole gradient.
+  BatchLoss forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
+                            double temperature);
   StepResult step(const StepSettings& settings);
   /// reference = (1 - share) * reference + share * weights
   void mixReference(double share);
 
  private:
+  const Placement& placement() const { return options_.placement; }
+  /// Zeros that are sharded from `shardedFrom` on.
+  Buckets allocate(at::ScalarType dtype, int64_t shardedFrom, bool offloaded) const;
+  bool mastersAreTheWeights() const { return placement().dtype == at::kFloat && !placement().offload; }
+  bool anyRankHasForward(bool thisRankHas) const;
+
   EngineOptions options_;
   std::vector<BucketLayout> layouts_;
-  std::unique_ptr<Kernels> kernels_;
+  std::unique_ptr<Kernels> kernels_, hostKernels_;
   Decoder decoder_;
   Scheduler scheduler_;
-  Parameters weights_, reference_;
-  OptimizerState optimizer_;
+  Buckets weights_;
+  std::array<std::optional<Buckets>, 5> parts_;
+  std::optional<Weights> rollout_;
+  bool gradientsAreSummed_ = false;
 };
 
 }  // namespace cohort

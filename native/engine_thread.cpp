@@ -15,6 +15,15 @@ void prepareComputeThreads(int threads) {
   at::parallel_for(0, at::get_num_threads(), 1, [](int64_t, int64_t) { at::Context::setFlushDenormal(true); });
 }
 
+at::Device enterDevice(const std::string& name, bool tf32) {
+  const at::Device device(name);
+  if (!device.is_cuda()) return device;
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  c10::impl::getDeviceGuardImpl(at::kCUDA)->setDevice(device);
+  at::globalContext().setAllowTF32CuBLAS(tf32);
+  return device;
+}
+
 EngineThread::EngineThread(int threads, SamplerListener listener)
     : listener_(std::move(listener)), thread_(&EngineThread::loop, this, threads) {}
 
@@ -43,7 +52,7 @@ void EngineThread::loop(int threads) {
   prepareComputeThreads(threads);
   const at::NoGradGuard noGrad;
   std::unique_ptr<Engine> engine;
-  const auto sampling = [&] { return engine && !engine->sampler().idle(); };
+  const auto sampling = [&] { return engine && engine->sampling(); };
   for (int64_t started = 0;;) {
     std::unique_lock lock(mutex_);
     std::erase_if(aborts_, [&](const Abort& abort) {
@@ -52,7 +61,7 @@ void EngineThread::loop(int threads) {
     });
     wake_.wait(lock, [&] { return stopping_ || !jobs_.empty() || sampling(); });
     if (stopping_) break;
-    if (!jobs_.empty() && !(jobs_.front().changesWeights && sampling())) {
+    if (!jobs_.empty() && !(sampling() && (jobs_.front().changesWeights || engine->hasGroup()))) {
       const Job job = std::move(jobs_.front());
       jobs_.pop_front();
       ++started;
@@ -72,7 +81,7 @@ void EngineThread::advanceSampler(Engine& engine) {
     std::vector<Completion> finished = engine.advanceSampler();
     if (!finished.empty()) listener_.finished(std::move(finished));
   } catch (...) {
-    engine.sampler().abortAll();
+    engine.abandonRollout();
     listener_.failed(std::current_exception());
   }
 }

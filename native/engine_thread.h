@@ -13,12 +13,16 @@ namespace cohort {
 /// Readies the calling thread and its team for engine work. 0 threads leaves libtorch's choice.
 void prepareComputeThreads(int threads);
 
+/// Makes `name` ("cpu", "cuda:1", "mps") the calling thread's current device. `tf32` acts on the whole process.
+at::Device enterDevice(const std::string& name, bool tf32);
+
 class EngineThread {
  public:
   struct Job {
     /// Must not throw. The engine is null until a job makes it.
     std::function<void(std::unique_ptr<Engine>&)> run;
-    /// Waits for the sampler to drain, so that no completion comes from two sets of weights.
+    /// Waits for the sampler to drain, so that no completion comes from two sets of weights. In a group every job
+    /// waits, because all ranks must reach their collectives in one order.
     bool changesWeights = false;
   };
 

@@ -1,11 +1,10 @@
 // One checkpoint folder: a model that loads as it is, plus what a resume needs.
 import { mkdir, readdir, readFile, rename, rm, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
-import type { Part } from "../../bindings/types.js";
-import { locate, openModelFolder } from "../model/folder.js";
+import type { Part, Region } from "../../bindings/types.js";
+import { locate, type ModelFolder, openModelFolder } from "../model/folder.js";
 import { readHeader } from "../model/safetensors.js";
 import { saveModel, writeTensorFile } from "../model/save.js";
-import type { Engine } from "../policy/engine.js";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { syncToDisk, writeSynced } from "../shared/files.js";
 import { type CheckpointState, decodeState, encodeState } from "./state.js";
@@ -21,6 +20,9 @@ const PART_FILES = {
 
 export type SavedPart = keyof typeof PART_FILES;
 
+/** Reads or writes the regions of one part. */
+export type MovePart = (part: Part, regions: Region[]) => Promise<void>;
+
 export interface Checkpoint {
   folder: string;
   state: CheckpointState;
@@ -29,7 +31,8 @@ export interface Checkpoint {
 /** The folder appears whole or not at all. */
 export async function saveCheckpoint(
   folder: string,
-  engine: Engine,
+  model: ModelFolder,
+  write: MovePart,
   parts: readonly SavedPart[],
   state: Omit<CheckpointState, "files">,
 ): Promise<void> {
@@ -37,11 +40,9 @@ export async function saveCheckpoint(
   try {
     await rm(partial, { recursive: true, force: true });
     await mkdir(partial);
-    await saveModel(engine.model, partial, "float32", (regions) => engine.write("weights", regions));
+    await saveModel(model, partial, "float32", (regions) => write("weights", regions));
     for (const part of parts) {
-      await writeTensorFile(join(partial, PART_FILES[part]), engine.model.tensors, "F32", (regions) =>
-        engine.write(part, regions),
-      );
+      await writeTensorFile(join(partial, PART_FILES[part]), model.tensors, "F32", (regions) => write(part, regions));
     }
     const files: Record<string, number> = {};
     for (const entry of await readdir(partial, { withFileTypes: true })) {
@@ -86,12 +87,13 @@ export function hasPart({ state }: Checkpoint, part: SavedPart): boolean {
 
 export async function restoreCheckpoint(
   { folder }: Checkpoint,
-  engine: Engine,
+  model: ModelFolder,
+  read: MovePart,
   parts: readonly SavedPart[],
 ): Promise<void> {
-  await engine.read("weights", (await openModelFolder(folder)).regions);
+  await read("weights", (await openModelFolder(folder)).regions);
   for (const part of parts) {
     const file = join(folder, PART_FILES[part]);
-    await engine.read(part, locate(engine.model.tensors, await readHeader(file), file));
+    await read(part, locate(model.tensors, await readHeader(file), file));
   }
 }

@@ -18,6 +18,8 @@ const bufferedRow = z.object({
   /** The sampler's. */
   logprobs: floats,
   entropies: floats,
+  /** The trainer's, from the step that first used the row; null where the sampler's serve or none are needed. */
+  old: floats.nullable(),
   reference: floats.nullable(),
   advantage: z.number(),
   /** False for a truncated completion that is masked. */
@@ -25,7 +27,22 @@ const bufferedRow = z.object({
 });
 
 /** A sampled batch, in the order in which it is trained on. */
-const generation = z.object({ sampledAfterSteps: count, prompts: z.array(ints), rows: z.array(bufferedRow) });
+const generation = z.object({ firstUsedAfterSteps: count, prompts: z.array(ints), rows: z.array(bufferedRow) });
+
+const rollout = z.object({
+  tokens: ints,
+  logprobs: floats,
+  entropies: floats,
+  finishReason: z.enum(["stop", "length"]),
+  text: z.string(),
+  results: z.array(
+    z.object({
+      value: z.number().nullable(),
+      metrics: z.record(z.string(), anyNumber),
+      failure: z.string().optional(),
+    }),
+  ),
+});
 
 /** Where a run stands between two steps. */
 const progress = z.object({
@@ -36,6 +53,8 @@ const progress = z.object({
   tokens: count,
   /** The sampled batch that later steps still train on. */
   generation: generation.nullable(),
+  /** The next step's first groups, which dedicated samplers made before this step's update. */
+  sampledAhead: z.array(z.array(rollout)),
   entropyBonus: z.object({ coefficient: z.number(), applies: z.boolean() }),
   window: z.record(z.string(), z.tuple([anyNumber, count])),
 });
@@ -51,6 +70,8 @@ const checkpointState = z.object({
     passTokens: count,
     headSlice: count,
     recompute: z.boolean(),
+    zeroStage: count,
+    gatherForSampling: z.boolean(),
   }),
   /** The size of every other file of the checkpoint. */
   files: z.record(z.string(), count),

@@ -1,15 +1,22 @@
-import type { RunConfig } from "../config/index.js";
-import { counted } from "../shared/units.js";
+import { type RunConfig, trainerCount } from "../config/index.js";
+import { counted, formatBytes } from "../shared/units.js";
 import type { RunSummary } from "../training/events.js";
 
 function batchLine(config: RunConfig): string {
   const shape = (completions: number) =>
     `${counted(completions / config.num_generations, "prompt")} × ${counted(config.num_generations, "completion")}`;
-  const perStep = config.per_device_train_batch_size * config.gradient_accumulation_steps;
+  const perStep = config.per_device_train_batch_size * config.gradient_accumulation_steps * trainerCount(config);
   const limit = `of up to ${counted(config.max_completion_length, "token")}`;
   if (perStep % config.generation_batch_size === 0 && config.num_iterations === 1) return `${shape(perStep)} ${limit}`;
   const passes = config.num_iterations > 1 ? `, each used ${config.num_iterations} times` : "";
   return `${counted(perStep, "completion")} ${limit}, from batches of ${shape(config.generation_batch_size)}${passes}`;
+}
+
+function processesLine({ config, plan, training }: RunSummary): string {
+  if (!training) return String(config.processes);
+  const ahead = config.max_staleness > 0 ? " a step ahead" : "";
+  const samplers = config.sampler_processes > 0 ? `, ${config.sampler_processes} sampling${ahead}` : "";
+  return `${trainerCount(config)} training (ZeRO stage ${plan.zeroStage}${config.offload ? ", offloaded" : ""})${samplers}`;
 }
 
 export function summaryText(summary: RunSummary): string {
@@ -21,11 +28,16 @@ export function summaryText(summary: RunSummary): string {
   const lines: [string, string][] = [
     ["model", `${config.model} (${summary.family}, ${size} parameters)`],
     ["device", `${summary.device} (${summary.kernels}; ${counted(summary.threads, "thread")})`],
-    ["precision", summary.dtype],
+    [
+      "precision",
+      summary.dtype === "float32" || !training ? summary.dtype : `${summary.dtype}, with float32 master weights`,
+    ],
     ["data", `${summary.data.name} (${counted(summary.data.rows, "row")})`],
     ["rewards", summary.rewards.map((name, index) => name + weightOf(index)).join(" + ")],
   ];
+  if (config.processes > 1) lines.push(["processes", processesLine(summary)]);
   if (training) {
+    const held = Object.entries(training.memory).filter(([, bytes]) => bytes > 0);
     const algorithm = config.algorithm === "grpo" ? `grpo, ${config.loss_type} loss` : config.algorithm;
     const resumed = training.resumedFrom ? `, going on from ${training.resumedFrom}` : "";
     lines.push(
@@ -35,6 +47,7 @@ export function summaryText(summary: RunSummary): string {
       ],
       ["each step", batchLine(config)],
       ["each pass", `up to ${counted(plan.passTokens, "token")}${plan.recompute ? ", recomputing activations" : ""}`],
+      ["memory", held.map(([part, bytes]) => `${part} ${formatBytes(bytes)}`).join(", ")],
     );
   } else {
     lines.push([

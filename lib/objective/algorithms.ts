@@ -22,6 +22,15 @@ export interface Algorithm {
   penalizesReward: boolean;
 }
 
+function sharedSettings(config: RunConfig): LossSettings {
+  return {
+    ...clippedLoss(config.temperature, config.epsilon, config.epsilon_high),
+    correction: config.vllm_importance_sampling_correction ? config.vllm_importance_sampling_mode : "none",
+    correctionMin: config.vllm_importance_sampling_clip_min ?? 0,
+    correctionMax: config.vllm_importance_sampling_clip_max ?? Number.POSITIVE_INFINITY,
+  };
+}
+
 function grpo(config: RunConfig): Algorithm {
   const type = config.loss_type;
   return {
@@ -36,7 +45,7 @@ function grpo(config: RunConfig): Algorithm {
             config.scale_rewards,
           ),
     loss: {
-      ...clippedLoss(config.temperature, config.epsilon, config.epsilon_high),
+      ...sharedSettings(config),
       surrogate: type === "cispo" || type === "sapo" || type === "vespo" ? type : "clipped",
       ratioLevel: config.importance_sampling_level === "token" ? "token" : "rowMean",
       delta: config.delta ?? Number.POSITIVE_INFINITY,
@@ -62,7 +71,7 @@ function rloo(config: RunConfig): Algorithm {
         groups.map((group) => group.map(penalized)),
         config.normalize_advantages,
       ),
-    loss: { ...clippedLoss(config.temperature, config.epsilon, config.epsilon_high), ratioLevel: "rowSum" },
+    loss: { ...sharedSettings(config), ratioLevel: "rowSum" },
     // Every token of a row has the row's loss, so the mean over its tokens counts that loss once.
     normalizer: "grpo",
     penalizesReward: true,

@@ -1,12 +1,12 @@
 // Every loss normaliser as one number for each row, worked out from the nominal batch. With these the engine may
 // pack, split and skip rows as it likes, and the gradient stays the same.
 import type { RunConfig } from "../config/index.js";
-import { sum } from "../shared/values.js";
+import { at, chunks, sum } from "../shared/values.js";
 
 export type LossType = RunConfig["loss_type"];
 
 export interface MicroBatchShape {
-  /** For each row, the tokens that carry loss. */
+  /** For each row of the micro-batch, on all processes, the tokens that carry loss. */
   lengths: readonly number[];
   /** The same, summed over the whole sampled batch that the rows come from. */
   generationTokens: number;
@@ -14,6 +14,7 @@ export interface MicroBatchShape {
   stepsPerGeneration: number;
   accumulationSteps: number;
   maxCompletionLength: number;
+  processes: number;
 }
 
 /** These losses are a mean over the tokens of a whole step; the others are means over each micro-batch. */
@@ -23,13 +24,15 @@ export function averagesOverStep(type: LossType): boolean {
 
 /** For each row, what its token losses are multiplied by in the loss of the optimizer step. */
 export function lossWeights(type: LossType, shape: MicroBatchShape): number[] {
-  const { lengths } = shape;
-  const divisorFor = (length: number): number => {
+  const { lengths, processes } = shape;
+  const perProcess = lengths.length / processes;
+  const tokensOnProcess = chunks(lengths, perProcess).map(sum);
+  const divisorFor = (length: number, row: number): number => {
     if (averagesOverStep(type)) return Math.max(shape.generationTokens, 1) / shape.stepsPerGeneration;
-    if (type === "bnpo") return Math.max(sum(lengths), 1);
+    if (type === "bnpo") return Math.max(at(tokensOnProcess, Math.floor(row / perProcess)), 1) * processes;
     if (type === "dr_grpo") return lengths.length * shape.maxCompletionLength;
     if (type === "luspo") return lengths.length;
     return lengths.length * Math.max(length, 1);
   };
-  return lengths.map((length) => 1 / (divisorFor(length) * shape.accumulationSteps));
+  return lengths.map((length, row) => 1 / (divisorFor(length, row) * shape.accumulationSteps));
 }

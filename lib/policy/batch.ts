@@ -1,5 +1,11 @@
 // Rows as objects, to and from the engine's flat arrays.
-import { type Batch, type LossTargets, ROW_STATISTICS, type TokenScores } from "../../bindings/types.js";
+import {
+  type Batch,
+  type BatchLoss,
+  type LossTargets,
+  ROW_STATISTICS,
+  type TokenScores,
+} from "../../bindings/types.js";
 import { at } from "../shared/values.js";
 
 /** Rows that hold the very same `prompt` array share its computation. */
@@ -13,9 +19,11 @@ export interface TrainingRow extends TokenRow {
   advantage: number;
   /** Multiplies the loss of each token. */
   weight: number;
-  /** Log-probs under the policy that sampled the row, if that is not the current one. */
+  /** Log-probs under the weights of the step that first used the row, if those are not the current ones. */
   old?: Float32Array;
   reference?: Float32Array;
+  /** As the sampler reported them, for the correction. */
+  sampler?: Float32Array;
   /** Multiplies each token's surrogate, but not its KL term. */
   surrogateScales?: Float32Array;
   /** The loss falls by this times each token's entropy. */
@@ -24,6 +32,11 @@ export interface TrainingRow extends TokenRow {
 
 /** Sums over a row's tokens. */
 export type RowStatistics = Record<(typeof ROW_STATISTICS)[number], number>;
+
+export interface RowLoss {
+  statistics: RowStatistics;
+  logprobs: Float32Array;
+}
 
 function offsetsOf(arrays: readonly ArrayLike<number>[]): Int32Array {
   let end = 0;
@@ -51,7 +64,7 @@ export function packRows(rows: readonly TokenRow[]): Batch {
 }
 
 export function packTargets(rows: readonly TrainingRow[]): LossTargets {
-  const perToken = (field: "old" | "reference" | "surrogateScales" | "entropyWeights") =>
+  const perToken = (field: "old" | "reference" | "sampler" | "surrogateScales" | "entropyWeights") =>
     concatenate(
       rows.flatMap((row) => row[field] ?? []),
       Float32Array,
@@ -61,6 +74,7 @@ export function packTargets(rows: readonly TrainingRow[]): LossTargets {
     weights: Float32Array.from(rows, ({ weight }) => weight),
     old: perToken("old"),
     reference: perToken("reference"),
+    sampler: perToken("sampler"),
     surrogateScales: perToken("surrogateScales"),
     entropyWeights: perToken("entropyWeights"),
   };
@@ -77,9 +91,9 @@ export function rowStatistics(read: (column: number) => number): RowStatistics {
   return Object.fromEntries(ROW_STATISTICS.map((name, column) => [name, read(column)])) as RowStatistics;
 }
 
-export function unpackStatistics(values: Float32Array): RowStatistics[] {
-  const width = ROW_STATISTICS.length;
-  return Array.from({ length: values.length / width }, (_, row) =>
-    rowStatistics((column) => at(values, row * width + column)),
-  );
+export function unpackLosses({ statistics, logprobs }: BatchLoss, offsets: Int32Array): RowLoss[] {
+  return Array.from(offsets.subarray(1), (end, row) => ({
+    statistics: rowStatistics((column) => at(statistics, row * ROW_STATISTICS.length + column)),
+    logprobs: logprobs.slice(offsets[row], end),
+  }));
 }

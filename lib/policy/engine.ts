@@ -3,9 +3,11 @@ import { loadAddon } from "../../bindings/load.js";
 import type {
   Addon,
   Completion,
+  HeldBytes,
   LossSettings,
   NativeEngine,
   Part,
+  Placement,
   Region,
   SamplingSettings,
   StepResult,
@@ -21,16 +23,18 @@ import { packageRoot } from "../shared/paths.js";
 import {
   packRows,
   packTargets,
-  type RowStatistics,
+  type RowLoss,
   type TokenRow,
   type TrainingRow,
+  unpackLosses,
   unpackScores,
-  unpackStatistics,
 } from "./batch.js";
 
 export interface GroupRequest {
   prompt: Int32Array;
   size: number;
+  /** Where in the group these rows start, if other ranks sample the rest. */
+  firstMember?: number;
   /** With a row's place in the group and a token's position, this alone decides each draw. */
   key: readonly number[];
 }
@@ -83,11 +87,17 @@ export class Engine {
     this.stopTokens = Int32Array.from([...model.eosTokens, tokenizer.eosTokenId ?? []].flat());
   }
 
-  /** The weights are zero until they are read. */
-  static async open(model: ModelFolder, tokenizer: Tokenizer, plan: WorkPlan, threads: number): Promise<Engine> {
-    const engine = new Engine(model, tokenizer, threads);
+  /** The weights are zero until they are read. With a group of `trainers`, all of them must make the same calls. */
+  static async open(
+    model: ModelFolder,
+    tokenizer: Tokenizer,
+    plan: WorkPlan,
+    placement: Placement & { threads: number },
+    trainers?: object,
+  ): Promise<Engine> {
+    const engine = new Engine(model, tokenizer, placement.threads);
     try {
-      engine.kernels = await engine.call((native) => native.open(model.spec, plan));
+      engine.kernels = await engine.call((native) => native.open(model.spec, plan, placement, trainers));
       return engine;
     } catch (error) {
       await engine.close();
@@ -97,19 +107,18 @@ export class Engine {
 
   /** One promise for each row of each group, settled as soon as that row finishes. */
   sample(groups: readonly GroupRequest[], settings: SampleSettings, signal?: AbortSignal): Promise<SampledRow>[][] {
-    signal?.throwIfAborted();
     if (settings.stopStrings.length > 0 && !this.hasTokenBytes) {
       const table = this.tokenizer.tokenBytes();
       this.hasTokenBytes = true;
       // If this fails, so does the submission that follows it.
       this.call((native) => native.setTokenBytes(table)).catch(() => {});
     }
-    const requests = groups.map(({ prompt, size, key }) => ({
+    const requests = groups.map(({ prompt, size, key, firstMember = 0 }) => ({
       ...settings,
       id: this.requestCount++,
       prompt,
       key,
-      firstMember: 0,
+      firstMember,
       members: size,
       maxTokens: Math.min(settings.maxTokens, this.model.spec.context - prompt.length),
       stopTokens: this.stopTokens,
@@ -128,6 +137,8 @@ export class Engine {
     signal?.addEventListener("abort", abort);
     void Promise.allSettled(rows.flat()).then(() => signal?.removeEventListener("abort", abort));
     this.call((native) => native.submit({ requests })).catch(drop);
+    // Only now: in a group, the other ranks wait for this one to submit.
+    if (signal?.aborted) abort();
     return rows;
   }
 
@@ -137,13 +148,23 @@ export class Engine {
   }
 
   /** Adds the rows' gradient to what has gathered since the last step. */
-  async forwardBackward(rows: readonly TrainingRow[], loss: LossSettings): Promise<RowStatistics[]> {
+  async forwardBackward(rows: readonly TrainingRow[], loss: LossSettings): Promise<RowLoss[]> {
     const batch = { ...packRows(rows), ...packTargets(rows) };
-    return unpackStatistics(await this.call((native) => native.forwardBackward(batch, loss)));
+    return unpackLosses(await this.call((native) => native.forwardBackward(batch, loss)), batch.offsets);
   }
 
   step(settings: StepSettings): Promise<StepResult> {
     return this.call((native) => native.step(settings));
+  }
+
+  /** Allocates all that training needs. */
+  reserve(): Promise<HeldBytes> {
+    return this.call((native) => native.reserve());
+  }
+
+  /** Copies rank 0's weights to the ranks of `everyone` that only sample. */
+  broadcastWeights(everyone: object): Promise<void> {
+    return this.call((native) => native.broadcastWeights(everyone));
   }
 
   /** Moves the reference model this share of the way to the policy. */

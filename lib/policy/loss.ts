@@ -17,5 +17,8 @@ export function clippedLoss(temperature: number, epsilonLow: number, epsilonHigh
     beta: 0,
     klBiasCorrection: false,
     offPolicyThreshold: Number.POSITIVE_INFINITY,
+    correction: "none",
+    correctionMin: 0,
+    correctionMax: Number.POSITIVE_INFINITY,
   };
 }

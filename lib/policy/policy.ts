@@ -65,6 +65,7 @@ function policyOver(engine: Engine, cannotTrain: unknown): Policy {
     async sample(prompts, options = {}) {
       const { n, seed = randomInt(2 ** 47), signal, ...settings } = argument("sample options", schemas.sample, options);
       const encoded = await encodeAll(argument("prompts", schemas.prompts, prompts));
+      signal?.throwIfAborted();
       const requests = encoded.map((prompt, place) => ({ prompt, size: n, key: [seed, place] }));
       const groups = engine.sample(requests, settings, signal).map((rows) =>
         rows.map(async (row) => {
@@ -90,11 +91,11 @@ function policyOver(engine: Engine, cannotTrain: unknown): Policy {
         const { advantage, weight = tokenMean, oldLogprobs } = at(given, index);
         return { ...row, advantage, weight, old: oldLogprobs && Float32Array.from(oldLogprobs) };
       });
-      const statistics = await engine.forwardBackward(
+      const losses = await engine.forwardBackward(
         batch.filter(({ advantage }) => advantage !== 0),
         clippedLoss(temperature, epsilon, epsilonHigh ?? epsilon),
       );
-      return { loss: sum(statistics.map(({ loss }) => loss)) };
+      return { loss: sum(losses.map(({ statistics }) => statistics.loss)) };
     },
 
     async step(options) {
@@ -126,7 +127,13 @@ export async function loadPolicy(model: string, options: PolicyOptions = {}): Pr
   const folder = await openModelFolder(await resolveModel(argument("model", schemas.text, model), { revision }));
   const tokenizer = await loadTokenizer(folder.path);
   const { plan, cannotTrain } = planForPolicy(folder, hardware);
-  const engine = await Engine.open(folder, tokenizer, plan, hardware.threads);
+  const engine = await Engine.open(folder, tokenizer, plan, {
+    ...hardware,
+    trains: !cannotTrain,
+    offload: false,
+    float32Head: false,
+    tf32: false,
+  });
   try {
     await engine.read("weights", folder.regions);
   } catch (error) {

@@ -64,7 +64,7 @@ export function planWork(
   work: Workload,
   { memory }: Pick<Hardware, "device" | "dtype" | "memory" | "hostMemory">,
   options = ONE_PROCESS,
-): WorkPlan & { zeroStage: number; gatherForSampling: boolean } {
+): WorkPlan {
   const { spec, longestPrompt } = work;
   const headSlice = Math.max(32, Math.min(512, Math.floor(LOGITS_AT_ONCE / spec.vocabulary)));
   // Training adds a gradient and two moments to the weights.

@@ -1,16 +1,21 @@
 // Samples a group for each prompt and scores it. A completion is scored while the others are still being sampled.
+import type { Team } from "../cluster/team.js";
+import { partsToSample } from "../cluster/team-shares.js";
 import type { RunConfig } from "../config/index.js";
 import { weightedSum } from "../objective/advantages.js";
 import type { Engine, SampledRow } from "../policy/engine.js";
 import type { Score, Scorer } from "../rewards/scorer.js";
 import { untilAborted } from "../shared/deferred.js";
-import { at } from "../shared/values.js";
+import { at, chunks } from "../shared/values.js";
 import type { PromptRow } from "./prompt-set.js";
 
-export interface Episode extends SampledRow {
+/** A completion and what each reward returned for it: all that crosses between ranks or waits in a checkpoint. */
+export interface Rollout extends SampledRow {
   text: string;
-  /** What each reward returned. */
   results: Score[];
+}
+
+export interface Episode extends Rollout {
   /** Each reward's value as it counts, and their weighted sum. NaN where there is none. */
   scores: number[];
   reward: number;
@@ -23,9 +28,9 @@ export interface Group {
 
 export interface RolloutContext {
   config: RunConfig;
+  team: Team;
   engine: Engine;
   scorer: Scorer;
-  signal?: AbortSignal;
 }
 
 /** With no score for failures, one failed call takes the whole completion out: a partial sum would rank it unfairly. */
@@ -36,47 +41,90 @@ function countedScores(results: readonly Score[], onFailure: number | null): num
   );
 }
 
-async function scoreGroup(context: RolloutContext, source: PromptRow, rows: Promise<SampledRow>[]): Promise<Group> {
-  const { config, engine, scorer } = context;
-  const decoded = rows.map((row) =>
-    row.then(async (sampled) => ({ ...sampled, text: await engine.tokenizer.decode(sampled.tokens) })),
-  );
-  const inputs = decoded.map(async (row) => {
-    const { text, tokens, finishReason } = await row;
-    return { prompt: source.prompt, completion: text, completionIds: [...tokens], finishReason, row: source.row };
-  });
-  const [sampled, allResults] = await Promise.all([Promise.all(decoded), scorer.scoreGroup(inputs)]);
-  const episodes = sampled.map((row, member) => {
-    const results = at(allResults, member);
-    const scores = countedScores(results, config.reward_on_failure);
-    return { ...row, results, scores, reward: weightedSum(scores, config.reward_weights) };
+export function groupOf(config: RunConfig, source: PromptRow, rollouts: readonly Rollout[]): Group {
+  const episodes = rollouts.map((rollout) => {
+    const scores = countedScores(rollout.results, config.reward_on_failure);
+    return { ...rollout, scores, reward: weightedSum(scores, config.reward_weights) };
   });
   return { source, episodes };
 }
 
-/** `keyOf` names each group's randomness; see `GroupRequest`. */
-export function sampleGroups(
+async function scoreGroup(
+  { engine, scorer }: RolloutContext,
+  source: PromptRow,
+  rows: readonly (SampledRow | Promise<SampledRow>)[],
+): Promise<Rollout[]> {
+  const decoded = rows.map(async (row) => ({
+    ...(await row),
+    text: await engine.tokenizer.decode((await row).tokens),
+  }));
+  const inputs = decoded.map(async (row) => {
+    const { text, tokens, finishReason } = await row;
+    return { prompt: source.prompt, completion: text, completionIds: [...tokens], finishReason, row: source.row };
+  });
+  const [sampled, results] = await Promise.all([Promise.all(decoded), scorer.scoreGroup(inputs)]);
+  return sampled.map((row, member) => ({ ...row, results: at(results, member) }));
+}
+
+/**
+ * Starts this rank's share of the sampling. The function that it returns waits for all ranks, and gives each of them
+ * every group's rollouts. `keyOf` names a group's randomness; see `GroupRequest`.
+ */
+export function startSampling(
   context: RolloutContext,
   sources: readonly PromptRow[],
   size: number,
-  keyOf: (source: PromptRow, place: number) => number[],
-): Promise<Group[]> {
-  const { config, engine, signal } = context;
-  const rows = engine.sample(
-    sources.map((source, place) => ({ prompt: source.ids, size, key: [config.seed, ...keyOf(source, place)] })),
-    {
-      maxTokens: config.max_completion_length,
-      temperature: config.temperature,
-      topK: config.top_k,
-      topP: config.top_p,
-      minP: config.min_p ?? 0,
-      repetitionPenalty: config.repetition_penalty,
-      stopStrings: config.stop_strings,
-    },
-    signal,
-  );
-  return untilAborted(
-    Promise.all(sources.map((source, place) => scoreGroup(context, source, at(rows, place)))),
-    signal,
-  );
+  keyOf: (place: number) => number[],
+): () => Promise<Rollout[][]> {
+  const { config, engine, team } = context;
+  const { samplers, samplerIndex, signal } = team;
+  const parts = samplerIndex === undefined ? [] : partsToSample(sources.length, size, samplers, samplerIndex);
+  const requests = parts.map((part) => ({
+    ...part,
+    prompt: at(sources, part.group).ids,
+    key: [config.seed, ...keyOf(part.group)],
+  }));
+  const settings = {
+    maxTokens: config.max_completion_length,
+    temperature: config.temperature,
+    topK: config.top_k,
+    topP: config.top_p,
+    minP: config.min_p ?? 0,
+    repetitionPenalty: config.repetition_penalty,
+    stopStrings: config.stop_strings,
+  };
+  // A sampler with no share still takes part: the others may need its shards of the weights.
+  const rows = samplerIndex === undefined ? [] : engine.sample(requests, settings, signal);
+
+  function scoreAll(places: readonly number[], groups: readonly (SampledRow | Promise<SampledRow>)[][]) {
+    const scored = places.map(async (place, index) => ({
+      place,
+      rollouts: await scoreGroup(context, at(sources, place), at(groups, index)),
+    }));
+    const all = untilAborted(Promise.all(scored), signal);
+    all.catch(() => {});
+    return all;
+  }
+  const scoring =
+    sources.length >= samplers
+      ? scoreAll(
+          parts.map(({ group }) => group),
+          rows,
+        )
+      : undefined;
+
+  /** A reward may need its whole group, so a group that spans ranks is put together first, and one rank scores it. */
+  async function scoreSpanningGroups() {
+    const groups = chunks((await team.gatherOrStop(Promise.all(rows.flat()))).flat(), size);
+    const mine = samplerIndex !== undefined && samplerIndex < groups.length ? [samplerIndex] : [];
+    return scoreAll(
+      mine,
+      mine.map((place) => at(groups, place)),
+    );
+  }
+
+  return async () => {
+    const all = (await team.gatherOrStop(scoring ?? scoreSpanningGroups())).flat();
+    return all.sort((a, b) => a.place - b.place).map(({ rollouts }) => rollouts);
+  };
 }

@@ -2,10 +2,10 @@
 // what the model has learned.
 import { allEqual, mean, passAtK } from "../objective/statistics.js";
 import { failuresIn } from "../rollout/failures.js";
-import { type RolloutContext, sampleGroups } from "../rollout/groups.js";
+import { groupOf, type RolloutContext, startSampling } from "../rollout/groups.js";
 import { type Metrics, type Outcome, outcomeMetrics, outcomeOf } from "../rollout/metrics.js";
 import type { PromptSet } from "../rollout/prompt-set.js";
-import { sum } from "../shared/values.js";
+import { at, sum } from "../shared/values.js";
 import { type CompletionRecord, completionRecords } from "../tracking/completions.js";
 import { appendLines } from "../tracking/json-lines.js";
 import type { RunHooks } from "./events.js";
@@ -39,7 +39,7 @@ export async function evaluate(
 ): Promise<Metrics> {
   const { names } = context.scorer;
   const size = context.config.num_generations_eval;
-  const promptsAtOnce = Math.ceil(COMPLETIONS_AT_ONCE / size);
+  const promptsAtOnce = Math.ceil(COMPLETIONS_AT_ONCE / size) * context.team.samplers;
   const outcomes: Outcome[][] = [];
   const examples: CompletionRecord[] = [];
   let entropy = 0;
@@ -48,9 +48,13 @@ export async function evaluate(
     emit({ type: "activity", activity: `evaluating, ${done} of ${prompts.length} rows done` });
     const length = Math.min(promptsAtOnce, prompts.length - done);
     const sources = await Promise.all(Array.from({ length }, (_, offset) => prompts.get(done + offset)));
-    const groups = await sampleGroups(context, sources, size, ({ index }) => [EVALUATION_KEY, index]);
+    const rollouts = await startSampling(context, sources, size, (place) => [
+      EVALUATION_KEY,
+      at(sources, place).index,
+    ])();
+    const groups = sources.map((source, place) => groupOf(context.config, source, at(rollouts, place)));
     const records = groups.map((group, offset) => completionRecords(step, done + offset, group, names));
-    if (logFile) await appendLines(logFile, records.flat());
+    if (logFile && context.team.leads) await appendLines(logFile, records.flat());
     examples.push(...records.slice(0, EXAMPLES - examples.length).flatMap((group) => group.slice(0, 1)));
     outcomes.push(...groups.map(({ episodes }) => episodes.map(outcomeOf)));
     entropy += sum(groups.flatMap(({ episodes }) => episodes.map(({ entropies }) => sum(entropies))));

@@ -1,5 +1,6 @@
 // What a run tells whoever is watching. Nothing under lib/training prints.
-import type { WorkPlan } from "../../bindings/types.js";
+import type { HeldBytes, WorkPlan } from "../../bindings/types.js";
+import type { Cluster } from "../cluster/types.js";
 import type { RunConfig } from "../config/index.js";
 import type { DownloadProgress } from "../hub/resolve.js";
 import type { Metrics } from "../rollout/metrics.js";
@@ -17,7 +18,7 @@ export interface RunSummary {
   data: { name: string; rows: number };
   rewards: readonly string[];
   /** Absent for the eval command. */
-  training?: { firstStep: number; totalSteps: number; resumedFrom?: string };
+  training?: { firstStep: number; totalSteps: number; resumedFrom?: string; memory: HeldBytes };
 }
 
 export type RunEvent =
@@ -36,4 +37,6 @@ export interface RunHooks {
   emit(event: RunEvent): void;
   /** Aborting saves the last whole step, and then the run rejects with the signal's reason. */
   signal?: AbortSignal;
+  /** The other ranks, which run the same call. */
+  cluster?: Cluster;
 }

@@ -1,19 +1,10 @@
-// Makes one sampled batch: prompts, completions, rewards, advantages, and the order to train in.
+// Turns scored groups into a batch to train on: reference and old log-probs, advantages, and an order.
 import type { BufferedRow, Generation, Progress } from "../checkpoint/state.js";
-import type { Algorithm } from "../objective/algorithms.js";
-import { allEqual } from "../objective/statistics.js";
-import { type Group, type RolloutContext, sampleGroups } from "../rollout/groups.js";
+import type { Group } from "../rollout/groups.js";
 import { type Metrics, outcomeMetrics, outcomeOf } from "../rollout/metrics.js";
-import type { PromptSet } from "../rollout/prompt-set.js";
 import { permutation } from "../shared/random.js";
 import { at, sum } from "../shared/values.js";
-import type { Timeline } from "./timeline.js";
-
-export interface TrainingContext extends RolloutContext {
-  prompts: PromptSet;
-  timeline: Timeline;
-  algorithm: Algorithm;
-}
+import { hasSignal, type TrainingContext } from "./sampling.js";
 
 export interface SampledBatch {
   generation: Generation;
@@ -22,60 +13,37 @@ export interface SampledBatch {
   metrics: Metrics;
 }
 
-/** A refill asks for enough prompts to fill the gap at the rate seen so far, taken as no worse than this. */
-const LOWEST_EXPECTED_YIELD = 0.25;
-
-function hasSignal({ episodes }: Group): boolean {
-  return !allEqual(episodes.map(({ reward }) => reward));
-}
-
-/** With dynamic sampling, goes on until enough groups have a signal or the rounds run out. */
-async function sampleRounds(context: TrainingContext, progress: Progress, firstPlace: number): Promise<Group[]> {
-  const { config, prompts, timeline } = context;
-  const wanted = timeline.promptsPerGeneration;
-  const refills = config.dynamic_sampling ? config.dynamic_sampling_max_rounds : 0;
-  const groups: Group[] = [];
-  for (let round = 0, count = wanted; round <= refills && count > 0; round++) {
-    const taken = groups.length;
-    const rows = Array.from({ length: count }, (_, offset) =>
-      timeline.rowAfter(progress.promptsTaken + taken + offset),
-    );
-    const sources = await Promise.all(rows.map((row) => prompts.get(row)));
-    const keyOf = (_: unknown, place: number) => [progress.step + 1, firstPlace + taken + place];
-    groups.push(...(await sampleGroups(context, sources, config.num_generations, keyOf)));
-    const useful = groups.filter(hasSignal).length;
-    count = Math.min(wanted, Math.ceil((wanted - useful) / Math.max(useful / groups.length, LOWEST_EXPECTED_YIELD)));
+/** Fills in `old` and `reference`, with a pass only where nothing at hand will do. */
+async function addLogprobs(context: TrainingContext, progress: Progress, { prompts, rows }: Generation): Promise<void> {
+  const { config, model, algorithm, samplerIsExact } = context;
+  async function fill(field: "old" | "reference"): Promise<void> {
+    const tokenRows = rows.map(({ prompt, tokens }) => ({ prompt: at(prompts, prompt), tokens }));
+    const scores = await model.score(tokenRows, config.temperature, field === "reference");
+    for (const [index, row] of rows.entries()) row[field] = at(scores, index).logprobs;
   }
-  return groups;
-}
-
-async function referenceLogprobs(
-  context: TrainingContext,
-  progress: Progress,
-  generation: Generation,
-): Promise<Float32Array[]> {
+  const outlivesStep = config.gradient_accumulation_steps % (config.steps_per_generation * config.num_iterations) !== 0;
+  const needsOld = outlivesStep || (algorithm.penalizesReward && config.beta !== 0);
+  if (needsOld && !samplerIsExact) await fill("old");
+  if (config.beta === 0) return;
   // Before the first update the policy is the reference. This saves a pass, and RLOO's first penalty is exactly 0.
-  if (progress.updates === 0) return generation.rows.map(({ logprobs }) => logprobs);
-  const rows = generation.rows.map(({ prompt, tokens }) => ({ prompt: at(generation.prompts, prompt), tokens }));
-  return (await context.engine.score(rows, context.config.temperature, true)).map(({ logprobs }) => logprobs);
+  if (progress.updates > 0 || !(needsOld || samplerIsExact)) return fill("reference");
+  for (const row of rows) row.reference = row.old ?? row.logprobs;
 }
 
-function referenceGap({ logprobs, reference, carriesLoss }: BufferedRow): number {
-  return reference && carriesLoss ? sum(logprobs) - sum(reference) : 0;
+function referenceGap({ logprobs, old, reference, carriesLoss }: BufferedRow): number {
+  return reference && carriesLoss ? sum(old ?? logprobs) - sum(reference) : 0;
 }
 
 export function lossLength({ tokens, carriesLoss }: BufferedRow): number {
   return carriesLoss ? tokens.length : 0;
 }
 
-/** `firstPlace` counts the prompts that this step has already sampled. */
-export async function sampleBatch(
+export async function makeBatch(
   context: TrainingContext,
   progress: Progress,
-  firstPlace: number,
+  sampled: readonly Group[],
 ): Promise<SampledBatch> {
   const { config, algorithm, scorer, timeline } = context;
-  const sampled = await sampleRounds(context, progress, firstPlace);
   // Groups with no signal fill what is left, so the batch keeps its size and the loss its normalisers.
   const ranked = new Set([...sampled.filter(hasSignal), ...sampled]);
   const chosen = new Set([...ranked].slice(0, timeline.promptsPerGeneration));
@@ -84,15 +52,11 @@ export async function sampleBatch(
   const rows = groups.flatMap(({ episodes }, prompt) =>
     episodes.map(({ tokens, logprobs, entropies, finishReason }): BufferedRow => {
       const carriesLoss = finishReason === "stop" || !config.mask_truncated_completions;
-      return { prompt, tokens, logprobs, entropies, reference: null, advantage: 0, carriesLoss };
+      return { prompt, tokens, logprobs, entropies, old: null, reference: null, advantage: 0, carriesLoss };
     }),
   );
-  const generation = { sampledAfterSteps: progress.step, prompts: groups.map(({ source }) => source.ids), rows };
-  if (config.beta !== 0) {
-    for (const [index, reference] of (await referenceLogprobs(context, progress, generation)).entries()) {
-      at(rows, index).reference = reference;
-    }
-  }
+  const generation = { firstUsedAfterSteps: progress.step, prompts: groups.map(({ source }) => source.ids), rows };
+  await addLogprobs(context, progress, generation);
 
   const rowOf = (group: number, member: number) => at(rows, group * config.num_generations + member);
   const { advantages, zeroSpreadShare } = algorithm.advantages(

@@ -5,9 +5,10 @@ import type { BufferedRow, Generation, Progress } from "../checkpoint/state.js";
 import { usesEntropyBonus } from "../objective/entropy-bonus.js";
 import { lossWeights } from "../objective/loss-weights.js";
 import { quantile } from "../objective/statistics.js";
-import { type RowStatistics, rowStatistics, type TrainingRow } from "../policy/batch.js";
+import { type RowLoss, type RowStatistics, rowStatistics, type TrainingRow } from "../policy/batch.js";
 import { at, sum } from "../shared/values.js";
-import { lossLength, type TrainingContext } from "./generation.js";
+import { lossLength } from "./generation.js";
+import type { TrainingContext } from "./sampling.js";
 
 export interface MicroBatch {
   generation: Generation;
@@ -20,6 +21,8 @@ export interface RowReport extends RowStatistics {
   /** Of those, the ones that the entropy quantile keeps: how many, and their summed entropy. */
   keptLength: number;
   keptEntropy: number;
+  /** For a row that was computed under the correction: each token's old log-prob less the sampler's. */
+  samplerGaps?: number[];
 }
 
 interface Entry {
@@ -42,6 +45,7 @@ function entriesOf(
     stepsPerGeneration: config.steps_per_generation,
     accumulationSteps,
     maxCompletionLength: config.max_completion_length,
+    processes: context.team.trainers,
   });
   return rows.map((source, index) => ({
     source,
@@ -51,8 +55,8 @@ function entriesOf(
       tokens: source.tokens,
       advantage: source.advantage,
       weight: at(weights, index),
-      // The sampler computes from the same weights, so its log-probs are the old policy's and need no pass.
-      old: onPolicy ? undefined : source.logprobs,
+      old: onPolicy ? undefined : (source.old ?? source.logprobs),
+      sampler: algorithm.loss.correction === "none" ? undefined : source.logprobs,
       reference: source.reference ?? undefined,
     },
   }));
@@ -79,18 +83,24 @@ function addEntropyBonus(entries: readonly Entry[], coefficient: number): void {
 
 /** Whether a row with no advantage can be left out: it then adds nothing to the gradient, and steers nothing. */
 function canSkipIdleRows({ config }: TrainingContext, loss: LossSettings, onPolicy: boolean): boolean {
-  return loss.beta === 0 && !usesEntropyBonus(config) && (onPolicy || loss.surrogate !== "vespo");
+  return (
+    loss.beta === 0 &&
+    !usesEntropyBonus(config) &&
+    (loss.surrogate !== "vespo" || (onPolicy && loss.correction === "none"))
+  );
 }
 
-function reportOf(entry: Entry, computed: RowStatistics | undefined): RowReport {
+function reportOf(entry: Entry, computed: RowLoss | undefined): RowReport {
   const none = rowStatistics(() => 0);
   if (!isLive(entry)) return { ...none, length: 0, keptLength: 0, keptEntropy: 0 };
   const { entropies, row } = entry;
   const { length } = row.tokens;
-  const statistics = computed ?? { ...none, entropy: sum(entropies), vespoWeight: length };
+  const statistics = computed?.statistics ?? { ...none, entropy: sum(entropies), vespoWeight: length };
   const scales = row.surrogateScales;
   const keptEntropy = scales ? sum(entropies.map((entropy, token) => entropy * at(scales, token))) : statistics.entropy;
-  return { ...statistics, length, keptLength: keptLength(entry), keptEntropy };
+  const old = computed && (row.old ?? computed.logprobs);
+  const samplerGaps = old && row.sampler && Array.from(row.sampler, (logprob, token) => at(old, token) - logprob);
+  return { ...statistics, length, keptLength: keptLength(entry), keptEntropy, samplerGaps };
 }
 
 /** Adds the step's gradient in the engine, and reports on each row of each micro-batch. */
@@ -99,14 +109,14 @@ export async function accumulateGradient(
   progress: Progress,
   microBatches: readonly MicroBatch[],
 ): Promise<RowReport[][]> {
-  const { config, engine, algorithm } = context;
-  const onPolicy = microBatches.every(({ generation }) => generation.sampledAfterSteps === progress.step);
+  const { config, model, algorithm } = context;
+  const onPolicy = microBatches.every(({ generation }) => generation.firstUsedAfterSteps === progress.step);
   const batches = microBatches.map((microBatch) => entriesOf(context, microBatch, microBatches.length, onPolicy));
   const live = batches.flat().filter(isLive);
 
   const filtersTokens = config.top_entropy_quantile < 1;
-  if (filtersTokens && !onPolicy) {
-    const scores = await engine.score(
+  if (filtersTokens && (!onPolicy || config.max_staleness > 0)) {
+    const scores = await model.score(
       live.map(({ row }) => row),
       config.temperature,
     );
@@ -120,10 +130,10 @@ export async function accumulateGradient(
 
   const skips = canSkipIdleRows(context, algorithm.loss, onPolicy);
   const worked = live.filter(({ row }) => !skips || row.advantage !== 0);
-  const statistics = await engine.forwardBackward(
+  const losses = await model.forwardBackward(
     worked.map(({ row }) => row),
     algorithm.loss,
   );
-  const computed = new Map(worked.map((entry, index) => [entry, statistics[index]]));
+  const computed = new Map(worked.map((entry, index) => [entry, losses[index]]));
   return batches.map((entries) => entries.map((entry) => reportOf(entry, computed.get(entry))));
 }

@@ -1,6 +1,8 @@
 // Opens and checks everything that a run reads. No weights are loaded here, so a mistake costs seconds.
 
 import type { WorkPlan } from "../../bindings/types.js";
+import { Team } from "../cluster/team.js";
+import { ALONE } from "../cluster/types.js";
 import type { RunConfig } from "../config/index.js";
 import { type Dataset, openDataset } from "../data/dataset.js";
 import { resolveModel } from "../hub/resolve.js";
@@ -10,6 +12,7 @@ import { planWork } from "../policy/work-plan.js";
 import { loadTokenizer, type Tokenizer } from "../prompt/tokenizer.js";
 import { openScorer, type Scorer } from "../rewards/scorer.js";
 import { checkRow, openPromptSet, type PromptSet } from "../rollout/prompt-set.js";
+import { CohortError } from "../shared/errors.js";
 import { counted } from "../shared/units.js";
 import type { RunHooks, RunSummary } from "./events.js";
 
@@ -19,6 +22,7 @@ export interface RowSet {
 }
 
 export interface Inputs {
+  team: Team;
   hardware: Hardware;
   model: ModelFolder;
   tokenizer: Tokenizer;
@@ -41,13 +45,33 @@ export class Resources implements AsyncDisposable {
   }
 }
 
+export function teamFor(config: RunConfig, trains: boolean, { cluster = ALONE, signal }: RunHooks): Team {
+  if (cluster.size !== config.processes) {
+    throw new CohortError("BAD_OPTION", `processes is ${config.processes}, but only the command can start several.`);
+  }
+  return new Team(cluster, trains ? config.sampler_processes : 0, signal);
+}
+
+/** All ranks must come to one plan and one precision, so each goes by the least that any of them has. */
+async function agreeOnHardware(config: RunConfig, { cluster }: Team): Promise<Hardware> {
+  const own = await chooseHardware(config, cluster);
+  const all = await cluster.allGather(own);
+  return {
+    ...own,
+    dtype: all.every(({ dtype }) => dtype === own.dtype) ? own.dtype : "float32",
+    memory: Math.min(...all.map(({ memory }) => memory)),
+    hostMemory: Math.min(...all.map(({ hostMemory }) => hostMemory)),
+  };
+}
+
 export async function openInputs(
   config: RunConfig,
   trains: boolean,
+  team: Team,
   resources: Resources,
   { emit, signal }: RunHooks,
 ): Promise<Inputs> {
-  const hardware = await chooseHardware(config);
+  const hardware = await agreeOnHardware(config, team);
   for (const message of hardware.notices) emit({ type: "notice", message });
 
   emit({ type: "activity", activity: "reading the data" });
@@ -90,7 +114,16 @@ export async function openInputs(
   }
   const data = await rowSet(dataset, trains ? null : config.max_eval_rows);
   const evalData = evalDataset && (await rowSet(evalDataset, config.max_eval_rows));
-  return { hardware, model, tokenizer, scorer, data, evalData };
+  const facts = await team.cluster.allGather(
+    JSON.stringify([dataset.fingerprint, evalDataset?.fingerprint, model.parameters]),
+  );
+  const odd = facts.findIndex((fact) => fact !== facts[0]);
+  if (odd > 0)
+    throw new CohortError(
+      "BAD_DATA",
+      `Rank ${odd} has read other rows or another model than rank 0. Give all hosts the same files.`,
+    );
+  return { team, hardware, model, tokenizer, scorer, data, evalData };
 }
 
 /** The part of a run's summary that does not depend on training. */

@@ -11,7 +11,7 @@ import { appendLines } from "../tracking/json-lines.js";
 import { meansOf, withMetrics } from "../tracking/window.js";
 import { evaluate } from "./evaluation.js";
 import type { RunHooks } from "./events.js";
-import type { TrainingContext } from "./generation.js";
+import type { TrainingContext } from "./sampling.js";
 import { type StepReport, trainStep } from "./step.js";
 
 export interface LoopContext extends TrainingContext {
@@ -36,17 +36,15 @@ export class TrainingLoop {
     private savedStep: number | undefined,
   ) {}
 
-  /** Whatever stops the run early, the last whole step is saved first. */
+  /** Whatever stops the run early, the last whole step is saved first, unless only some of the ranks have stopped. */
   async run(): Promise<void> {
-    const { config, timeline, signal } = this.context;
+    const { config, timeline, team } = this.context;
     try {
       if (this.progress.step === 0 && config.eval_on_start) await this.writeLine(await this.evaluate());
-      while (this.progress.step < timeline.totalSteps) {
-        signal?.throwIfAborted();
-        await this.advance();
-      }
+      while (this.progress.step < timeline.totalSteps) await this.advance();
     } catch (error) {
-      if (signal?.aborted) await this.save();
+      if (!team.stoppedTogetherBy(error)) throw error;
+      if (team.isStopping) await this.save();
       // A second failure here must not hide the first.
       else if (this.progress.step > 0) await this.save().catch(() => {});
       throw error;
@@ -88,9 +86,11 @@ export class TrainingLoop {
     if (timeline.isDue(step, config.save_strategy, config.save_steps)) await this.save();
     const [broken] = [...this.failedSteps].find(([, steps]) => steps >= FAILED_STEPS_TO_STOP) ?? [];
     if (broken === undefined) return;
-    throw new CohortError(
-      "RUN_FAILED",
-      `Every call of reward ${broken} has failed for ${FAILED_STEPS_TO_STOP} steps running. Mend it, then go on with --resume-from-checkpoint.`,
+    throw this.context.team.together(
+      new CohortError(
+        "RUN_FAILED",
+        `Every call of reward ${broken} has failed for ${FAILED_STEPS_TO_STOP} steps running. Mend it, then go on with --resume-from-checkpoint.`,
+      ),
     );
   }
 
@@ -109,7 +109,7 @@ export class TrainingLoop {
               : { ...record, advantage: 0, dropped: true as const },
           ),
         );
-      await appendLines(output.log("completions"), records);
+      if (this.context.team.leads) await appendLines(output.log("completions"), records);
       if (logs) emit({ type: "completions", records });
     }
 
@@ -136,7 +136,7 @@ export class TrainingLoop {
 
   private async writeLine(metrics: Metrics): Promise<void> {
     this.lastLine = { step: this.progress.step, ...metrics };
-    await appendLines(this.context.output.log("metrics"), [this.lastLine]);
+    if (this.context.team.leads) await appendLines(this.context.output.log("metrics"), [this.lastLine]);
   }
 
   private async save(): Promise<void> {

@@ -5,6 +5,7 @@ import { averagesOverStep } from "../objective/loss-weights.js";
 import { max, mean, min } from "../objective/statistics.js";
 import type { Metrics } from "../rollout/metrics.js";
 import { sum } from "../shared/values.js";
+import { correctionMetrics } from "./correction-metrics.js";
 import type { RowReport } from "./gradient.js";
 
 /** TRL's metrics of one micro-batch, in a step of `accumulationSteps`. */
@@ -29,6 +30,15 @@ export function microBatchMetrics(
   if (usesEntropyBonus(config)) {
     metrics.policy_loss =
       sum(rows.map(({ policyLoss }) => policyLoss)) * (averagesOverStep(normalizer) ? 1 : accumulationSteps);
+  }
+  if (loss.correction !== "none") {
+    Object.assign(
+      metrics,
+      correctionMetrics(
+        loss,
+        rows.flatMap(({ samplerGaps }) => (samplerGaps ? [samplerGaps] : [])),
+      ),
+    );
   }
   if (loss.surrogate === "cispo") metrics.cispo_clip_ratio = share(high);
   if (loss.surrogate === "vespo") metrics["vespo/phi_seq_mean"] = mean(perRow(({ vespoWeight }) => vespoWeight, 1));

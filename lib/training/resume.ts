@@ -1,5 +1,5 @@
 // Whether a run may start, or go on from a checkpoint, and whether there is room for what it will save.
-import { type Checkpoint, hasPart, openCheckpoint, type SavedPart } from "../checkpoint/checkpoint.js";
+import { type Checkpoint, hasPart, type SavedPart } from "../checkpoint/checkpoint.js";
 import type { OutputFolder } from "../checkpoint/output-folder.js";
 import type { CheckpointState } from "../checkpoint/state.js";
 import { type RunConfig, trainingDifferences } from "../config/index.js";
@@ -20,14 +20,31 @@ export async function findCheckpoint(
   config: RunConfig,
   output: OutputFolder,
   emit: RunHooks["emit"],
-): Promise<Checkpoint | undefined> {
+): Promise<string | undefined> {
   const wanted = config.resume_from_checkpoint;
   await output.check(
     wanted !== false,
     "Add --resume-from-checkpoint to go on with the run in it, or choose another folder",
   );
-  if (typeof wanted === "string") return openCheckpoint(wanted);
-  return wanted ? output.newestCheckpoint((message) => emit({ type: "notice", message })) : undefined;
+  if (typeof wanted === "string") return wanted;
+  return wanted ? (await output.newestCheckpoint((message) => emit({ type: "notice", message })))?.folder : undefined;
+}
+
+/** The last step of a run that has nothing left to do. Refuses to go on where that would overwrite a trained model. */
+export async function alreadyFinished(
+  config: RunConfig,
+  output: OutputFolder,
+  timeline: Timeline,
+  checkpoint: Checkpoint | undefined,
+): Promise<number | undefined> {
+  const step = config.resume_from_checkpoint === true ? await output.finishedStep() : undefined;
+  if (step === undefined || step >= timeline.totalSteps) return step;
+  if (step === checkpoint?.state.progress.step) return undefined;
+  const advice = "To train on from it, give that folder as --model, with a new --output-dir.";
+  throw new CohortError(
+    "BAD_CHECKPOINT",
+    `${output.path} holds a model of step ${step}, but no checkpoint of that step. ${advice}`,
+  );
 }
 
 const shapesOf = ({ tensors }: ModelFolder) => JSON.stringify(tensors);

@@ -1,19 +1,22 @@
 // A training run from start to end: check everything, load, loop, save the model.
+
+import { join } from "node:path";
 import type { WorkPlan } from "../../bindings/types.js";
-import { type Checkpoint, restoreCheckpoint, saveCheckpoint } from "../checkpoint/checkpoint.js";
+import { type Checkpoint, openCheckpoint, restoreCheckpoint, saveCheckpoint } from "../checkpoint/checkpoint.js";
 import { OutputFolder } from "../checkpoint/output-folder.js";
 import type { Progress } from "../checkpoint/state.js";
 import { type RunConfig, runConfigJson } from "../config/index.js";
-import { fingerprintOf } from "../model/folder.js";
+import { fingerprintOf, type ModelFolder } from "../model/folder.js";
 import { saveModel } from "../model/save.js";
 import { algorithmFor } from "../objective/algorithms.js";
-import { Engine } from "../policy/engine.js";
-import { CohortError } from "../shared/errors.js";
+import { jsonText, writeSynced } from "../shared/files.js";
+import { at } from "../shared/values.js";
 import type { RunHooks } from "./events.js";
-import { type Inputs, openInputs, planFor, Resources, summarize } from "./inputs.js";
+import { openInputs, planFor, Resources, summarize, teamFor } from "./inputs.js";
 import { TrainingLoop } from "./loop.js";
-import { checkDiskSpace, checkResume, findCheckpoint, resumeParts } from "./resume.js";
+import { alreadyFinished, checkDiskSpace, checkResume, findCheckpoint, resumeParts } from "./resume.js";
 import { firstProgress } from "./step.js";
+import { TeamModel } from "./team-model.js";
 import { Timeline } from "./timeline.js";
 
 export interface TrainResult {
@@ -25,87 +28,111 @@ export interface TrainResult {
   metrics: Record<string, number>;
 }
 
-const PLAN_OPTIONS = ["gradient_checkpointing", "max_tokens_per_pass", "max_decode_rows"] as const;
+const PLAN_OPTIONS = [
+  "gradient_checkpointing",
+  "max_tokens_per_pass",
+  "max_decode_rows",
+  "processes",
+  "sampler_processes",
+  "offload",
+] as const;
 
 /** The saved plan gives the same rounding, and so the same weights. It gives way to new options or to less memory. */
 function resumedPlan(config: RunConfig, { state }: Checkpoint, fresh: WorkPlan): WorkPlan {
   const saved: Record<string, unknown> = JSON.parse(state.config);
-  const sameOptions = PLAN_OPTIONS.every((name) => saved[name] === config[name]);
+  const sameOptions =
+    PLAN_OPTIONS.every((name) => saved[name] === config[name]) && state.plan.zeroStage === fresh.zeroStage;
   const fits = state.plan.passTokens <= fresh.passTokens && (state.plan.recompute || !fresh.recompute);
   return sameOptions && fits
-    ? { ...state.plan, cacheTokens: Math.min(state.plan.cacheTokens, fresh.cacheTokens) }
+    ? {
+        ...state.plan,
+        gatherForSampling: fresh.gatherForSampling,
+        cacheTokens: Math.min(state.plan.cacheTokens, fresh.cacheTokens),
+      }
     : fresh;
 }
 
 async function loadWeights(
   config: RunConfig,
-  engine: Engine,
-  { model }: Inputs,
+  model: TeamModel,
+  base: ModelFolder,
   checkpoint: Checkpoint | undefined,
 ): Promise<void> {
-  if (config.beta !== 0) await engine.read("reference", model.regions);
-  await (checkpoint
-    ? restoreCheckpoint(checkpoint, engine, resumeParts(config))
-    : engine.read("weights", model.regions));
+  if (config.beta !== 0) await model.read("reference", base.regions);
+  if (!checkpoint) return model.read("weights", base.regions);
+  return restoreCheckpoint(checkpoint, base, (part, regions) => model.read(part, regions), resumeParts(config));
 }
 
 export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<TrainResult> {
-  const { emit, signal } = hooks;
+  const { emit } = hooks;
+  const team = teamFor(config, true, hooks);
   const output = new OutputFolder(config.output_dir);
-  const checkpoint = await findCheckpoint(config, output, emit);
+  const resumeFolder = await team.fromLeader(() => findCheckpoint(config, output, emit));
+  const checkpoint = resumeFolder === undefined ? undefined : await openCheckpoint(resumeFolder);
   await using resources = new Resources();
-  const inputs = await openInputs(config, true, resources, hooks);
-  const { model, tokenizer, scorer, hardware, data, evalData } = inputs;
+  const inputs = await openInputs(config, true, team, resources, hooks);
+  const { model: base, scorer, hardware, data, evalData } = inputs;
   const timeline = new Timeline(config, data.prompts.length, data.dataset.name);
-  const fingerprints = { data: data.dataset.fingerprint, rows: data.prompts.length, model: await fingerprintOf(model) };
+  const fingerprints = { data: data.dataset.fingerprint, rows: data.prompts.length, model: await fingerprintOf(base) };
 
-  const finishedStep = config.resume_from_checkpoint === true ? await output.finishedStep() : undefined;
-  if (finishedStep !== undefined && finishedStep >= timeline.totalSteps) {
+  const finishedStep = await team.fromLeader(() => alreadyFinished(config, output, timeline, checkpoint));
+  if (finishedStep !== undefined) {
     emit({ type: "notice", message: `The run in ${output.path} has already finished, at step ${finishedStep}.` });
     return { outputDir: output.path, step: finishedStep, metrics: {} };
   }
-  if (finishedStep !== undefined && finishedStep !== checkpoint?.state.progress.step) {
-    const advice = "To train on from it, give that folder as --model, with a new --output-dir.";
-    throw new CohortError(
-      "BAD_CHECKPOINT",
-      `${output.path} holds a model of step ${finishedStep}, but no checkpoint of that step. ${advice}`,
-    );
-  }
-  if (checkpoint) await checkResume(checkpoint, config, model, fingerprints);
+  if (checkpoint) await checkResume(checkpoint, config, base, fingerprints);
   const first = checkpoint?.state.progress ?? firstProgress(config);
   const freshPlan = planFor(config, inputs, true);
   const plan = checkpoint ? resumedPlan(config, checkpoint, freshPlan) : freshPlan;
-  await checkDiskSpace(config, output, timeline, first.step, model.parameters);
+  await team.fromLeader(() => checkDiskSpace(config, output, timeline, first.step, base.parameters));
 
   emit({ type: "activity", activity: "loading the model" });
-  const engine = resources.hold(await Engine.open(model, tokenizer, plan, hardware.threads));
-  await loadWeights(config, engine, inputs, checkpoint);
+  const model = resources.hold(await TeamModel.open(config, inputs, plan, true));
+  const { engine } = model;
+  await loadWeights(config, model, base, checkpoint);
+  const memory = at(await model.reserve(), 0);
   const runConfig = runConfigJson(config);
-  const aside = await output.begin(first.step, runConfig);
-  if (aside) emit({ type: "notice", message: `Checkpoints after step ${first.step} were moved to ${aside}.` });
-  const training = { firstStep: first.step, totalSteps: timeline.totalSteps, resumedFrom: checkpoint?.folder };
+  const savedStep = await team.fromLeader(async () => {
+    const aside = await output.begin(first.step, runConfig);
+    if (aside) emit({ type: "notice", message: `Checkpoints after step ${first.step} were moved to ${aside}.` });
+    await writeSynced(join(output.path, "memory.json"), jsonText({ format_version: 1, ...memory }));
+    return (await output.checkpointSteps()).at(-1);
+  });
+  const training = { firstStep: first.step, totalSteps: timeline.totalSteps, resumedFrom: resumeFolder, memory };
   emit({ type: "start", summary: { ...summarize(config, inputs, engine.kernels, plan), training } });
 
   async function save(progress: Progress): Promise<void> {
     emit({ type: "activity", activity: "saving a checkpoint" });
     const folder = output.checkpoint(progress.step);
     const parts = config.save_only_model ? [] : resumeParts(config);
-    await saveCheckpoint(folder, engine, parts, { progress, config: runConfig, fingerprints, plan });
-    if (config.save_total_limit !== null) await output.keepNewestCheckpoints(config.save_total_limit);
+    await model.save(async (write) => {
+      await saveCheckpoint(folder, base, write, parts, { progress, config: runConfig, fingerprints, plan });
+      if (config.save_total_limit !== null) await output.keepNewestCheckpoints(config.save_total_limit);
+    });
     emit({ type: "saved", what: "checkpoint", folder });
   }
-  const context = { config, engine, scorer, signal, emit, output, timeline, algorithm: algorithmFor(config) };
+  const samplerIsExact =
+    hardware.dtype === "float32" && config.max_staleness === 0 && !config.vllm_importance_sampling_correction;
+  const context = { config, team, model, engine, scorer, emit, output, timeline, samplerIsExact };
   const loop = new TrainingLoop(
-    { ...context, prompts: data.prompts, evalPrompts: evalData?.prompts, saveCheckpoint: save },
+    {
+      ...context,
+      algorithm: algorithmFor(config),
+      prompts: data.prompts,
+      evalPrompts: evalData?.prompts,
+      saveCheckpoint: save,
+    },
     first,
-    (await output.checkpointSteps()).at(-1),
+    savedStep,
   );
   await loop.run();
 
   emit({ type: "activity", activity: "saving the model" });
-  await saveModel(model, output.path, config.save_dtype, (regions) => engine.write("weights", regions));
   const step = Math.max(first.step, timeline.totalSteps);
-  await output.markFinished(step);
+  await model.save(async (write) => {
+    await saveModel(base, output.path, config.save_dtype, (regions) => write("weights", regions));
+    await output.markFinished(step);
+  });
   emit({ type: "saved", what: "model", folder: output.path });
   return { outputDir: output.path, step, metrics: loop.lastLine };
 }

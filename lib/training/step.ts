@@ -4,11 +4,13 @@ import type { Progress } from "../checkpoint/state.js";
 import type { RunConfig } from "../config/index.js";
 import { firstEntropyBonus, nextEntropyBonus, usesEntropyBonus } from "../objective/entropy-bonus.js";
 import { learningRate } from "../objective/schedule.js";
+import type { Group } from "../rollout/groups.js";
 import type { Metrics } from "../rollout/metrics.js";
-import { sum } from "../shared/values.js";
-import { type SampledBatch, sampleBatch, type TrainingContext } from "./generation.js";
+import { at, sum } from "../shared/values.js";
+import { makeBatch, type SampledBatch } from "./generation.js";
 import { accumulateGradient, type MicroBatch } from "./gradient.js";
 import { microBatchMetrics } from "./loss-metrics.js";
+import { StepSampler, type TrainingContext } from "./sampling.js";
 
 export interface StepReport {
   progress: Progress;
@@ -27,25 +29,28 @@ export function firstProgress(config: RunConfig): Progress {
     promptsTaken: 0,
     tokens: 0,
     generation: null,
+    sampledAhead: [],
     entropyBonus: firstEntropyBonus(config),
     window: {},
   };
 }
 
-async function gatherMicroBatches(context: TrainingContext, before: Progress) {
-  const size = context.config.per_device_train_batch_size;
+/** Makes a batch of each list of groups, where the step's micro-steps call for a new one. */
+async function gatherMicroBatches(context: TrainingContext, before: Progress, groupLists: readonly Group[][]) {
+  const size = context.config.per_device_train_batch_size * context.team.trainers;
   const progress = { ...before };
   const sampled: SampledBatch[] = [];
   const microBatches: MicroBatch[] = [];
   for (const { samples, microBatch } of context.timeline.microSteps(before.step)) {
     if (samples || !progress.generation) {
-      const batch = await sampleBatch(context, progress, progress.promptsTaken - before.promptsTaken);
+      const groups = at(groupLists, sampled.length);
+      const batch = await makeBatch(context, progress, groups);
       sampled.push(batch);
       progress.generation = batch.generation;
-      progress.promptsTaken += batch.groups.length;
-      for (const { group } of batch.groups) {
-        progress.tokens += sum(group.episodes.map(({ tokens }) => group.source.ids.length + tokens.length));
-      }
+      progress.promptsTaken += groups.length;
+      progress.tokens += sum(
+        groups.flatMap(({ source, episodes }) => episodes.map(({ tokens }) => source.ids.length + tokens.length)),
+      );
     }
     const { generation } = progress;
     microBatches.push({ generation, rows: generation.rows.slice(microBatch * size, (microBatch + 1) * size) });
@@ -58,15 +63,20 @@ export async function trainStep(
   before: Progress,
   onActivity: (activity: string) => void,
 ): Promise<StepReport> {
-  const { config, engine, timeline, algorithm } = context;
+  const { config, model, timeline, algorithm } = context;
   onActivity("sampling");
-  const { progress, sampled, microBatches } = await gatherMicroBatches(context, before);
+  const sampler = new StepSampler(context, before);
+  const groupLists: Group[][] = [];
+  for (const { samples } of timeline.microSteps(before.step)) if (samples) groupLists.push(await sampler.nextBatch());
+  const finishAhead = await sampler.startAhead();
   onActivity("updating");
+  const { progress, sampled, microBatches } = await gatherMicroBatches(context, before, groupLists);
   const reports = await accumulateGradient(context, progress, microBatches);
-  context.signal?.throwIfAborted();
+  // The last point at which a step can be interrupted: from here on the weights change.
+  progress.sampledAhead = await finishAhead();
 
   const rate = learningRate(config, before.step, timeline.totalSteps);
-  const { gradNorm, applied } = await engine.step({
+  const { gradNorm, applied } = await model.step({
     step: before.updates + 1,
     learningRate: rate,
     beta1: config.adam_beta1,
@@ -78,7 +88,7 @@ export async function trainStep(
   progress.step++;
   progress.updates += Number(applied);
   if (config.sync_ref_model && progress.step % config.ref_model_sync_steps === 0) {
-    await engine.mixReference(config.ref_model_mixup_alpha);
+    await model.mixReference(config.ref_model_mixup_alpha);
   }
   if (timeline.microSteps(progress.step)[0]?.samples) progress.generation = null;
 

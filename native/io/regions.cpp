@@ -37,34 +37,65 @@ class File {
   int descriptor_;
 };
 
-/// The region's part of its parameter, shaped as the file has it.
-Tensor viewOf(const Region& region, const Parameters& parameters) {
-  require(region.bucket >= 0 && region.bucket < std::ssize(parameters), "a tensor names a layer that the model lacks");
-  const Tensor& parameter = parameters[region.bucket][region.slot];
-  require(parameter.defined(), "a tensor names a parameter that the model lacks");
-  require(region.rows.start >= 0 && region.rows.length > 0 && region.rows.end() <= parameter.size(0),
+/// Where the region's rows lie in their bucket.
+Span spanOf(const Region& region, const Buckets& buckets) {
+  require(region.bucket >= 0 && region.bucket < buckets.count(), "a tensor names a layer that the model lacks");
+  const BucketLayout::Entry* entry = buckets.layout(region.bucket).find(region.slot);
+  require(entry != nullptr, "a tensor names a parameter that the model lacks");
+  require(region.rows.start >= 0 && region.rows.length > 0 && region.rows.end() <= entry->shape[0],
           "a tensor does not fit its parameter");
-  const Tensor rows = parameter.narrow(0, region.rows.start, region.rows.length);
-  return region.transposed ? rows.t() : rows;
+  const int64_t columns = entry->shape.size() == 2 ? entry->shape[1] : 1;
+  return {entry->offset + region.rows.start * columns, region.rows.length * columns};
+}
+
+/// Fills `target` with the region's elements from number `first` on, counted as the engine lays them out.
+void readElements(const Region& region, int64_t elements, int64_t first, const Tensor& target) {
+  const File file(region.file, O_RDONLY);
+  if (region.transposed) {
+    const Tensor stored = at::empty({elements / region.rows.length, region.rows.length}, at::dtype(region.type));
+    file.transfer(pread, stored, region.offset);
+    target.copy_(stored.t().flatten().narrow(0, first, target.numel()));
+    return;
+  }
+  const bool direct = target.is_cpu() && target.scalar_type() == region.type;
+  const Tensor stored = direct ? target : at::empty(target.sizes(), at::dtype(region.type));
+  file.transfer(pread, stored, region.offset + first * stored.element_size());
+  if (!direct) target.copy_(stored);
 }
 
 }  // namespace
 
-void readRegions(std::span<const Region> regions, const Parameters& parameters) {
+void readRegions(std::span<const Region> regions, const Buckets& buckets) {
   for (const Region& region : regions) {
-    const Tensor target = viewOf(region, parameters);
-    const bool direct = target.is_cpu() && target.is_contiguous() && target.scalar_type() == region.type;
-    const Tensor stored = direct ? target : at::empty(target.sizes(), at::dtype(region.type));
-    File(region.file, O_RDONLY).transfer(pread, stored, region.offset);
-    if (!direct) target.copy_(stored);
+    const Span span = spanOf(region, buckets), mine = buckets.range(region.bucket);
+    const int64_t start = std::max(span.start, mine.start), length = std::min(span.end(), mine.end()) - start;
+    if (length <= 0) continue;
+    readElements(region, span.length, start - span.start,
+                 buckets.local(region.bucket).narrow(0, start - mine.start, length));
   }
 }
 
-void writeRegions(std::span<const Region> regions, const Parameters& parameters) {
+void writeRegions(std::span<const Region> regions, const Buckets& buckets, bool writes) {
+  Tensor whole;
+  int64_t held = -1;
+  // A full disk is reported only at the end: the other ranks go on gathering, and must not be left waiting.
+  std::exception_ptr failure;
   for (const Region& region : regions) {
-    const Tensor stored = viewOf(region, parameters).to(at::kCPU).to(region.type).contiguous();
-    File(region.file, O_WRONLY).transfer(pwrite, stored, region.offset);
+    const Span span = spanOf(region, buckets);
+    if (std::exchange(held, region.bucket) != region.bucket) {
+      whole.reset();
+      whole = buckets.shardedOver() ? buckets.gather(held)().flat() : buckets.local(held);
+    }
+    if (!writes || failure) continue;
+    try {
+      const Tensor rows = whole.narrow(0, span.start, span.length).to(at::kCPU).view({region.rows.length, -1});
+      const Tensor stored = (region.transposed ? rows.t() : rows).to(region.type).contiguous();
+      File(region.file, O_WRONLY).transfer(pwrite, stored, region.offset);
+    } catch (const std::system_error&) {
+      failure = std::current_exception();
+    }
   }
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace cohort

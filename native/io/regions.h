@@ -1,8 +1,7 @@
 // Moves tensors between buckets and byte ranges of files. The caller reads and writes the safetensors headers.
 #pragma once
 
-#include "native/kernels/arguments.h"
-#include "native/model/parameters.h"
+#include "native/model/buckets.h"
 
 namespace cohort {
 
@@ -18,8 +17,9 @@ struct Region {
   int64_t offset = 0;
 };
 
-void readRegions(std::span<const Region> regions, const Parameters& parameters);
-/// The files must exist.
-void writeRegions(std::span<const Region> regions, const Parameters& parameters);
+/// Reads only what falls in this rank's shards.
+void readRegions(std::span<const Region> regions, const Buckets& buckets);
+/// Gathers one bucket at a time, on every rank. The files must exist on the one that `writes`.
+void writeRegions(std::span<const Region> regions, const Buckets& buckets, bool writes);
 
 }  // namespace cohort

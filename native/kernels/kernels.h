@@ -2,6 +2,7 @@
 // what it can do faster and is tested against it.
 //
 // Shapes: T tokens, D model width, H query heads, KV key heads, d head size, V vocabulary.
+// Results have the type of the activations. On a CPU those are float32 even where the weights are bf16.
 #pragma once
 
 #include <memory>
@@ -50,7 +51,9 @@ class Kernels {
   /// x wᵀ + bias + residual; the last two may be undefined.
   virtual Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
   virtual Tensor linearInputGradient(const Tensor& gradOutput, const Tensor& w) const;
-  virtual void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const;
+  /// `gradW` is float32; `precision`, the weights' type, is that of the product.
+  virtual void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
+                                       at::ScalarType precision) const;
 
   virtual Tensor rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const;
   /// Returns the gradient of x, plus `gradResidual` if defined, and adds the weight's to `gradW`.

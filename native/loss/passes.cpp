@@ -1,5 +1,7 @@
 #include "native/loss/passes.h"
 
+#include "native/model/lockstep.h"
+
 namespace cohort {
 namespace {
 
@@ -45,6 +47,7 @@ LossInputs lossInputsOf(const Pass& pass, const LossTargets& targets, at::Device
   inputs.weight = gather<float>(targets.weights, pass.scoredRows, device);
   inputs.old = gather<float>(targets.old, pass.scoredTokens, device);
   inputs.reference = gather<float>(targets.reference, pass.scoredTokens, device);
+  inputs.sampler = gather<float>(targets.sampler, pass.scoredTokens, device);
   inputs.surrogateScale = gather<float>(targets.surrogateScales, pass.scoredTokens, device);
   inputs.entropyWeight = gather<float>(targets.entropyWeights, pass.scoredTokens, device);
   return inputs;
@@ -52,7 +55,7 @@ LossInputs lossInputsOf(const Pass& pass, const LossTargets& targets, at::Device
 
 LossInputs narrowed(LossInputs inputs, Span span, const TokenScores& scores) {
   for (Tensor* tensor : {&inputs.row, &inputs.advantage, &inputs.weight, &inputs.old, &inputs.reference,
-                         &inputs.surrogateScale, &inputs.entropyWeight}) {
+                         &inputs.sampler, &inputs.surrogateScale, &inputs.entropyWeight}) {
     *tensor = part(*tensor, span);
   }
   inputs.logprob = scores.logprob;
@@ -60,20 +63,26 @@ LossInputs narrowed(LossInputs inputs, Span span, const TokenScores& scores) {
   return inputs;
 }
 
-void validate(const Batch& batch, const LossTargets& targets, const LossSettings& settings) {
-  require(std::ssize(targets.advantages) == batch.rows() && std::ssize(targets.weights) == batch.rows(),
-          "each row needs an advantage and a weight");
-  for (const auto* perToken : {&targets.old, &targets.reference, &targets.surrogateScales, &targets.entropyWeights}) {
-    require(perToken->empty() || perToken->size() == batch.tokens.size(), "a per-token array has the wrong length");
-  }
-  require(settings.beta == 0 || targets.reference.size() == batch.tokens.size(), "a KL term needs reference log-probs");
-}
-
 }  // namespace
 
-Passes::Passes(const Decoder& decoder, const Parameters& weights, PassLimits limits, double temperature)
-    : decoder_(decoder), weights_(weights), limits_(limits), temperature_(temperature) {
+void LossTargets::validate(const Batch& batch, const LossSettings& settings) const {
+  require(std::ssize(advantages) == batch.rows() && std::ssize(weights) == batch.rows(),
+          "each row needs an advantage and a weight");
+  for (const auto* perToken : {&old, &reference, &sampler, &surrogateScales, &entropyWeights}) {
+    require(perToken->empty() || perToken->size() == batch.tokens.size(), "a per-token array has the wrong length");
+  }
+  require(settings.beta == 0 || reference.size() == batch.tokens.size(), "a KL term needs reference log-probs");
+  require(settings.correction == Correction::None || sampler.size() == batch.tokens.size(),
+          "the correction needs the sampler's log-probs");
+}
+
+Passes::Passes(const Decoder& decoder, Weights& weights, Group* group, PassLimits limits, double temperature)
+    : decoder_(decoder), weights_(weights), group_(group), limits_(limits), temperature_(temperature) {
   require(std::isfinite(temperature) && temperature > 0, "the temperature must be above 0");
+}
+
+int64_t Passes::fillerPasses(int64_t own, bool inLockstep) const {
+  return inLockstep ? largestOverRanks(*group_, own, decoder_.device()) - own : 0;
 }
 
 Passes::HeadInputs Passes::HeadInputs::slice(Span span) const { return {part(hidden, span), part(targets, span)}; }
@@ -96,9 +105,10 @@ TokenScores Passes::scoreSlices(const HeadInputs& head) const {
 }
 
 BatchScores Passes::score(const Batch& batch) const {
-  batch.validate(decoder_.spec());
   BatchScores result{std::vector<float>(batch.tokens.size()), std::vector<float>(batch.tokens.size())};
-  for (const Pass& pass : planPasses(batch, limits_.tokens)) {
+  const std::vector<Pass> passes = planPasses(batch, limits_.tokens);
+  const int64_t fillers = fillerPasses(std::ssize(passes), weights_.needsLockstep());
+  for (const Pass& pass : passes) {
     const TokenScores scores = scoreSlices(headInputs(batch, pass, nullptr));
     const std::vector<float> values = toVector<float>(at::stack({scores.logprob, scores.entropy}, 1));
     for (size_t i = 0; i < pass.scoredTokens.size(); ++i) {
@@ -106,11 +116,12 @@ BatchScores Passes::score(const Batch& batch) const {
       result.entropies[pass.scoredTokens[i]] = values[2 * i + 1];
     }
   }
+  for (int64_t i = 0; i < fillers; ++i) decoder_.forward(weights_, PackedTokens::filler());
   return result;
 }
 
 void Passes::backwardBlock(const HeadInputs& block, const std::function<LossOutputs(const TokenScores&)>& lossOf,
-                           const Tensor& gradHidden, const Parameters& gradients) const {
+                           const Tensor& gradHidden, Gradients& gradients) const {
   const Kernels& kernels = decoder_.kernels();
   // A block of one slice keeps its logits. A longer one has to compute them again once the loss is known.
   const std::vector<Span> slices = evenSlices(block.targets.size(0), limits_.headSlice);
@@ -128,30 +139,57 @@ void Passes::backwardBlock(const HeadInputs& block, const std::function<LossOutp
   }
 }
 
-std::vector<float> Passes::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
-                                           const Parameters& gradients) const {
-  batch.validate(decoder_.spec());
-  validate(batch, targets, settings);
-  const Tensor statistics = at::zeros({batch.rows(), static_cast<int64_t>(RowStatistic::Count)},
-                                      at::dtype(at::kFloat).device(decoder_.device()));
-  for (const Pass& pass : planPasses(batch, limits_.tokens)) {
-    Tape tape;
-    tape.recompute = limits_.recompute;
-    const HeadInputs head = headInputs(batch, pass, &tape);
-    const LossInputs inputs = lossInputsOf(pass, targets, decoder_.device());
-    const Tensor gradHidden = at::empty_like(head.hidden);
-    for (const Span span : settings.couplesTokens() ? wholeRows(pass.scoredRows, limits_.headSlice)
-                                                    : evenSlices(head.targets.size(0), limits_.headSlice)) {
-      const auto lossOf = [&](const TokenScores& scores) {
-        LossOutputs loss = policyLoss(settings, narrowed(inputs, span, scores));
-        statistics.index_add_(0, part(inputs.row, span), loss.statistics);
-        return loss;
-      };
-      backwardBlock(head.slice(span), lossOf, part(gradHidden, span), gradients);
-    }
-    decoder_.backward(weights_, tape, gradHidden, gradients);
+Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTargets& targets,
+                            const LossSettings& settings, const Tensor& statistics, Gradients& gradients) const {
+  Tape tape;
+  tape.recompute = limits_.recompute;
+  const HeadInputs head = headInputs(batch, pass, &tape);
+  const LossInputs inputs = lossInputsOf(pass, targets, decoder_.device());
+  const Tensor gradHidden = at::empty_like(head.hidden);
+  std::vector<Tensor> logprobs;
+  for (const Span span : settings.couplesTokens() ? wholeRows(pass.scoredRows, limits_.headSlice)
+                                                  : evenSlices(head.targets.size(0), limits_.headSlice)) {
+    const auto lossOf = [&](const TokenScores& scores) {
+      LossOutputs loss = policyLoss(settings, narrowed(inputs, span, scores));
+      statistics.index_add_(0, part(inputs.row, span), loss.statistics);
+      logprobs.push_back(scores.logprob);
+      return loss;
+    };
+    backwardBlock(head.slice(span), lossOf, part(gradHidden, span), gradients);
   }
-  return toVector<float>(statistics);
+  decoder_.backward(weights_, tape, gradHidden, gradients);
+  return at::cat(logprobs);
+}
+
+BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
+                                  Gradients& gradients) const {
+  const std::vector<Pass> passes = planPasses(batch, limits_.tokens);
+  // Even a rank with no rows needs one pass in which to add its zeros to the sum.
+  const int64_t fillers =
+      std::max<int64_t>(fillerPasses(std::ssize(passes), gradients.needsLockstep()), group_ && passes.empty());
+  const int64_t width = static_cast<int64_t>(RowStatistic::Count);
+  const Tensor statistics = at::zeros({batch.rows(), width}, at::dtype(at::kFloat).device(decoder_.device()));
+  std::vector<Tensor> results{statistics.flatten()};
+  int64_t left = std::ssize(passes) + fillers;
+  for (const Pass& pass : passes) {
+    gradients.beginPass(--left == 0);
+    results.push_back(backwardPass(batch, pass, targets, settings, statistics, gradients));
+  }
+  while (left > 0) {
+    gradients.beginPass(--left == 0);
+    Tape tape;
+    const Tensor hidden = decoder_.forward(weights_, PackedTokens::filler(), &tape);
+    decoder_.backward(weights_, tape, at::zeros_like(hidden), gradients);
+  }
+  gradients.finish();
+
+  const std::vector<float> values = toVector<float>(at::cat(results));
+  auto next = values.begin() + statistics.numel();
+  BatchLoss loss{{values.begin(), next}, std::vector<float>(batch.tokens.size())};
+  for (const Pass& pass : passes) {
+    for (const int64_t token : pass.scoredTokens) loss.logprobs[token] = *next++;
+  }
+  return loss;
 }
 
 }  // namespace cohort

@@ -18,7 +18,9 @@ struct LossTargets {
   /// Per row. `weights` multiplies each of the row's token losses.
   std::vector<float> advantages, weights;
   /// Per token, or empty. See `LossInputs`.
-  std::vector<float> old, reference, surrogateScales, entropyWeights;
+  std::vector<float> old, reference, sampler, surrogateScales, entropyWeights;
+
+  void validate(const Batch& batch, const LossSettings& settings) const;
 };
 
 /// Per token, and 0 where the mask is.
@@ -26,14 +28,22 @@ struct BatchScores {
   std::vector<float> logprobs, entropies;
 };
 
+struct BatchLoss {
+  /// [rows, RowStatistic::Count] sums.
+  std::vector<float> statistics;
+  /// Per token, and 0 where the mask is.
+  std::vector<float> logprobs;
+};
+
+/// Batches and targets must have been validated.
 class Passes {
  public:
-  Passes(const Decoder& decoder, const Parameters& weights, PassLimits limits, double temperature);
+  Passes(const Decoder& decoder, Weights& weights, Group* group, PassLimits limits, double temperature);
 
   BatchScores score(const Batch& batch) const;
-  /// Adds the batch's gradient to `gradients`, and returns [rows, RowStatistic::Count] sums.
-  std::vector<float> forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
-                                     const Parameters& gradients) const;
+  /// Adds the batch's gradient to `gradients`.
+  BatchLoss forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
+                            Gradients& gradients) const;
 
  private:
   /// Positions that the head handles together.
@@ -43,14 +53,20 @@ class Passes {
     HeadInputs slice(Span span) const;
   };
 
+  /// Empty passes that this rank must add to its `own`, to make the same collective calls as the others.
+  int64_t fillerPasses(int64_t own, bool inLockstep) const;
+  /// Returns the log-probs of the pass's scored tokens.
+  Tensor backwardPass(const Batch& batch, const Pass& pass, const LossTargets& targets, const LossSettings& settings,
+                      const Tensor& statistics, Gradients& gradients) const;
   HeadInputs headInputs(const Batch& batch, const Pass& pass, Tape* tape) const;
   TokenScores scoreSlices(const HeadInputs& head) const;
   /// Scores the block, asks `lossOf` for the gradient of the scores, and writes that of the hidden states.
   void backwardBlock(const HeadInputs& block, const std::function<LossOutputs(const TokenScores&)>& lossOf,
-                     const Tensor& gradHidden, const Parameters& gradients) const;
+                     const Tensor& gradHidden, Gradients& gradients) const;
 
   const Decoder& decoder_;
-  const Parameters& weights_;
+  Weights& weights_;
+  Group* group_;
   PassLimits limits_;
   double temperature_;
 };

@@ -24,12 +24,21 @@ Tensor ratioOf(RatioLevel level, const LossInputs& inputs, const Tensor& logRati
   return (level == RatioLevel::RowMean ? rowMean(inputs, logRatio) : rowSum(inputs, logRatio)).exp();
 }
 
+Tensor correctionOf(const LossSettings& settings, const LossInputs& inputs, const Tensor& old) {
+  if (settings.correction == Correction::None) return at::ones_like(old);
+  const Tensor gap = old - inputs.sampler;
+  const Tensor weight = (settings.correctsRows() ? rowSum(inputs, gap) : gap).exp();
+  const Tensor bounded = weight.clamp(settings.correctionMin, settings.correctionMax);
+  const bool masks = settings.correction == Correction::TokenMask || settings.correction == Correction::RowMask;
+  return masks ? bounded.masked_fill(bounded != weight, 0) : bounded;
+}
+
 struct Term {
   Tensor loss, clippedLow, clippedHigh, vespoWeight;
 };
 
-Term surrogateOf(const LossSettings& settings, const LossInputs& inputs, const Tensor& logprob,
-                 const Tensor& logRatio) {
+Term surrogateOf(const LossSettings& settings, const LossInputs& inputs, const Tensor& logprob, const Tensor& logRatio,
+                 const Tensor& correction) {
   const Tensor& advantage = inputs.advantage;
   const Tensor none = at::zeros_like(advantage);
   const Tensor ratio = ratioOf(settings.ratioLevel, inputs, logRatio);
@@ -48,10 +57,14 @@ Term surrogateOf(const LossSettings& settings, const LossInputs& inputs, const T
       return {-advantage * at::sigmoid(temperature * (ratio - 1)) * 4 / temperature, none, none, none};
     }
     case Surrogate::Vespo: {
-      const Tensor logWeight = rowSum(inputs, logRatio.detach().clamp(-20, 20)).clamp(std::log(1e-8), 20);
+      // The correction is part of the row's weight here, and a token that it masks is left out of that weight too.
+      const Tensor kept = correction > 0;
+      // As in TRL, a whole row's correction counts once for each of its tokens.
+      const Tensor perToken = logRatio.detach().clamp(-20, 20) + correction.log().clamp(std::log(1e-8), 20);
+      const Tensor logWeight = rowSum(inputs, perToken * kept).clamp(std::log(1e-8), 20);
       const Tensor weight = at::exp(bySign(advantage >= 0, settings.vespoPower) * logWeight +
                                     bySign(advantage >= 0, settings.vespoDecay) * (1 - logWeight.exp()));
-      return {-weight * advantage * logprob, none, none, weight};
+      return {-weight * advantage * logprob * kept, none, none, weight};
     }
   }
   throw std::invalid_argument("unknown surrogate");
@@ -69,12 +82,15 @@ Tensor klOf(const LossSettings& settings, const LossInputs& inputs, const Tensor
 LossOutputs policyLoss(const LossSettings& settings, const LossInputs& inputs) {
   const at::AutoGradMode record(true);
   const Tensor logprob = inputs.logprob.detach().requires_grad_();
-  const Tensor logRatio = logprob - (inputs.old.defined() ? inputs.old : inputs.logprob);
+  const Tensor& old = inputs.old.defined() ? inputs.old : inputs.logprob;
+  const Tensor logRatio = logprob - old;
+  const Tensor correction = correctionOf(settings, inputs, old);
 
-  Term term = surrogateOf(settings, inputs, logprob, logRatio);
+  Term term = surrogateOf(settings, inputs, logprob, logRatio, correction);
+  if (settings.surrogate != Surrogate::Vespo) term.loss = term.loss * correction;
   if (inputs.surrogateScale.defined()) term.loss = term.loss * inputs.surrogateScale;
   if (std::isfinite(settings.offPolicyThreshold)) {
-    const Tensor drift = rowMean(inputs, -logRatio.detach());
+    const Tensor drift = rowMean(inputs, (inputs.sampler.defined() ? inputs.sampler : old) - inputs.logprob);
     term.loss = term.loss * at::logical_or(inputs.advantage >= 0, drift <= settings.offPolicyThreshold);
   }
   const Tensor kl = klOf(settings, inputs, logprob, logRatio);

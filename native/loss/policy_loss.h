@@ -15,6 +15,10 @@ enum class Surrogate { Clipped, Cispo, Sapo, Vespo };
 /// Whether the log of the ratio is each token's own, or the mean or sum over its row.
 enum class RatioLevel { Token, RowMean, RowSum };
 
+/// Weighs the surrogate by how much likelier the old policy makes a token, or a whole row, than the sampler did.
+/// A weight outside its bounds is clamped to them or set to 0.
+enum class Correction { None, TokenTruncate, TokenMask, RowTruncate, RowMask };
+
 /// A setting that depends on the sign of the advantage.
 struct BySign {
   double positive = 0, negative = 0;
@@ -29,12 +33,17 @@ struct LossSettings {
   BySign sapoTemperature{1, 1.05}, vespoPower{2, 3}, vespoDecay{3, 2};
   double beta = 0;
   bool klBiasCorrection = true;
-  /// Drops the surrogate of a row with a negative advantage whose mean (old - current) log-prob is above this.
+  /// Drops the surrogate of a row with a negative advantage whose mean log-prob has fallen by more than this.
   double offPolicyThreshold = INFINITY;
+  Correction correction = Correction::None;
+  double correctionMin = 0, correctionMax = INFINITY;
+
+  bool correctsRows() const { return correction == Correction::RowTruncate || correction == Correction::RowMask; }
 
   /// Whether a token's gradient depends on the other tokens of its row.
   bool couplesTokens() const {
-    return ratioLevel != RatioLevel::Token || surrogate == Surrogate::Vespo || std::isfinite(offPolicyThreshold);
+    return ratioLevel != RatioLevel::Token || surrogate == Surrogate::Vespo || std::isfinite(offPolicyThreshold) ||
+           correctsRows();
   }
 };
 
@@ -46,7 +55,7 @@ struct LossInputs {
   int64_t rows = 0;
   Tensor advantage, weight;
   /// Each may be undefined. Without `old` the batch is on-policy.
-  Tensor old, reference, surrogateScale, entropyWeight;
+  Tensor old, reference, sampler, surrogateScale, entropyWeight;
 };
 
 /// Sums over a row's scored tokens. Only the first two carry the weights.

@@ -1,6 +1,14 @@
 #include "native/model/decoder.h"
 
 namespace cohort {
+namespace {
+
+/// A float32 head takes float32 inputs, and so gives float32 logits.
+Tensor forHead(const Tensor& hidden, const Weights& weights) {
+  return weights.head().scalar_type() == at::kFloat ? hidden.to(at::kFloat) : hidden;
+}
+
+}  // namespace
 
 Span PackedTokens::append(std::span<const int32_t> tokens, int64_t position) {
   const Span place{std::ssize(ids), std::ssize(tokens)};
@@ -11,10 +19,23 @@ Span PackedTokens::append(std::span<const int32_t> tokens, int64_t position) {
   return place;
 }
 
-Decoder::Decoder(ModelSpec spec, const Kernels& kernels, at::Device device)
-    : spec_(std::move(spec)), kernels_(kernels), device_(device), frequencies_(toTensor(spec_.frequencies, device)) {}
+PackedTokens PackedTokens::filler() {
+  PackedTokens tokens;
+  const Span place = tokens.append(std::array{0}, 0);
+  tokens.layout.push_back({{}, {{place, place}}});
+  tokens.outputs.push_back(0);
+  return tokens;
+}
 
-Tensor Decoder::forward(const Parameters& weights, const PackedTokens& tokens, Tape* tape) const {
+Decoder::Decoder(ModelSpec spec, const Kernels& kernels, at::Device device, at::ScalarType activationType)
+    : spec_(std::move(spec)),
+      kernels_(kernels),
+      device_(device),
+      activationType_(activationType),
+      frequencies_(toTensor(spec_.frequencies, device)) {}
+
+Tensor Decoder::forward(Weights& weights, const PackedTokens& tokens, Tape* tape) const {
+  if (weights.beforeForward) weights.beforeForward();
   Tape unkept;
   Tape& pass = tape ? *tape : unkept;
   pass.ids = toTensor(tokens.ids, device_);
@@ -23,8 +44,8 @@ Tensor Decoder::forward(const Parameters& weights, const PackedTokens& tokens, T
   pass.positioned.layout = tokens.layout;
   pass.positioned.throughCache = tokens.throughCache;
 
-  const Bucket& outer = weights[0];
-  Tensor x = outer[Slot::Embedding].index_select(0, pass.ids);
+  const Bucket& outer = weights.outer();
+  Tensor x = outer[Slot::Embedding].index_select(0, pass.ids).to(activationType_);
   if (spec_.rotary()) {
     const Tensor angles = at::outer(pass.positions.to(at::kFloat), frequencies_);
     pass.positioned.cos = angles.cos() * spec_.rotaryScale;
@@ -34,7 +55,8 @@ Tensor Decoder::forward(const Parameters& weights, const PackedTokens& tokens, T
   }
 
   for (int64_t index = 0; index < spec_.layers; ++index) {
-    const Layer layer(spec_, kernels_, weights[index + 1], pass.positioned, index);
+    const Bucket bucket = weights.layer(index, index + 1);
+    const Layer layer(spec_, kernels_, bucket, pass.positioned, index);
     LayerActivations kept = layer.activations(x);
     x = layer.output(kept);
     if (!tape) continue;
@@ -45,32 +67,34 @@ Tensor Decoder::forward(const Parameters& weights, const PackedTokens& tokens, T
   return finalNorm().forward(outer, pass.beforeFinalNorm);
 }
 
-void Decoder::backward(const Parameters& weights, Tape& tape, const Tensor& gradHidden,
-                       const Parameters& gradients) const {
-  Tensor grad = finalNorm().backward(weights[0], gradients[0], tape.beforeFinalNorm, gradHidden, {});
+void Decoder::backward(Weights& weights, Tape& tape, const Tensor& gradHidden, Gradients& gradients) const {
+  Tensor grad = finalNorm().backward(weights.outer(), gradients.outer(), tape.beforeFinalNorm, gradHidden, {});
   grad = at::zeros({tape.ids.size(0), spec_.width}, grad.options()).index_add_(0, tape.outputs, grad);
 
   for (int64_t index = spec_.layers - 1; index >= 0; --index) {
-    const Layer layer(spec_, kernels_, weights[index + 1], tape.positioned, index);
+    const Bucket bucket = weights.layer(index, index - 1), gradient = gradients.openLayer(index);
+    const Layer layer(spec_, kernels_, bucket, tape.positioned, index);
     const LayerActivations& kept = tape.layers.back();
-    grad = layer.backward(tape.recompute ? layer.activations(kept.input) : kept, grad, gradients[index + 1]);
+    grad = layer.backward(tape.recompute ? layer.activations(kept.input) : kept, grad, gradient);
+    gradients.closeLayer(index, gradient);
     tape.layers.pop_back();
   }
 
   grad = grad.to(at::kFloat);
-  if (!spec_.rotary()) gradients[0][Slot::Positions].index_add_(0, tape.positions, grad);
+  if (!spec_.rotary()) gradients.outer()[Slot::Positions].index_add_(0, tape.positions, grad);
   grad.masked_fill_((tape.ids == spec_.paddingToken).unsqueeze(1), 0);
-  gradients[0][Slot::Embedding].index_add_(0, tape.ids, grad);
+  gradients.outer()[Slot::Embedding].index_add_(0, tape.ids, grad);
 }
 
-Tensor Decoder::logits(const Parameters& weights, const Tensor& hidden) const {
-  return kernels_.linear(hidden, weights[0][Slot::Head], {}, {});
+Tensor Decoder::logits(const Weights& weights, const Tensor& hidden) const {
+  return kernels_.linear(forHead(hidden, weights), weights.head(), {}, {});
 }
 
-Tensor Decoder::logitsBackward(const Parameters& weights, const Tensor& hidden, const Tensor& gradLogits,
-                               const Parameters& gradients) const {
-  kernels_.addLinearWeightGradient(gradients[0][Slot::Head], gradLogits, hidden);
-  return kernels_.linearInputGradient(gradLogits, weights[0][Slot::Head]);
+Tensor Decoder::logitsBackward(const Weights& weights, const Tensor& hidden, const Tensor& gradLogits,
+                               Gradients& gradients) const {
+  kernels_.addLinearWeightGradient(gradients.outer()[Slot::Head], gradLogits, forHead(hidden, weights),
+                                   weights.head().scalar_type());
+  return kernels_.linearInputGradient(gradLogits, weights.head());
 }
 
 }  // namespace cohort

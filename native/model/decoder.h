@@ -1,7 +1,9 @@
 // The one decoder, for prefill, decode, scoring and training. It holds no weights and no state.
 #pragma once
 
+#include "native/model/gradients.h"
 #include "native/model/layer.h"
+#include "native/model/weights.h"
 
 namespace cohort {
 
@@ -15,6 +17,8 @@ struct PackedTokens {
 
   /// Appends `tokens`, the first at `position`, and returns where they lie.
   Span append(std::span<const int32_t> tokens, int64_t position);
+  /// One token, for a rank that has no work but must keep step with the others.
+  static PackedTokens filler();
 };
 
 /// What a forward pass leaves for the backward pass.
@@ -29,21 +33,21 @@ struct Tape {
 
 class Decoder {
  public:
-  Decoder(ModelSpec spec, const Kernels& kernels, at::Device device);
+  Decoder(ModelSpec spec, const Kernels& kernels, at::Device device, at::ScalarType activationType);
 
   const ModelSpec& spec() const { return spec_; }
   const Kernels& kernels() const { return kernels_; }
   at::Device device() const { return device_; }
 
   /// The normed hidden states of `tokens.outputs`.
-  Tensor forward(const Parameters& weights, const PackedTokens& tokens, Tape* tape = nullptr) const;
+  Tensor forward(Weights& weights, const PackedTokens& tokens, Tape* tape = nullptr) const;
   /// Adds to `gradients`, freeing the tape as it goes.
-  void backward(const Parameters& weights, Tape& tape, const Tensor& gradHidden, const Parameters& gradients) const;
+  void backward(Weights& weights, Tape& tape, const Tensor& gradHidden, Gradients& gradients) const;
 
-  Tensor logits(const Parameters& weights, const Tensor& hidden) const;
+  Tensor logits(const Weights& weights, const Tensor& hidden) const;
   /// Adds the head's gradient to `gradients` and returns that of `hidden`.
-  Tensor logitsBackward(const Parameters& weights, const Tensor& hidden, const Tensor& gradLogits,
-                        const Parameters& gradients) const;
+  Tensor logitsBackward(const Weights& weights, const Tensor& hidden, const Tensor& gradLogits,
+                        Gradients& gradients) const;
 
  private:
   Norm finalNorm() const { return {spec_, kernels_, Slot::FinalNorm, Slot::FinalNormBias}; }
@@ -51,6 +55,7 @@ class Decoder {
   ModelSpec spec_;
   const Kernels& kernels_;
   at::Device device_;
+  at::ScalarType activationType_;
   Tensor frequencies_;
 };
 

@@ -10,15 +10,17 @@ Tensor headRows(const Tensor& heads) { return heads.clone(at::MemoryFormat::Cont
 
 Tensor Norm::forward(const Bucket& weights, const Tensor& x) const {
   if (!spec_.layerNorm) return kernels_.rmsNorm(x, weights[weight_], spec_.normEpsilon);
-  return at::layer_norm(x, {spec_.width}, weights[weight_], weights[bias_], spec_.normEpsilon);
+  const at::ScalarType type = x.scalar_type();
+  return at::layer_norm(x, {spec_.width}, weights[weight_].to(type), weights[bias_].to(type), spec_.normEpsilon);
 }
 
 Tensor Norm::backward(const Bucket& weights, const Bucket& gradients, const Tensor& x, const Tensor& gradOutput,
                       const Tensor& gradResidual) const {
-  const Tensor &w = weights[weight_], &b = weights[bias_];
   if (!spec_.layerNorm) {
-    return kernels_.rmsNormBackward(gradOutput, x, w, spec_.normEpsilon, gradients[weight_], gradResidual);
+    return kernels_.rmsNormBackward(gradOutput, x, weights[weight_], spec_.normEpsilon, gradients[weight_],
+                                    gradResidual);
   }
+  const Tensor w = weights[weight_].to(x.scalar_type()), b = weights[bias_].to(x.scalar_type());
   const auto [output, mean, inverseStd] = at::native_layer_norm(x, {spec_.width}, w, b, spec_.normEpsilon);
   const auto [gradX, gradW, gradB] =
       at::native_layer_norm_backward(gradOutput, x, {spec_.width}, mean, inverseStd, w, b, {true, true, true});
@@ -103,7 +105,7 @@ Tensor Layer::project(Slot weight, Slot bias, const Tensor& x, const Tensor& res
 
 void Layer::addProjectionGradients(const Bucket& gradients, Slot weight, Slot bias, const Tensor& x,
                                    const Tensor& gradOutput) const {
-  kernels_.addLinearWeightGradient(gradients[weight], gradOutput, x);
+  kernels_.addLinearWeightGradient(gradients[weight], gradOutput, x, weights_[weight].scalar_type());
   if (gradients[bias].defined()) gradients[bias].add_(gradOutput.sum(0, false, at::kFloat));
 }
 

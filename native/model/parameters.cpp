@@ -2,11 +2,17 @@
 
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
+
 namespace cohort {
+namespace {
+
+constexpr int64_t kAlignment = 64;
+
+}  // namespace
 
 void BucketLayout::add(Slot slot, std::vector<int64_t> shape, bool present) {
   if (!present) return;
-  constexpr int64_t kAlignment = 64;
   const int64_t offset = size_;
   size_ += (c10::multiply_integers(shape) + kAlignment - 1) / kAlignment * kAlignment;
   if (shape.size() == 2) {
@@ -48,6 +54,16 @@ BucketLayout BucketLayout::layer(const ModelSpec& spec) {
   return layout;
 }
 
+void BucketLayout::padFor(int64_t ranks) {
+  const int64_t unit = ranks * kAlignment;
+  padding_ = (unit - size_ % unit) % unit;
+}
+
+const BucketLayout::Entry* BucketLayout::find(Slot slot) const {
+  const auto entry = std::ranges::find(entries_, slot, &Entry::slot);
+  return entry == entries_.end() ? nullptr : &*entry;
+}
+
 Bucket BucketLayout::view(const Tensor& flat) const {
   Bucket bucket;
   bucket.flat_ = flat;
@@ -57,7 +73,7 @@ Bucket BucketLayout::view(const Tensor& flat) const {
   return bucket;
 }
 
-std::vector<BucketLayout> layoutOf(const ModelSpec& spec) {
+std::vector<BucketLayout> layoutOf(const ModelSpec& spec, int64_t ranks) {
   for (const int64_t size : {spec.vocabulary, spec.width, spec.layers, spec.heads, spec.keyHeads, spec.headSize,
                              spec.mlpWidth, spec.context}) {
     require(size > 0 && size <= 1 << 24, "the model's sizes must be between 1 and 2^24");
@@ -66,13 +82,8 @@ std::vector<BucketLayout> layoutOf(const ModelSpec& spec) {
   require(!spec.rotary() || 2 * std::ssize(spec.frequencies) == spec.headSize, "need headSize / 2 frequencies");
   std::vector<BucketLayout> layouts(spec.layers + 1, BucketLayout::layer(spec));
   layouts[0] = BucketLayout::outer(spec);
+  for (BucketLayout& layout : layouts) layout.padFor(ranks);
   return layouts;
-}
-
-Parameters zeroParameters(const std::vector<BucketLayout>& layouts, const at::TensorOptions& options) {
-  Parameters parameters;
-  for (const BucketLayout& layout : layouts) parameters.push_back(layout.view(at::zeros({layout.size()}, options)));
-  return parameters;
 }
 
 }  // namespace cohort

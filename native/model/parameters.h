@@ -56,30 +56,35 @@ class BucketLayout {
   static BucketLayout outer(const ModelSpec& spec);
   static BucketLayout layer(const ModelSpec& spec);
 
-  int64_t size() const { return size_; }
+  /// Adds zeros at the end, so that the bucket divides into aligned shards.
+  void padFor(int64_t ranks);
+
+  int64_t size() const { return size_ + padding_; }
+  int64_t unpaddedSize() const { return size_; }
   /// Matrices come first and end here; weight decay spares the norms and biases after them.
   int64_t matrixEnd() const { return matrixEnd_; }
   Bucket view(const Tensor& flat) const;
 
- private:
   struct Entry {
     Slot slot;
     int64_t offset;
     std::vector<int64_t> shape;
   };
+  /// Null if the model lacks the slot.
+  const Entry* find(Slot slot) const;
 
+ private:
   void add(Slot slot, std::vector<int64_t> shape, bool present = true);
 
   std::vector<Entry> entries_;
   int64_t size_ = 0;
+  int64_t padding_ = 0;
   int64_t matrixEnd_ = 0;
 };
 
 /// One layout for each bucket. Throws if `spec` is not a possible model.
-std::vector<BucketLayout> layoutOf(const ModelSpec& spec);
+std::vector<BucketLayout> layoutOf(const ModelSpec& spec, int64_t ranks = 1);
 
 using Parameters = std::vector<Bucket>;
-
-Parameters zeroParameters(const std::vector<BucketLayout>& layouts, const at::TensorOptions& options);
 
 }  // namespace cohort

@@ -1,34 +1,58 @@
 #include "native/optim/adamw.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace cohort {
+namespace {
 
-StepResult adamwStep(const Kernels& kernels, const std::vector<BucketLayout>& layouts, const Parameters& weights,
-                     const OptimizerState& state, const StepSettings& settings) {
-  require(settings.update.step >= 1, "Adam counts its steps from 1");
+double gradientNorm(const StepKernels& kernels, at::Device device, const Buckets& gradients) {
   std::vector<Tensor> squares;
-  for (const Bucket& gradient : state.gradients) squares.push_back(kernels.sumOfSquares(gradient.flat()));
-  const double norm = std::sqrt(at::stack(squares).sum().item<double>());
-  if (!std::isfinite(norm)) {
-    for (const Bucket& gradient : state.gradients) gradient.flat().zero_();
-    return {norm, false};
+  for (int64_t bucket = 0; bucket < gradients.count(); ++bucket) {
+    squares.push_back(kernels.of(gradients.local(bucket)).sumOfSquares(gradients.local(bucket)));
   }
+  Tensor total = at::stack(squares).sum(0, true);
+  if (Group* group = gradients.shardedOver()) {
+    total = total.to(device);
+    group->allReduce(total)();
+  }
+  return std::sqrt(total.item<double>());
+}
 
-  AdamwUpdate decayed = settings.update;
-  if (settings.maxGradientNorm > 0) decayed.gradientScale = std::min(1.0, settings.maxGradientNorm / (norm + 1e-6));
-  AdamwUpdate undecayed = decayed;
-  undecayed.weightDecay = 0;
-  for (size_t bucket = 0; bucket < layouts.size(); ++bucket) {
-    const auto update = [&](int64_t start, int64_t end, const AdamwUpdate& how) {
-      const auto range = [&](const Parameters& all) { return all[bucket].flat().slice(0, start, end); };
-      kernels.adamw({range(weights), range(state.gradients), range(state.firstMoments), range(state.secondMoments)},
-                    how);
-    };
-    update(0, layouts[bucket].matrixEnd(), decayed);
-    update(layouts[bucket].matrixEnd(), layouts[bucket].size(), undecayed);
+void updateBucket(const StepKernels& kernels, const OptimizerState& state, int64_t bucket, const Tensor& gradient,
+                  AdamwUpdate update) {
+  const Span range = state.masters.range(bucket);
+  const int64_t decayed = std::clamp(state.masters.layout(bucket).matrixEnd() - range.start, int64_t{0}, range.length);
+  for (const Span part : {Span{0, decayed}, Span{decayed, range.length - decayed}}) {
+    const auto of = [&](const Tensor& all) { return all.narrow(0, part.start, part.length); };
+    if (part.length > 0) {
+      kernels.of(gradient).adamw({of(state.masters.local(bucket)), of(gradient), of(state.firstMoments.local(bucket)),
+                                  of(state.secondMoments.local(bucket))},
+                                 update);
+    }
+    update.weightDecay = 0;
   }
-  return {norm, true};
+}
+
+}  // namespace
+
+StepResult adamwStep(const StepKernels& kernels, at::Device device, const OptimizerState& state,
+                     const StepSettings& settings) {
+  require(settings.update.step >= 1, "Adam counts its steps from 1");
+  const Buckets mine(state.gradients, state.masters.shardedOver());
+  const double norm = gradientNorm(kernels, device, mine);
+  const bool finite = std::isfinite(norm);
+  AdamwUpdate update = settings.update;
+  if (settings.maxGradientNorm > 0) update.gradientScale = std::min(1.0, settings.maxGradientNorm / (norm + 1e-6));
+
+  for (int64_t bucket = 0; bucket < mine.count(); ++bucket) {
+    const Tensor& all = state.gradients.local(bucket);
+    const Tensor gradient = mine.local(bucket).to(state.masters.local(bucket).device());
+    if (finite) updateBucket(kernels, state, bucket, gradient, update);
+    // The update zeroes what it was given, which is not always all that is stored.
+    if (!finite || !gradient.is_same(all)) all.zero_();
+  }
+  return {norm, finite};
 }
 
 }  // namespace cohort

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "native/kernels/kernels.h"
-#include "native/model/parameters.h"
+#include "native/model/buckets.h"
 
 namespace cohort {
 
@@ -18,13 +18,20 @@ struct StepResult {
   bool applied = false;
 };
 
-/// Gradients and moments, in the layout of the weights.
+/// Masters and moments cover the same range of each bucket. The gradients cover that range or the whole.
 struct OptimizerState {
-  Parameters gradients, firstMoments, secondMoments;
+  const Buckets &masters, &gradients, &firstMoments, &secondMoments;
 };
 
-/// Clips by the global norm, applies AdamW, and zeroes the gradients.
-StepResult adamwStep(const Kernels& kernels, const std::vector<BucketLayout>& layouts, const Parameters& weights,
-                     const OptimizerState& state, const StepSettings& settings);
+/// With offload, part of a step runs on the host and part on the device.
+struct StepKernels {
+  const Kernels &device, &host;
+
+  const Kernels& of(const Tensor& tensor) const { return tensor.is_cpu() ? host : device; }
+};
+
+/// Clips by the norm over all ranks, applies AdamW to this rank's masters, and zeroes the gradients.
+StepResult adamwStep(const StepKernels& kernels, at::Device device, const OptimizerState& state,
+                     const StepSettings& settings);
 
 }  // namespace cohort

@@ -67,7 +67,7 @@ void Scheduler::abortAll() {
   cache_.clear();
 }
 
-std::vector<Completion> Scheduler::advance(const Parameters& weights) {
+std::vector<Completion> Scheduler::advance(Weights& weights) {
   std::vector<Tensor> hidden;
   if (!running_.empty()) hidden.push_back(decode(weights));
   const size_t continuing = running_.size();
@@ -98,7 +98,7 @@ std::vector<Completion> Scheduler::advance(const Parameters& weights) {
   return finished;
 }
 
-Tensor Scheduler::decode(const Parameters& weights) {
+Tensor Scheduler::decode(Weights& weights) {
   PackedTokens tokens;
   std::vector<int64_t> slots;
   const Group* previous = nullptr;
@@ -145,7 +145,7 @@ std::optional<Span> Scheduler::takeSlots(int64_t length) {
   return cache_.take(length);
 }
 
-void Scheduler::prefill(const Parameters& weights, std::span<Running> rows) {
+void Scheduler::prefill(Weights& weights, std::span<Running> rows) {
   std::vector<Group*> groups;
   for (const Running& running : rows) {
     Group* group = running.group.get();
@@ -168,8 +168,7 @@ void Scheduler::prefill(const Parameters& weights, std::span<Running> rows) {
   }
 }
 
-Tensor Scheduler::forwardThroughCache(const Parameters& weights, PackedTokens tokens,
-                                      const std::vector<int64_t>& slots) const {
+Tensor Scheduler::forwardThroughCache(Weights& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const {
   const Tensor index = toTensor(slots, decoder_.device());
   tokens.throughCache = [&](int64_t layer, const Qkv& fresh) { return cache_.store(layer, index, fresh); };
   return decoder_.forward(weights, tokens);

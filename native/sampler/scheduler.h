@@ -32,7 +32,7 @@ class Scheduler {
 
   bool idle() const { return waiting_.empty() && running_.empty(); }
   /// Draws one token for every row in the batch, and returns those that finished.
-  std::vector<Completion> advance(const Parameters& weights);
+  std::vector<Completion> advance(Weights& weights);
 
   /// Prompt tokens computed so far.
   int64_t prefilledTokens() const { return prefilledTokens_; }
@@ -54,11 +54,11 @@ class Scheduler {
   };
 
   void validate(const SampleRequest& request) const;
-  Tensor decode(const Parameters& weights);
+  Tensor decode(Weights& weights);
   void admit();
   std::optional<Span> takeSlots(int64_t length);
-  void prefill(const Parameters& weights, std::span<Running> rows);
-  Tensor forwardThroughCache(const Parameters& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const;
+  void prefill(Weights& weights, std::span<Running> rows);
+  Tensor forwardThroughCache(Weights& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const;
   void leave(Group& group, int64_t rows);
 
   const Decoder& decoder_;

@@ -31,6 +31,17 @@ TEST("thin products match for ragged sizes") {
   });
 }
 
+TEST("thin products widen bf16 weights exactly") {
+  forEachTuned([](const Kernels& tuned) {
+    for (const int64_t rows : {1, 16, 64, 83}) {
+      const Tensor x = at::randn({rows, 77}), w = at::randn({1003, 77}, at::kBFloat16),
+                   bias = at::randn({1003}, at::kBFloat16);
+      EXPECT(at::equal(tuned.linear(x, w, bias, {}), tuned.linear(x, w.to(at::kFloat), bias.to(at::kFloat), {})));
+      checkClose(tuned.linear(x, w, bias, {}), plain.linear(x, w, bias, {}), 1e-2);
+    }
+  });
+}
+
 TEST("a row of a thin product does not depend on the rest of the batch") {
   forEachTuned([](const Kernels& tuned) {
     const Tensor x = at::randn({70, 100}), w = at::randn({50, 100});
@@ -49,8 +60,8 @@ TEST("large products through oneDNN match") {
       checkClose(tuned.linear(x, w, bias, grad), plain.linear(x, w, bias, grad));
       checkClose(tuned.linearInputGradient(grad, w), plain.linearInputGradient(grad, w));
       const Tensor gradW = at::randn_like(w), expected = gradW.clone();
-      tuned.addLinearWeightGradient(gradW, grad, x);
-      plain.addLinearWeightGradient(expected, grad, x);
+      tuned.addLinearWeightGradient(gradW, grad, x, at::kFloat);
+      plain.addLinearWeightGradient(expected, grad, x, at::kFloat);
       checkClose(gradW, expected);
     }
   }

@@ -29,18 +29,23 @@ inline ModelSpec learnedPositionSpec() {
 inline std::unique_ptr<Engine> randomEngine(const ModelSpec& spec, const EngineOptions& options = {}) {
   auto engine = std::make_unique<Engine>(spec, options);
   at::manual_seed(5);
-  for (const Bucket& bucket : engine->part(Part::Weights)) {
+  const Buckets& masters = engine->part(Part::Weights);
+  for (int64_t index = 0; index < masters.count(); ++index) {
+    const BucketLayout& layout = masters.layout(index);
+    const Bucket bucket = layout.view(at::zeros({layout.size()}));
     for (size_t slot = 0; slot < kSlotNames.size(); ++slot) {
       const Tensor& weight = bucket[static_cast<Slot>(slot)];
       if (weight.defined()) weight.copy_(at::randn(weight.sizes()) * (weight.dim() == 2 ? 0.25 : 0.8));
     }
+    masters.local(index).copy_(bucket.flat().narrow(0, masters.range(index).start, masters.range(index).length));
   }
+  engine->publishWeights();
   return engine;
 }
 
-inline Tensor flatten(const Parameters& parameters) {
+inline Tensor flatten(const Buckets& buckets) {
   std::vector<Tensor> flats;
-  for (const Bucket& bucket : parameters) flats.push_back(bucket.flat());
+  for (int64_t index = 0; index < buckets.count(); ++index) flats.push_back(buckets.local(index));
   return at::cat(flats);
 }
 

@@ -28,7 +28,7 @@ Problem randomProblem(Engine& engine) {
 }
 
 Tensor statisticsOf(Engine& engine, const Problem& problem, const LossSettings& settings) {
-  return toTensor(engine.forwardBackward(problem.batch, problem.targets, settings, 0.8), at::kCPU)
+  return toTensor(engine.forwardBackward(problem.batch, problem.targets, settings, 0.8).statistics, at::kCPU)
       .view({problem.batch.rows(), -1});
 }
 
@@ -43,11 +43,11 @@ TEST("the gradient of every parameter agrees with finite differences") {
     const std::vector<BucketLayout> layouts = layoutOf(spec);
     Parameters gradients;
     for (size_t i = 0; i < layouts.size(); ++i) {
-      gradients.push_back(layouts[i].view(engine->part(Part::Gradients)[i].flat().clone()));
+      gradients.push_back(layouts[i].view(engine->part(Part::Gradients).local(i).clone()));
     }
     for (size_t bucket = 0; bucket < layouts.size(); ++bucket) {
       for (size_t slot = 0; slot < kSlotNames.size(); ++slot) {
-        const Tensor& weight = engine->part(Part::Weights)[bucket][static_cast<Slot>(slot)];
+        const Tensor& weight = engine->part(Part::Weights).views()[bucket][static_cast<Slot>(slot)];
         if (!weight.defined()) continue;
         const Tensor& gradient = gradients[bucket][static_cast<Slot>(slot)];
         const double slope = gradient.norm().item<double>(), step = 2e-3;

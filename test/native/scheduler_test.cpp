@@ -26,9 +26,9 @@ std::vector<SampleRequest> someRequests() {
 
 Completions drain(Engine& engine, int* steps = nullptr) {
   Completions completions;
-  while (!engine.sampler().idle()) {
+  while (engine.sampling()) {
     for (Completion& done : engine.advanceSampler()) completions[{done.request, done.member}] = done;
-    if (steps) ++*steps;
+    if (steps && engine.sampling()) ++*steps;
   }
   return completions;
 }
@@ -37,7 +37,7 @@ Completions sample(std::vector<SampleRequest> requests, SamplerLimits limits = {
   EngineOptions options;
   options.sampler = limits;
   const auto engine = randomEngine(rotarySpec(), options);
-  engine->sampler().submit(std::move(requests));
+  engine->submit(std::move(requests));
   return drain(*engine, steps);
 }
 
@@ -45,7 +45,7 @@ TEST("sampled log-probs and entropies are those of the training pass") {
   for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec()}) {
     const auto engine = randomEngine(spec);
     const auto requests = someRequests();
-    engine->sampler().submit(requests);
+    engine->submit(requests);
     const Completions completions = drain(*engine);
     EXPECT(completions.size() == 20);
     EXPECT(engine->sampler().prefilledTokens() == 17 + 1 + 60 + 5);
@@ -101,12 +101,12 @@ TEST("rows may join and be aborted in mid-flight") {
   const Completions expected = sample(someRequests());
   const auto engine = randomEngine(rotarySpec());
   const auto requests = someRequests();
-  engine->sampler().submit({requests[0], requests[2]});
+  engine->submit({requests[0], requests[2]});
   Completions actual;
   for (int step = 0; step < 3; ++step) {
     for (Completion& done : engine->advanceSampler()) actual[{done.request, done.member}] = done;
   }
-  engine->sampler().submit({requests[3], requests[1]});
+  engine->submit({requests[3], requests[1]});
   engine->sampler().abort(2);
   engine->sampler().abort(1);
   for (const auto& [key, completion] : drain(*engine)) {
@@ -133,7 +133,7 @@ TEST("a stop string ends a row with the token that completes it") {
   request.stopStrings = {"never", letter(8) + "><" + letter(9) + "><" + letter(10)};
   const auto engine = randomEngine(rotarySpec());
   engine->sampler().setTokenBytes(table);
-  engine->sampler().submit({request});
+  engine->submit({request});
   const Completion stopped = drain(*engine).begin()->second;
   EXPECT(stopped.stopped && stopped.tokens == std::vector(free.begin(), free.begin() + 11));
 }
@@ -143,7 +143,7 @@ TEST("one bad request keeps all of them out") {
   const auto refuses = [&](const char* text, const std::function<void(SampleRequest&)>& spoil) {
     auto requests = someRequests();
     spoil(requests.back());
-    checkRefused([&] { engine->sampler().submit(requests); }, text);
+    checkRefused([&] { engine->submit(requests); }, text);
     EXPECT(engine->sampler().idle());
   };
   refuses("context", [](SampleRequest& r) { r.maxTokens = 252; });

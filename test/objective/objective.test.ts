@@ -77,6 +77,7 @@ it.for(["dapo", "grpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"])(
               stepsPerGeneration: steps,
               accumulationSteps: steps,
               maxCompletionLength: 9,
+              processes: 1,
             }),
           );
         expect(largestGap(weightsIn(parts), weightsIn(1))).toBeLessThan(1e-12);

@@ -27,14 +27,22 @@ export async function changedModel(name, config = {}) {
 }
 
 /** Closed when the test ends. */
-export async function openEngine(folder, { ignoreEos = false } = {}) {
+export async function openEngine(folder, { ignoreEos = false, dtype = "float32", float32Head = false } = {}) {
   const model = await openModelFolder(folder);
   const tokenizer = await loadTokenizer(folder);
   const engine = await Engine.open(
     ignoreEos ? { ...model, eosTokens: [] } : model,
     ignoreEos ? { ...tokenizer, eosTokenId: undefined } : tokenizer,
-    { decodeRows: 16, cacheTokens: 4096, passTokens: 2048, headSlice: 64, recompute: false },
-    2,
+    {
+      decodeRows: 16,
+      cacheTokens: 4096,
+      passTokens: 2048,
+      headSlice: 64,
+      recompute: false,
+      zeroStage: 0,
+      gatherForSampling: true,
+    },
+    { device: "cpu", dtype, threads: 2, trains: true, offload: false, float32Head, tf32: false },
   );
   onTestFinished(() => engine.close());
   await engine.read("weights", model.regions);

@@ -1,4 +1,4 @@
-// The tuned CPU back end, for float32.
+// The tuned CPU back end, for float32 activations under float32 or bf16 weights.
 #pragma once
 
 #include "native/kernels/cpu/routines.h"
@@ -22,7 +22,8 @@ class CpuKernels final : public Kernels {
 
   Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const override;
   Tensor linearInputGradient(const Tensor& gradOutput, const Tensor& w) const override;
-  void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const override;
+  void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
+                               at::ScalarType precision) const override;
 
   Tensor rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const override;
   Tensor rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
@@ -45,6 +46,8 @@ class CpuKernels final : public Kernels {
 
  private:
   Tensor thinLinear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
+  /// libtorch itself sends bf16 products to oneDNN.
+  bool usesOneDnn(at::ScalarType type) const { return largeProducts_ == LargeProducts::OneDnn && type == at::kFloat; }
   bool handlesHeadSize(int64_t size) const { return size % routines_.lanes == 0 && size <= kMaxHeadSize; }
 
   const Routines& routines_;

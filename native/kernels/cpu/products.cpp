@@ -29,27 +29,35 @@ Tensor CpuKernels::thinLinear(const Tensor& x, const Tensor& w, const Tensor& bi
   forEachRow(divideUp(depth, lanes), rows * lanes, [&](int64_t block) {
     routines_.packInput(input, rows, depth, {block * lanes, std::min(lanes, depth - block * lanes)}, panels);
   });
-  const ThinProduct product{panels, floats(w), floats(bias), floats(residual), floats(output), rows, depth, outputs};
+  TORCH_INTERNAL_ASSERT(w.is_contiguous());
+  const Tensor wideBias = bias.defined() ? bias.to(at::kFloat) : bias;
+  const bool narrow = w.scalar_type() == at::kBFloat16;
+  const Tensor widened = narrow ? at::empty({at::get_num_threads(), kWidenedRows * depth}, x.options()) : Tensor();
+  const ThinProduct product{
+      panels, narrow ? w.const_data_ptr() : floats(w), floats(wideBias), floats(residual), floats(output), rows, depth,
+      outputs};
   at::parallel_for(0, divideUp(outputs, kThinBlock), divideUp(1 << 15, kThinBlock * depth), [&](int64_t a, int64_t b) {
-    routines_.thinProduct(product, {a * kThinBlock, std::min(b * kThinBlock, outputs) - a * kThinBlock});
+    routines_.thinProduct(product, {a * kThinBlock, std::min(b * kThinBlock, outputs) - a * kThinBlock},
+                          narrow ? floats(widened) + at::get_thread_num() * widened.size(1) : nullptr);
   });
   return output;
 }
 
 Tensor CpuKernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
   if (x.size(0) <= kMostThinRows) return thinLinear(x, w, bias, residual);
-  if (largeProducts_ == LargeProducts::Blas) return Kernels::linear(x, w, bias, residual);
+  if (!usesOneDnn(w.scalar_type())) return Kernels::linear(x, w, bias, residual);
   Tensor output = oneDnnLinear(x, w, bias);
   return residual.defined() ? output.add_(residual) : output;
 }
 
 Tensor CpuKernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w) const {
-  if (largeProducts_ == LargeProducts::Blas) return Kernels::linearInputGradient(gradOutput, w);
+  if (!usesOneDnn(w.scalar_type())) return Kernels::linearInputGradient(gradOutput, w);
   return oneDnnLinear(gradOutput, w.t());
 }
 
-void CpuKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const {
-  if (largeProducts_ == LargeProducts::Blas) return Kernels::addLinearWeightGradient(gradW, gradOutput, x);
+void CpuKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
+                                         at::ScalarType precision) const {
+  if (!usesOneDnn(precision)) return Kernels::addLinearWeightGradient(gradW, gradOutput, x, precision);
   // The operator wants its left side contiguous and cannot accumulate. A band of rows at a time keeps both the
   // transposed copy and the result in cache.
   constexpr int64_t kBand = 1536;

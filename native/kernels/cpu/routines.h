@@ -9,7 +9,7 @@ namespace cohort::cpu {
 /// output [rows, outputs] = x wᵀ + bias + residual, with x as `packInput` left it. Bias and residual may be null.
 struct ThinProduct {
   const float* packed;
-  const float* w;
+  const void* w;
   const float* bias;
   const float* residual;
   float* output;
@@ -18,6 +18,7 @@ struct ThinProduct {
 
 /// Ranges of a thin product's outputs run fastest when they start at a multiple of this.
 inline constexpr int64_t kThinBlock = 48;
+inline constexpr int64_t kWidenedRows = 8;
 inline constexpr int64_t kMaxHeadSize = 256;
 
 /// The query heads that share one key head: element e of head h of token t is at data[t * token + h * head + e].
@@ -67,7 +68,8 @@ struct Routines {
   void (*transpose)(const float* from, int64_t fromStride, int64_t rows, int64_t columns, float* to, int64_t toStride);
   /// Transposes columns `range` of x [rows, depth] into `packed`, which holds depth * (rows rounded up to `lanes`).
   void (*packInput)(const float* x, int64_t rows, int64_t depth, Span range, float* packed);
-  void (*thinProduct)(const ThinProduct& product, Span outputs);
+  /// The weights are float32 if `widened` is null. Otherwise they are bf16, and it has room for kWidenedRows of them.
+  void (*thinProduct)(const ThinProduct& product, Span outputs, float* widened);
 
   /// `queries` counts tokens times heads from the task's first query, and is at most `queryTile` long.
   void (*attend)(const AttentionTask& task, Span queries);

@@ -22,7 +22,8 @@ void forEachPiece(int64_t count, int64_t size, int64_t width, Body body) {
 Tensor CpuKernels::rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const {
   const Tensor output = at::empty(x.sizes(), x.options());
   const int64_t width = x.size(1);
-  const float *input = floats(x), *weights = floats(w);
+  const Tensor wide = w.to(at::kFloat);
+  const float *input = floats(x), *weights = floats(wide);
   float* result = floats(output);
   forEachRow(x.size(0), width, [&](int64_t row) {
     routines_.rmsNorm(input + row * width, weights, width, epsilon, result + row * width);
@@ -35,7 +36,8 @@ Tensor CpuKernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, co
   const int64_t rows = x.size(0), width = x.size(1);
   const Tensor gradX = at::empty(x.sizes(), x.options());
   const Tensor partialGradW = at::zeros({divideUp(rows, kRowsPerSum), width}, x.options());
-  const float *grad = floats(gradOutput), *input = floats(x), *weights = floats(w), *residual = floats(gradResidual);
+  const Tensor wide = w.to(at::kFloat);
+  const float *grad = floats(gradOutput), *input = floats(x), *weights = floats(wide), *residual = floats(gradResidual);
   float *partial = floats(partialGradW), *result = floats(gradX);
   forEachPiece(rows, kRowsPerSum, width, [&](int64_t piece, Span range) {
     for (int64_t at = range.start * width; at < range.end() * width; at += width) {

@@ -8,14 +8,22 @@ Tensor inverseRms(const Tensor& x, double epsilon) { return (x.square().mean(-1,
 }  // namespace
 
 Tensor Kernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
-  Tensor output = bias.defined() ? at::addmm(bias, x, w.t()) : at::mm(x, w.t());
+  const Tensor input = x.to(w.scalar_type());
+  Tensor output = (bias.defined() ? at::addmm(bias, input, w.t()) : at::mm(input, w.t())).to(x.scalar_type());
   return residual.defined() ? output.add_(residual) : output;
 }
 
-Tensor Kernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w) const { return at::mm(gradOutput, w); }
+Tensor Kernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w) const {
+  return at::mm(gradOutput.to(w.scalar_type()), w).to(gradOutput.scalar_type());
+}
 
-void Kernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const {
-  gradW.addmm_(gradOutput.t(), x);
+void Kernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
+                                      at::ScalarType precision) const {
+  if (precision == at::kFloat) {
+    gradW.addmm_(gradOutput.t(), x);
+  } else {
+    gradW.add_(at::mm(gradOutput.to(precision).t(), x.to(precision)));
+  }
 }
 
 Tensor Kernels::rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const {

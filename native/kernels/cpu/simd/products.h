@@ -97,7 +97,35 @@ void packInput(const float* x, int64_t rows, int64_t depth, Span range, float* p
   }
 }
 
-void thinProduct(const ThinProduct& product, Span outputs) {
+/// Also fetches as many values again, which are the next rows of the weights.
+void widen(const uint16_t* from, int64_t count, float* to) {
+  typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+  forEachVector(count, [&](int64_t i, int64_t n) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from + i) + 2 * count), 0, 2);
+    Halves halves{};
+    __builtin_memcpy(&halves, from + i, n * sizeof(uint16_t));
+    store(to + i, (Floats)(__builtin_convertvector(halves, Bits) << 16), n);
+  });
+}
+
+/// result [count, width] = rows of the weights from `first` on, times one panel of the input
+void multiplyWeights(const ThinProduct& product, int64_t first, int64_t count, const float* panel, int64_t width,
+                     float* widened, float* result) {
+  const int64_t depth = product.depth;
+  if (!widened) {
+    const float* w = static_cast<const float*>(product.w) + first * depth;
+    return multiply<Mode::Stream>({w, depth, 1, panel, width, result, width, depth}, count, width / kLanes);
+  }
+  const int64_t tile = width == kPanel ? 6 : kWidenedRows;
+  for (int64_t row = 0; row < count; row += tile) {
+    const int64_t rows = smaller(tile, count - row);
+    widen(static_cast<const uint16_t*>(product.w) + (first + row) * depth, rows * depth, widened);
+    multiply<Mode::Overwrite>({widened, depth, 1, panel, width, result + row * width, width, depth}, rows,
+                              width / kLanes);
+  }
+}
+
+void thinProduct(const ThinProduct& product, Span outputs, float* widened) {
   const auto [packed, w, bias, residual, output, rows, depth, outputCount] = product;
   alignas(64) float transposed[kThinBlock * kPanel];
   alignas(64) float upright[kPanel * kThinBlock];
@@ -107,8 +135,7 @@ void thinProduct(const ThinProduct& product, Span outputs) {
     for (int64_t row = 0; row < rows; row += kPanel) {
       const int64_t count = smaller<int64_t>(kPanel, rows - row);
       const int64_t width = vectorsFor(count) * kLanes;
-      multiply<Mode::Stream>({w + first * depth, depth, 1, packed + row * depth, width, transposed, width, depth},
-                             columns, width / kLanes);
+      multiplyWeights(product, first, columns, packed + row * depth, width, widened, transposed);
       transpose(transposed, width, columns, count, upright, kThinBlock);
       for (int64_t i = 0; i < count; ++i) {
         const int64_t at = (row + i) * outputCount + first;

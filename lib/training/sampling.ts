@@ -1,0 +1,84 @@
+// Which prompts a step samples: refills under dynamic sampling, and sampling ahead on dedicated samplers.
+import type { Progress } from "../checkpoint/state.js";
+import type { Algorithm } from "../objective/algorithms.js";
+import { allEqual } from "../objective/statistics.js";
+import { type Group, groupOf, type Rollout, type RolloutContext, startSampling } from "../rollout/groups.js";
+import type { PromptRow, PromptSet } from "../rollout/prompt-set.js";
+import { at } from "../shared/values.js";
+import type { TeamModel } from "./team-model.js";
+import type { Timeline } from "./timeline.js";
+
+export interface TrainingContext extends RolloutContext {
+  model: TeamModel;
+  prompts: PromptSet;
+  timeline: Timeline;
+  algorithm: Algorithm;
+  /** The sampler's log-probs are the trainer's but for float32 rounding, so they can stand in for a pass. */
+  samplerIsExact: boolean;
+}
+
+/** A refill asks for enough prompts to fill the gap at the rate seen so far, taken as no worse than this. */
+const LOWEST_EXPECTED_YIELD = 0.25;
+
+export function hasSignal({ episodes }: Group): boolean {
+  return !allEqual(episodes.map(({ reward }) => reward));
+}
+
+/** The groups of one step, numbered by their place in it. A place decides both its row and its randomness. */
+export class StepSampler {
+  /** Groups handed out so far. */
+  taken = 0;
+
+  constructor(
+    private readonly context: TrainingContext,
+    private readonly before: Pick<Progress, "step" | "promptsTaken" | "sampledAhead">,
+  ) {}
+
+  /** Every group sampled for one batch: with dynamic sampling, until enough have a signal or the rounds run out. */
+  async nextBatch(): Promise<Group[]> {
+    const { config, timeline } = this.context;
+    const wanted = timeline.promptsPerGeneration;
+    const refills = config.dynamic_sampling ? config.dynamic_sampling_max_rounds : 0;
+    const groups: Group[] = [];
+    for (let round = 0, count = wanted; round <= refills && count > 0; round++) {
+      groups.push(...(await this.take(count)));
+      const useful = groups.filter(hasSignal).length;
+      count = Math.min(wanted, Math.ceil((wanted - useful) / Math.max(useful / groups.length, LOWEST_EXPECTED_YIELD)));
+    }
+    return groups;
+  }
+
+  /** Starts on the prompts that the next step is sure to need, with the weights as they are before this step's update. */
+  async startAhead(): Promise<() => Promise<Rollout[][]>> {
+    const { config, timeline } = this.context;
+    const step = this.before.step + 1;
+    const batches = timeline.microSteps(step).filter(({ samples }) => samples).length;
+    if (config.max_staleness === 0 || step >= timeline.totalSteps || batches === 0) return async () => [];
+    const next = new StepSampler(this.context, {
+      step,
+      promptsTaken: this.before.promptsTaken + this.taken,
+      sampledAhead: [],
+    });
+    return next.start(await next.sources(batches * timeline.promptsPerGeneration), 0);
+  }
+
+  private async take(count: number): Promise<Group[]> {
+    const sources = await this.sources(count);
+    const ready: Rollout[][] = this.before.sampledAhead.slice(this.taken, this.taken + count);
+    if (ready.length < count)
+      ready.push(...(await this.start(sources.slice(ready.length), this.taken + ready.length)()));
+    this.taken += count;
+    return sources.map((source, index) => groupOf(this.context.config, source, at(ready, index)));
+  }
+
+  private sources(count: number): Promise<PromptRow[]> {
+    const { prompts, timeline } = this.context;
+    const first = this.before.promptsTaken + this.taken;
+    return Promise.all(Array.from({ length: count }, (_, offset) => prompts.get(timeline.rowAfter(first + offset))));
+  }
+
+  private start(sources: readonly PromptRow[], firstPlace: number): () => Promise<Rollout[][]> {
+    const keyOf = (place: number) => [this.before.step + 1, firstPlace + place];
+    return startSampling(this.context, sources, this.context.config.num_generations, keyOf);
+  }
+}

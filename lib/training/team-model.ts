@@ -1,0 +1,118 @@
+// The model as the whole team holds it. Every rank calls these with the same arguments and gets the same results.
+import type {
+  HeldBytes,
+  LossSettings,
+  Part,
+  Region,
+  StepResult,
+  StepSettings,
+  TokenScores,
+  WorkPlan,
+} from "../../bindings/types.js";
+import type { MovePart } from "../checkpoint/checkpoint.js";
+import type { Team } from "../cluster/team.js";
+import { balanceByTokens } from "../cluster/team-shares.js";
+import type { TensorGroup } from "../cluster/types.js";
+import type { RunConfig } from "../config/index.js";
+import type { RowLoss, TokenRow, TrainingRow } from "../policy/batch.js";
+import { Engine } from "../policy/engine.js";
+import { at } from "../shared/values.js";
+import type { Inputs } from "./inputs.js";
+
+export class TeamModel {
+  private constructor(
+    /** This rank's own. */
+    readonly engine: Engine,
+    private readonly team: Team,
+    /** Trainers and dedicated samplers together, if there are any of those. */
+    private readonly everyone: TensorGroup | undefined,
+  ) {}
+
+  /** The weights are zero until they are read. */
+  static async open(
+    config: RunConfig,
+    { model, tokenizer, hardware, team }: Inputs,
+    plan: WorkPlan,
+    trains: boolean,
+  ): Promise<TeamModel> {
+    const { cluster } = team;
+    const group = await cluster.tensorGroup(team.trainers, hardware.device);
+    const everyone =
+      team.trainers < cluster.size ? await cluster.tensorGroup(cluster.size, hardware.device) : undefined;
+    const isTrainer = team.trainerIndex !== undefined;
+    const placement = {
+      ...hardware,
+      trains: trains && isTrainer,
+      offload: config.offload && isTrainer,
+      float32Head: config.cast_lm_head_to_fp32,
+      tf32: config.tf32 ?? false,
+    };
+    return new TeamModel(await Engine.open(model, tokenizer, plan, placement, group), team, everyone);
+  }
+
+  /** A dedicated sampler holds only the weights. */
+  async read(part: Part, regions: Region[]): Promise<void> {
+    if (part === "weights" || this.team.trainerIndex !== undefined) await this.engine.read(part, regions);
+  }
+
+  /** Allocates all that training needs, and says what each rank holds. */
+  async reserve(): Promise<HeldBytes[]> {
+    return this.team.cluster.allGather(await this.engine.reserve());
+  }
+
+  score(rows: readonly TokenRow[], temperature: number, reference = false): Promise<TokenScores[]> {
+    return this.divide(rows, (share) => this.engine.score(share, temperature, reference));
+  }
+
+  forwardBackward(rows: readonly TrainingRow[], loss: LossSettings): Promise<RowLoss[]> {
+    return this.divide(rows, (share) => this.engine.forwardBackward(share, loss));
+  }
+
+  /** Dedicated samplers have the new weights when this returns. */
+  async step(settings: StepSettings): Promise<StepResult> {
+    if (!this.everyone) return this.engine.step(settings);
+    const own = this.team.trainerIndex === undefined ? undefined : await this.engine.step(settings);
+    const result = await this.team.cluster.allGather(own);
+    await this.engine.broadcastWeights(this.everyone);
+    return at(
+      result.filter((entry) => entry !== undefined),
+      0,
+    );
+  }
+
+  async mixReference(share: number): Promise<void> {
+    if (this.team.trainerIndex !== undefined) await this.engine.mixReference(share);
+  }
+
+  /** Rank 0 runs `save`, and the other trainers supply their shards whenever it writes. */
+  async save(save: (write: MovePart) => Promise<void>): Promise<void> {
+    const { team, engine } = this;
+    type Order = { part: Part; regions: Region[] } | undefined;
+    const leadersOrder = async (order?: Order) => (await team.cluster.allGather(order))[0];
+    if (!team.leads) {
+      for (let order = await leadersOrder(); order; order = await leadersOrder()) {
+        if (team.trainerIndex !== undefined) await engine.write(order.part, order.regions);
+      }
+    }
+    const write: MovePart = (part, regions) => leadersOrder({ part, regions }).then(() => engine.write(part, regions));
+    await team.fromLeader(() => save(write).finally(() => leadersOrder()));
+  }
+
+  close(): Promise<void> {
+    return this.engine.close();
+  }
+
+  /** Gives each trainer about as many tokens, and puts the results back in the order of `rows`. */
+  private async divide<Row extends TokenRow, Result>(
+    rows: readonly Row[],
+    work: (share: Row[]) => Promise<Result[]>,
+  ): Promise<Result[]> {
+    const { trainers, trainerIndex } = this.team;
+    const shares = balanceByTokens(rows, trainers);
+    const results = (
+      await this.team.gatherOrStop(trainerIndex === undefined ? [] : work(at(shares, trainerIndex)))
+    ).flat();
+    const placeOf = new Map(shares.flat().map((row, place) => [row, place]));
+    return rows.map((row) => at(results, placeOf.get(row) ?? -1));
+  }
+}

@@ -1,0 +1,42 @@
+#include "native/model/gradients.h"
+
+namespace cohort {
+
+Gradients::Gradients(const Buckets& stored, const Placement& placement)
+    : stored_(stored), placement_(placement), outer_(open(0)) {}
+
+Bucket Gradients::open(int64_t bucket) const {
+  if (stored_.resident()) return stored_.views()[bucket];
+  const BucketLayout& layout = stored_.layout(bucket);
+  return layout.view(at::zeros({layout.size()}, at::dtype(at::kFloat).device(placement_.device)));
+}
+
+void Gradients::close(int64_t bucket, const Bucket& gradient) {
+  if (stored_.resident() && !(isLastPass_ && placement_.group)) return;
+  // One sum overlaps with the next layer's work; more would only hold more whole gradients in memory.
+  std::exchange(inFlight_, [] {})();
+  inFlight_ = reduce(bucket, gradient.flat());
+}
+
+Pending Gradients::reduce(int64_t bucket, const Tensor& whole) const {
+  Group* group = placement_.group.get();
+  if (placement_.zeroStage == 0) return group->allReduce(whole);
+  const Tensor shard = group ? at::empty({whole.numel() / group->size()}, whole.options()) : whole;
+  const Pending arrival = group ? group->reduceScatter(shard, whole) : [] {};
+  return [this, bucket, group, shard, arrival] {
+    arrival();
+    const Tensor& local = stored_.local(bucket);
+    if (stored_.resident()) {
+      local.narrow(0, group->rank() * shard.numel(), shard.numel()).copy_(shard);
+    } else {
+      local.add_(shard.to(local.device()));
+    }
+  };
+}
+
+void Gradients::finish() {
+  close(0, outer_);
+  std::exchange(inFlight_, [] {})();
+}
+
+}  // namespace cohort

@@ -1,0 +1,19 @@
+#include "native/model/weights.h"
+
+namespace cohort {
+
+Weights::Weights(const Buckets& stored, bool float32Head, bool gatherAll) : stored_(stored) {
+  const int64_t count = gatherAll || stored.resident() ? stored.count() : 1;
+  for (int64_t bucket = 0; bucket < count; ++bucket) held_.push_back(stored.gather(bucket)());
+  head_ = float32Head ? outer()[Slot::Head].to(at::kFloat) : outer()[Slot::Head];
+}
+
+Bucket Weights::layer(int64_t index, int64_t next) {
+  if (holdsAllLayers()) return held_[index + 1];
+  const std::function<Bucket()> wanted = fetchingIndex_ == index ? std::move(fetching_) : stored_.gather(index + 1);
+  fetchingIndex_ = next >= 0 && next + 1 < stored_.count() ? next : -1;
+  fetching_ = fetchingIndex_ >= 0 ? stored_.gather(next + 1) : nullptr;
+  return wanted();
+}
+
+}  // namespace cohort

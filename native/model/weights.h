@@ -1,0 +1,34 @@
+// The weights as the decoder sees them for the length of one call or one rollout, wherever they are kept.
+#pragma once
+
+#include "native/model/buckets.h"
+
+namespace cohort {
+
+class Weights {
+ public:
+  /// Gathers bucket 0, and with `gatherAll` every layer too.
+  Weights(const Buckets& stored, bool float32Head, bool gatherAll = false);
+
+  const Bucket& outer() const { return held_.front(); }
+  const Tensor& head() const { return head_; }
+  /// Also starts fetching layer `next`, if the model has one of that number.
+  Bucket layer(int64_t index, int64_t next);
+
+  /// Whether every layer stays at one address for as long as this object lives.
+  bool holdsAllLayers() const { return std::ssize(held_) == stored_.count(); }
+  /// Whether each forward pass makes collective calls, so that all ranks have to make equally many.
+  bool needsLockstep() const { return !holdsAllLayers() && stored_.shardedOver(); }
+
+  /// Called at the start of each forward pass.
+  std::function<void()> beforeForward;
+
+ private:
+  const Buckets& stored_;
+  Parameters held_;
+  Tensor head_;
+  int64_t fetchingIndex_ = -1;
+  std::function<Bucket()> fetching_;
+};
+
+}  // namespace cohort
