@@ -27,9 +27,11 @@ function correctionFault(config: RunConfig, describe: Describe): string | undefi
   if (least !== null && most !== null && least >= most) {
     return `${describe("vllm_importance_sampling_clip_min")} must be below ${describe("vllm_importance_sampling_clip_max")}`;
   }
-  const truncates =
-    config.vllm_importance_sampling_correction && config.vllm_importance_sampling_mode.endsWith("truncate");
-  if (truncates && least === null && most === null) {
+  const { vllm_importance_sampling_correction: corrects, vllm_importance_sampling_mode: mode } = config;
+  if (corrects && config.loss_type === "vespo" && mode.startsWith("sequence")) {
+    return `${describe("loss_type")} sums the correction over tokens itself, so it cannot take ${describe("vllm_importance_sampling_mode")}; choose token_mask or token_truncate`;
+  }
+  if (corrects && mode.endsWith("truncate") && least === null && most === null) {
     return `${describe("vllm_importance_sampling_mode")} needs a bound; give vllm_importance_sampling_clip_min or vllm_importance_sampling_clip_max`;
   }
   return undefined;

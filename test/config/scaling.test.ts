@@ -49,6 +49,7 @@ describe("processes", () => {
     [{ processes: 2, max_staleness: 1 }, "needs a dedicated sampler"],
     [{ processes: 3, generation_batch_size: 32 }, "per_device_train_batch_size 8 (default) × processes 3 (flags)"],
     [{ processes: 4, sampler_processes: 1, num_generations: 16 }, "= 24 completions"],
+    [{ use_vllm: true, loss_type: "vespo" }, "choose token_mask or token_truncate"],
     [{ zero_stage: 4 }, "at most 3"],
     [{ vllm_importance_sampling_clip_min: 3 }, "must be below vllm_importance_sampling_clip_max 3"],
     [

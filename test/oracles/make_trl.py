@@ -211,19 +211,19 @@ def check_options_matter(name, algorithm, options, completions, tensors):
             assert (flattened(other, "weights.") - weights).norm() > 0.003 * update.norm(), f"{name}: {option} is idle"
 
 
-def write_cases(completions):
+def write_cases(completions, folder, tables):
     cases, gradients = [], {}
-    for algorithm, table in [("grpo", GRPO_CASES), ("rloo", RLOO_CASES)]:
+    for algorithm, table in tables.items():
         for name, options in table.items():
             metrics, tensors = run(algorithm, options, completions)
             check_case(name, options, metrics)
             check_options_matter(name, algorithm, options, completions, tensors)
-            save_file(tensors, FOLDER / f"{name}.safetensors")
+            save_file(tensors, folder / f"{name}.safetensors")
             cases.append({"name": name, "algorithm": algorithm, "options": options, "metrics": metrics})
             gradients[name] = flattened(tensors, "gradient.")
     for (one, first), (other, second) in itertools.combinations(gradients.items(), 2):
         assert (first - second).norm() > 0.01 * first.norm(), f"{one} and {other} have the same gradient"
-    tiny.write_json(FOLDER / "cases.json", cases, indent=1)
+    tiny.write_json(folder / "cases.json", cases, indent=1)
 
 
 def schedule(options):
@@ -260,7 +260,7 @@ def main():
     (FOLDER / "rows.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
     completions = make_completions()
     tiny.write_json(FOLDER / "completions.json", completions)
-    write_cases(completions)
+    write_cases(completions, FOLDER, {"grpo": GRPO_CASES, "rloo": RLOO_CASES})
     write_schedules()
 
 
