@@ -130,3 +130,12 @@ it.for([
     stderr: "",
   });
 });
+
+it("runs the custom loop in examples/", async () => {
+  const { stdout } = await promisify(execFile)(process.execPath, [
+    join(packageRoot, "examples/custom-loop.js"),
+    MODEL,
+    "2",
+  ]);
+  expect(stdout).toMatch(/^step 1: mean reward \d.*\nstep 2: /);
+});

@@ -151,7 +151,8 @@ describe("a step with nothing to learn", () => {
     async (loss_type) => {
       const options = {
         max_completion_length: 1,
-        top_k: 3,
+        top_k: 1,
+        data: rowsWith("a", "b"),
         mask_truncated_completions: true,
         beta: 0.1,
         entropy_coef: 0.1,
