@@ -77,10 +77,13 @@ function measure(job: Job, side: string, command: string[], ownFlags: Record<str
   }
 }
 
-export function runCohort(job: Job): Run {
+export function runCohort(job: Job, { processes, zeroStage } = { processes: 1, zeroStage: 0 }): Run {
   return measure(job, "Cohort", [process.execPath, join(packageRoot, "bin", "train.js")], {
     reward: fileURLToPath(new URL("./reward.js", import.meta.url)),
-    "per-device-train-batch-size": COMPLETIONS_PER_STEP,
+    "per-device-train-batch-size": COMPLETIONS_PER_STEP / processes,
+    processes,
+    "zero-stage": zeroStage,
+    device: "cpu",
     "logging-steps": 1,
     "save-strategy": "no",
     // Real questions differ in length, so both sides take them in the file's order.

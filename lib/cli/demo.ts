@@ -71,7 +71,7 @@ export async function runDemo(layers: Layer[], display: Display, signal: AbortSi
     const { config, notices, heldOut } = demo;
     for (const message of notices) display.show({ type: "notice", message });
 
-    display.print("The task: name the smallest of three numbers. Scores are for greedy answers to held-out questions.");
+    display.print("The task: name the median of three numbers. Scores are for greedy answers to held-out questions.");
     const before = await greedyAnswers(folder, config, heldOut, signal);
     display.print(`Before training: ${scoreText(heldOut, before)}\n`);
     const trained = await runTraining(config, { emit: display.show, signal });

@@ -14,7 +14,7 @@ const SHARED = { reward: [correct], save_strategy: "no" };
 
 export function realSetup(): DemoSetup {
   const { training, heldOut } = makeTask(10, 99);
-  const sizes = { per_device_train_batch_size: 64, max_completion_length: 4, max_steps: 200 };
+  const sizes = { per_device_train_batch_size: 64, max_completion_length: 4, max_steps: 500 };
   return {
     heldOut,
     defaults: { ...SHARED, ...sizes, model: DEMO_MODEL, data: training, learning_rate: 2e-5, warmup_steps: 5 },

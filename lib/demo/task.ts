@@ -1,4 +1,4 @@
-// The built-in task: name the smallest of three numbers. An untrained model already answers with a number, and is
+// The built-in task: name the median of three numbers. An untrained model already answers with a number, and is
 // mostly wrong, so whatever training gains is in being right.
 import type { RewardInput } from "../rewards/types.js";
 import { permutation } from "../shared/random.js";
@@ -6,7 +6,7 @@ import { at } from "../shared/values.js";
 
 export type Question = { prompt: string; answer: number };
 
-export const TASK_WORDS = ["The", "smallest", "of", ",", "and", "is"];
+export const TASK_WORDS = ["The", "median", "of", ",", "and", "is"];
 
 const ORDERS = [
   [0, 1, 2],
@@ -31,7 +31,7 @@ function questionsOn(sets: readonly number[][], count: number): Question[] {
     const place = index % sets.length;
     const order = at(ORDERS, (place + Math.floor(index / sets.length)) % ORDERS.length);
     const [a, b, c] = order.map((position) => at(at(sets, place), position));
-    return { prompt: `The smallest of ${a}, ${b} and ${c} is`, answer: at(at(sets, place), 0) };
+    return { prompt: `The median of ${a}, ${b} and ${c} is`, answer: at(at(sets, place), 1) };
   });
 }
 

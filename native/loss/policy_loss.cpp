@@ -59,7 +59,6 @@ Term surrogateOf(const LossSettings& settings, const LossInputs& inputs, const T
     case Surrogate::Vespo: {
       // The correction is part of the row's weight here, and a token that it masks is left out of that weight too.
       const Tensor kept = correction > 0;
-      // As in TRL, a whole row's correction counts once for each of its tokens.
       const Tensor perToken = logRatio.detach().clamp(-20, 20) + correction.log().clamp(std::log(1e-8), 20);
       const Tensor logWeight = rowSum(inputs, perToken * kept).clamp(std::log(1e-8), 20);
       const Tensor weight = at::exp(bySign(advantage >= 0, settings.vespoPower) * logWeight +

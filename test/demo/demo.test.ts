@@ -13,7 +13,7 @@ it.for([
   const setOf = (question) => String(numbersIn(question).sort());
   const trained = new Set(training.map(setOf));
   expect(heldOut.filter((question) => trained.has(setOf(question)))).toEqual([]);
-  for (const question of heldOut) expect(question.answer).toBe(Math.min(...numbersIn(question)));
+  for (const question of heldOut) expect(question.answer).toBe(numbersIn(question).sort((a, b) => a - b)[1]);
   expect(heldOut.filter((question) => numbersIn(question)[0] === question.answer)).toHaveLength(heldOut.length / 3);
 });
 
@@ -27,7 +27,7 @@ it("with no hub, says so and teaches a tiny model the task, in bf16 as in float3
     const [before, after] = ["Before", "After"].map((when) =>
       Number(new RegExp(`${when} training: ([\\d.]+)% right`).exec(stdout)[1]),
     );
-    // The best constant guess is right 30% of the time.
+    // The best constant guess is right about 17% of the time.
     expect(before).toBeLessThan(40);
     expect(after).toBeGreaterThan(85);
     scores.push(after);

@@ -1,4 +1,5 @@
-// The whole loop against three steps of TRL's own trainers on the same completions (test/oracles/make_trl.py).
+// The whole loop against three steps of TRL's own trainers on the same completions (test/oracles/make_trl.py,
+// and make_correction.py for a sampler whose log-probs are off).
 import { join } from "node:path";
 import { afterEach, describe, expect, it, vi } from "vitest";
 import { Engine } from "../../lib/policy/engine.js";
@@ -11,7 +12,7 @@ vi.mock("../../lib/shared/random.js", () => ({ permutation: (length) => Uint32Ar
 afterEach(() => vi.restoreAllMocks());
 
 const EOS = 98;
-const cases = readJson(fixture("trl/cases.json"));
+const casesIn = (folder) => readJson(fixture(folder, "cases.json")).map((example) => ({ ...example, folder }));
 const completions = readJson(fixture("trl/completions.json"));
 const start = readTensors(fixture("trl/model/model.safetensors"));
 
@@ -19,14 +20,16 @@ const residue = ({ completionIds: ids }) => (ids.length === 1 ? null : (ids.redu
 const brevity = ({ completionIds: ids }) => (ids.length % 4 === 1 ? null : 1 - ids.length / 16);
 
 /** Trains with the fixture's completions in place of sampled ones. */
-async function replay({ algorithm, options }, extra = {}) {
+async function replay({ algorithm, options, folder: kind }, extra = {}) {
   let taken = 0;
   vi.spyOn(Engine.prototype, "sample").mockImplementation(function (groups, { temperature }) {
     return groups.map(({ prompt, size }) =>
       completions[taken++].slice(0, size).map(async (ids) => {
         const tokens = Int32Array.from(ids);
         const [scores] = await this.score([{ prompt, tokens }], temperature);
-        return { ...scores, tokens, finishReason: ids.at(-1) === EOS ? "stop" : "length" };
+        const error = (position) => (kind === "correction" ? 0.1 * (((7 * ids[position] + 3 * position) % 11) - 5) : 0);
+        const logprobs = scores.logprobs.map((logprob, position) => logprob + error(position));
+        return { ...scores, logprobs, tokens, finishReason: ids.at(-1) === EOS ? "stop" : "length" };
       }),
     );
   });
@@ -41,16 +44,17 @@ async function replay({ algorithm, options }, extra = {}) {
   return { gradient, weights: readTensors(join(folder, "model.safetensors")), metrics: metrics() };
 }
 
-function expectSameTensors({ name }, { gradient, weights }) {
-  const file = fixture("trl", `${name}.safetensors`);
+function expectSameTensors({ name, folder }, { gradient, weights }) {
+  const file = fixture(folder, `${name}.safetensors`);
   const [trlGradient, trlWeights] = [readTensors(file, "gradient."), readTensors(file, "weights.")];
   expect(distance(trlGradient, gradient) / distance(trlGradient)).toBeLessThan(1e-3);
   expect(distance(trlWeights, weights) / distance(trlWeights, start)).toBeLessThan(1e-3);
 }
 
-describe.for(cases)("$name", (example) => {
+describe.for([...casesIn("trl"), ...casesIn("correction")])("$folder $name", (example) => {
   it("has TRL's gradient, weights and metrics", async () => {
-    const actual = await replay(example);
+    // The correction's metrics cover only rows that are computed, and a trace of an entropy bonus has all computed.
+    const actual = await replay(example, example.folder === "correction" ? { entropy_coef: 1e-12 } : {});
     expectSameTensors(example, actual);
     expect(actual.metrics).toHaveLength(3);
     for (const [index, line] of example.metrics.entries()) {
