@@ -1,6 +1,7 @@
 // The addon's one class. Each call copies its arguments, runs on the engine's thread, and settles a promise.
 #include "bindings/cluster.h"
 #include "bindings/convert.h"
+#include "bindings/devices.h"
 #include "native/engine_thread.h"
 #include "native/memory/host_arena.h"
 
@@ -206,6 +207,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
 
 Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   exports.Set("Engine", NativeEngine::define(env));
+  exportDevices(env, exports);
   return exports;
 }
 

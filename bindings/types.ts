@@ -1,4 +1,5 @@
 // The whole surface of the addon. The headers under native/ say what each field means.
+import type { DeviceInquiries } from "./devices.js";
 
 export interface ModelSpec {
   vocabulary: number;
@@ -197,7 +198,7 @@ export interface NativeEngine {
   close(): void;
 }
 
-export interface Addon {
+export interface Addon extends DeviceInquiries {
   /** 0 threads leaves the choice to libtorch. After an Error, the sampler has dropped every request. */
   Engine: new (
     threads: number,

@@ -1,0 +1,103 @@
+#include "bindings/devices.h"
+
+#include <future>
+
+#include "bindings/convert.h"
+#include "native/device.h"
+#include "native/kernels/self_check.h"
+
+namespace cohort::bindings {
+namespace {
+
+template <typename Item, typename Fill>
+Napi::Array toObjects(Napi::Env env, const std::vector<Item>& items, Fill fill) {
+  Napi::Array list = Napi::Array::New(env);
+  for (const Item& item : items) {
+    Napi::Object object = Napi::Object::New(env);
+    fill(object, item);
+    list.Set(list.Length(), object);
+  }
+  return list;
+}
+
+Napi::Value toReport(Napi::Env env, const Devices& devices) {
+  Napi::Object report = Napi::Object::New(env);
+  report.Set("libtorch", devices.libtorch);
+  report.Set("builtWithCuda", devices.builtWithCuda);
+  report.Set("cudaKernels", devices.cudaKernels);
+  report.Set("cpuKernels", devices.cpuKernels);
+  report.Set("cpuHasBfloat16", devices.cpuHasBfloat16);
+  report.Set("mps", devices.mps);
+  report.Set("gpus", toObjects(env, devices.gpus, [&](Napi::Object object, const Gpu& gpu) {
+               Napi::Array capability = Napi::Array::New(env);
+               for (const int part : {gpu.major, gpu.minor}) capability.Set(capability.Length(), part);
+               object.Set("name", gpu.name);
+               object.Set("memory", static_cast<double>(gpu.memory));
+               object.Set("capability", capability);
+             }));
+  return report;
+}
+
+Napi::Value toReport(Napi::Env env, const std::vector<KernelCheck>& checks) {
+  return toObjects(env, checks, [](Napi::Object object, const KernelCheck& check) {
+    object.Set("kernel", check.kernel);
+    object.Set("passed", check.passed);
+    object.Set("detail", check.detail);
+  });
+}
+
+/// Settles a promise with what `work` returns. Deletes itself.
+template <typename Result>
+class Inquiry : public Napi::AsyncWorker {
+ public:
+  Inquiry(Napi::Env env, std::function<Result()> work) : AsyncWorker(env), work_(std::move(work)), deferred_(env) {}
+
+  Napi::Value start() {
+    Queue();
+    return deferred_.Promise();
+  }
+
+ private:
+  void Execute() override {
+    // On a thread of its own, so that Node's pool is left with no OpenMP team and no current GPU.
+    result_ = std::async(std::launch::async, work_);
+    result_.wait();
+  }
+
+  void OnOK() override {
+    try {
+      deferred_.Resolve(toReport(Env(), result_.get()));
+    } catch (...) {
+      deferred_.Reject(toValue(Env(), std::current_exception()));
+    }
+  }
+
+  std::function<Result()> work_;
+  std::future<Result> result_;
+  Napi::Promise::Deferred deferred_;
+};
+
+Napi::Value describe(const Napi::CallbackInfo& info) {
+  return (new Inquiry<Devices>(info.Env(), describeDevices))->start();
+}
+
+Napi::Value check(const Napi::CallbackInfo& info) {
+  if (!info[0].IsString() || !info[1].IsString()) {
+    throw Napi::TypeError::New(info.Env(), "the device and the dtype must be strings");
+  }
+  const auto work = [name = info[0].ToString().Utf8Value(), type = info[1].ToString().Utf8Value()] {
+    require(type == "float32" || type == "bfloat16", "the dtype must be float32 or bfloat16");
+    const at::Device device = useDevice(name);
+    return checkKernels(*kernelsFor(device), device, type == "float32" ? at::kFloat : at::kBFloat16);
+  };
+  return (new Inquiry<std::vector<KernelCheck>>(info.Env(), work))->start();
+}
+
+}  // namespace
+
+void exportDevices(Napi::Env env, Napi::Object exports) {
+  exports.Set("describeDevices", Napi::Function::New<describe>(env));
+  exports.Set("checkKernels", Napi::Function::New<check>(env));
+}
+
+}  // namespace cohort::bindings

@@ -1,0 +1,34 @@
+// What devices.cpp adds to the addon.
+
+export interface Gpu {
+  name: string;
+  /** In bytes. */
+  memory: number;
+  capability: [number, number];
+}
+
+export interface Devices {
+  libtorch: string;
+  builtWithCuda: boolean;
+  /** Whether the `.cu` kernels were compiled, which takes nvcc. */
+  cudaKernels: boolean;
+  cpuKernels: string;
+  /** AVX-512 BF16, AMX or Arm BF16. */
+  cpuHasBfloat16: boolean;
+  mps: boolean;
+  gpus: Gpu[];
+}
+
+export interface KernelCheck {
+  kernel: string;
+  passed: boolean;
+  /** The error that was measured, or what was thrown. */
+  detail: string;
+}
+
+export interface DeviceInquiries {
+  /** Creates no context on any GPU. */
+  describeDevices(): Promise<Devices>;
+  /** Compares each tuned kernel with its portable twin. A device (`cpu`, `cuda:N`, `mps`) that is absent is a RangeError. */
+  checkKernels(device: string, dtype: "float32" | "bfloat16"): Promise<KernelCheck[]>;
+}

@@ -1,0 +1,110 @@
+#include "native/device.h"
+
+#include <torch/headeronly/version.h>
+
+#if defined(COHORT_CUDA)
+#include <c10/cuda/CUDAFunctions.h>
+#endif
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+#include "native/kernels/kernels.h"
+
+namespace cohort {
+namespace {
+
+bool cpuHasBfloat16() {
+#if defined(__x86_64__)
+  constexpr unsigned kAmxBf16 = 1u << 22;
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  return __builtin_cpu_supports("avx512bf16") || (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kAmxBf16));
+#elif defined(__aarch64__) && defined(__linux__)
+  constexpr unsigned long kBf16 = 1ul << 14;
+  return getauxval(AT_HWCAP2) & kBf16;
+#elif defined(__APPLE__)
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname("hw.optional.arm.FEAT_BF16", &present, &size, nullptr, 0) == 0 && present;
+#else
+  return false;
+#endif
+}
+
+struct GpuSearch {
+  std::vector<Gpu> gpus;
+  /// Why there is none.
+  std::string obstacle;
+};
+
+GpuSearch findGpus() {
+#if defined(COHORT_CUDA)
+  // Not libtorch's count, which prints a warning for an old driver.
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    return {{}, c10::str("CUDA says: ", cudaGetErrorString(status), ". Check nvidia-smi and CUDA_VISIBLE_DEVICES")};
+  }
+  GpuSearch search{{}, "none is visible"};
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp gpu{};
+    C10_CUDA_CHECK(cudaGetDeviceProperties(&gpu, index));
+    search.gpus.push_back({gpu.name, static_cast<int64_t>(gpu.totalGlobalMem), gpu.major, gpu.minor});
+  }
+  return search;
+#else
+  return {{}, "this build has a CPU libtorch. Run `npm run setup` on a machine where nvidia-smi shows a GPU"};
+#endif
+}
+
+at::Device useGpu(const std::string& name, int index) {
+  const auto [gpus, obstacle] = findGpus();
+  if (gpus.empty()) throw std::invalid_argument("there is no GPU for device '" + name + "': " + obstacle);
+  if (index >= std::ssize(gpus)) {
+    throw std::invalid_argument(c10::str("there is no device '", name, "': the last GPU is cuda:", gpus.size() - 1));
+  }
+  const at::Device device(at::kCUDA, static_cast<at::DeviceIndex>(index));
+#if defined(COHORT_CUDA)
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  c10::cuda::set_device(device.index());
+#endif
+  return device;
+}
+
+}  // namespace
+
+Devices describeDevices() {
+  Devices devices;
+  devices.libtorch = TORCH_VERSION;
+#if defined(COHORT_CUDA)
+  devices.builtWithCuda = true;
+#endif
+#if defined(COHORT_CUDA_KERNELS)
+  devices.cudaKernels = true;
+#endif
+  devices.cpuKernels = kernelsFor(at::kCPU)->describe();
+  devices.cpuHasBfloat16 = cpuHasBfloat16();
+  devices.mps = at::hasMPS();
+  devices.gpus = findGpus().gpus;
+  return devices;
+}
+
+at::Device useDevice(const std::string& name) {
+  if (name == "cpu") return at::kCPU;
+  if (name == "cuda") return useGpu(name, 0);
+  if (name == "mps") {
+    require(at::hasMPS(), "there is no device 'mps': it needs a Mac with Apple silicon");
+    return at::Device(at::kMPS, 0);
+  }
+  const std::string index = name.starts_with("cuda:") ? name.substr(5) : "";
+  if (index.empty() || index.size() > 3 || index.find_first_not_of("0123456789") != std::string::npos) {
+    throw std::invalid_argument("'" + name + "' is no device: use cpu, cuda, cuda:N or mps");
+  }
+  return useGpu(name, std::stoi(index));
+}
+
+}  // namespace cohort

@@ -1,0 +1,190 @@
+#include "native/kernels/self_check.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <cmath>
+
+namespace cohort {
+namespace {
+
+using Results = std::vector<Tensor>;
+
+/// One side of a comparison. Both sides draw the same inputs.
+class Trial {
+ public:
+  Trial(const Kernels& kernels, at::Device device, at::ScalarType dtype, at::ScalarType rounding)
+      : kernels(kernels), device(device), dtype(dtype), rounding_(rounding) {}
+
+  Tensor weights(at::IntArrayRef shape, double spread = 1) {
+    return (at::randn(shape, random_) * spread).to(rounding_).to(dtype).to(device);
+  }
+  /// Activations, which on a CPU are always float32.
+  Tensor values(at::IntArrayRef shape, double spread = 1) {
+    return weights(shape, spread).to(device.is_cpu() ? at::kFloat : dtype);
+  }
+  Tensor floats(at::IntArrayRef shape) { return at::randn(shape, random_).to(device); }
+
+  const Kernels& kernels;
+  const at::Device device;
+  const at::ScalarType dtype;
+
+ private:
+  at::ScalarType rounding_;
+  at::Generator random_ = at::detail::createCPUGenerator(7);
+};
+
+Results linear(Trial& trial) {
+  Results results;
+  for (const int64_t rows : {5, 300}) {
+    const Tensor x = trial.values({rows, 72}), w = trial.weights({136, 72});
+    const Tensor bias = trial.weights({136}), other = trial.values({rows, 136});
+    results.push_back(trial.kernels.linear(x, w, bias, other));
+    results.push_back(trial.kernels.linearInputGradient(other, w));
+  }
+  return results;
+}
+
+Results weightGradient(Trial& trial) {
+  const Tensor x = trial.values({300, 72}), grad = trial.values({300, 136}), gradW = trial.floats({136, 72}) * 20;
+  trial.kernels.addLinearWeightGradient(gradW, grad, x, trial.dtype);
+  return {gradW};
+}
+
+Results norm(Trial& trial) {
+  Results results;
+  for (const auto& [rows, width] : {std::pair{530, 40}, {3, 4100}}) {
+    const Tensor x = trial.values({rows, width}, 3), w = trial.weights({width}), grad = trial.values({rows, width});
+    const Tensor gradW = trial.floats({width}), residual = rows == 3 ? trial.values({rows, width}) : Tensor();
+    results.push_back(trial.kernels.rmsNorm(x, w, 0.5));
+    results.push_back(trial.kernels.rmsNormBackward(grad, x, w, 0.5, gradW, residual));
+    results.push_back(gradW);
+  }
+  return results;
+}
+
+Results rotation(Trial& trial) {
+  const Tensor angles = trial.floats({9, 32}), forward = trial.values({9, 7, 64}), backward = forward.clone();
+  trial.kernels.rotate(forward.narrow(1, 0, 5), angles.cos(), angles.sin(), false);
+  trial.kernels.rotate(backward.narrow(1, 0, 5), angles.cos(), angles.sin(), true);
+  return {forward, backward};
+}
+
+Results swiglu(Trial& trial) {
+  const Tensor gateUp = trial.values({7, 2 * 1100}, 2), grad = trial.values({7, 1100});
+  return {trial.kernels.swiglu(gateUp), trial.kernels.swigluBackward(grad, gateUp)};
+}
+
+Results attention(Trial& trial) {
+  // Two prompts with their completions, as a training pass packs them.
+  const AttentionLayout packed{{{}, {{{0, 140}, {0, 140}}}},
+                               {{0, 140}, {{{140, 1}, {140, 1}}, {{141, 150}, {141, 150}}}},
+                               {{}, {{{291, 2}, {291, 2}}}},
+                               {{291, 2}, {{{293, 7}, {293, 7}}}}};
+  const Tensor all = trial.values({300, 10, 64}), grad = trial.values({300, 6, 64});
+  const auto split = [](const Tensor& heads) {
+    return Qkv{heads.narrow(1, 0, 6), heads.narrow(1, 6, 2), heads.narrow(1, 8, 2)};
+  };
+  const Attended attended = trial.kernels.attend(split(all), packed);
+  const Qkv gradients = split(at::zeros_like(all));
+  trial.kernels.attendBackward(grad, split(all), attended, packed, gradients);
+  Results results{attended.output, attended.logSumExp, gradients.q, gradients.k, gradients.v};
+
+  // Spans of a cache, out of order: a prefill that continues earlier keys, and two decode steps.
+  const Tensor cache = trial.values({4, 900, 64}).transpose(0, 1);
+  const AttentionLayout cached[] = {
+      {{{}, {{{0, 3}, {500, 3}}}}, {{}, {{{3, 2}, {20, 9}}}}},
+      {{{800, 70}, {{{0, 1}, {100, 600}}, {{1, 1}, {7, 1}}}}, {{10, 3}, {{{2, 1}, {30, 5}}}}},
+      {{{800, 9}, {{{0, 1}, {50, 4}}}}}};
+  for (const AttentionLayout& layout : cached) {
+    const Tensor q = trial.values({layout.back().members.back().queries.end(), 10, 64}).narrow(1, 0, 6);
+    const Attended step = trial.kernels.attend({q, cache.narrow(1, 0, 2), cache.narrow(1, 2, 2)}, layout);
+    results.insert(results.end(), {step.output, step.logSumExp});
+  }
+  return results;
+}
+
+Results logprob(Trial& trial) {
+  const Tensor logits = trial.values({4, 5003}, 3), towardToken = trial.floats({4}), towardEntropy = trial.floats({4});
+  const Tensor targets = toTensor(std::vector<int64_t>{0, 5002, 77, 1024}, trial.device);
+  const TokenScores scores = trial.kernels.scoreTokens(logits, targets, 0.7);
+  return {scores.logprob, scores.entropy, scores.logSumExp,
+          trial.kernels.scoreTokensBackward(logits.clone(), targets, 0.7, scores, towardToken, {}),
+          trial.kernels.scoreTokensBackward(logits.clone(), targets, 0.7, scores, towardToken, towardEntropy)};
+}
+
+Results sampling(Trial& trial) {
+  std::vector<int32_t> seen;
+  for (int32_t id = 0; id < 2003; id += 2) seen.push_back(id);
+  const SamplingFilters filters[] = {
+      {}, {.temperature = 0}, {.topK = 5}, {.topP = 0.4}, {.minP = 0.3}, {0, 0, 1, 0, 3}, {1.3, 40, 0.8, 0.01, 1.7}};
+  std::vector<DrawRequest> requests;
+  for (uint64_t row = 0; row < 28; ++row) {
+    requests.push_back({filters[row % 7], (row + 1) * 0x9e3779b97f4a7c15, seen.data(), std::ssize(seen)});
+  }
+  std::vector<int32_t> tokens;
+  std::vector<float> logprobs, entropies;
+  for (const Draw& draw : trial.kernels.draw(trial.values({28, 2003}, 2), requests)) {
+    tokens.push_back(draw.token), logprobs.push_back(draw.logprob), entropies.push_back(draw.entropy);
+  }
+  return {toTensor(tokens, at::kCPU), toTensor(logprobs, at::kCPU), toTensor(entropies, at::kCPU)};
+}
+
+Results adamw(Trial& trial) {
+  const Tensor state = trial.floats({4, 5003});
+  state[3].abs_();
+  const Tensor squares = trial.kernels.sumOfSquares(state[1]);
+  trial.kernels.adamw({state[0], state[1], state[2], state[3]},
+                      {.learningRate = 0.1, .epsilon = 1e-3, .weightDecay = 0.3, .gradientScale = 0.5, .step = 3});
+  return {squares, state[0], state[1], state[2], state[3]};
+}
+
+/// The largest difference as a share of the largest expected value. Integers and zeros have to be exact.
+double errorOf(const Tensor& actual, const Tensor& expected) {
+  if (actual.sizes() != expected.sizes()) return INFINITY;
+  const double gap = (actual.cpu().to(at::kDouble) - expected).abs().max().item<double>();
+  if (gap == 0) return 0;
+  return std::isnan(gap) || !expected.is_floating_point() ? INFINITY : gap / expected.abs().max().item<double>();
+}
+
+struct Case {
+  const char* kernel;
+  Results (*run)(Trial&);
+  /// Whether its results pass through the type of the activations.
+  bool rounds = true;
+};
+
+constexpr Case kCases[] = {{"linear", linear},     {"weight-gradient", weightGradient},
+                           {"norm", norm},         {"rotation", rotation},
+                           {"swiglu", swiglu},     {"attention", attention},
+                           {"logprob", logprob},   {"sampling", sampling, false},
+                           {"adamw", adamw, false}};
+
+KernelCheck check(const Case& which, const Kernels& kernels, at::Device device, at::ScalarType dtype) {
+  const Kernels portable;
+  Trial tuned(kernels, device, dtype, dtype), twin(portable, at::kCPU, at::kFloat, dtype);
+  const Results actual = which.run(tuned), expected = which.run(twin);
+  double error = 0;
+  for (size_t i = 0; i < expected.size(); ++i) error = std::max(error, errorOf(actual[i], expected[i]));
+  const double allowed = which.rounds && dtype != at::kFloat ? 2e-2 : 1e-4;
+  char detail[64];
+  std::snprintf(detail, sizeof detail, "relative error %.1e, allowed %.0e", error, allowed);
+  return {which.kernel, error <= allowed, detail};
+}
+
+}  // namespace
+
+std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device, at::ScalarType dtype) {
+  const at::NoTF32Guard fullPrecision;
+  std::vector<KernelCheck> checks;
+  for (const Case& which : kCases) {
+    try {
+      checks.push_back(check(which, kernels, device, dtype));
+    } catch (const std::exception& error) {
+      const std::string message = error.what();
+      checks.push_back({which.kernel, false, message.substr(0, message.find('\n'))});
+    }
+  }
+  return checks;
+}
+
+}  // namespace cohort

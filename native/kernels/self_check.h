@@ -1,0 +1,19 @@
+// Compares kernels with their portable twins on small inputs, where they will run.
+#pragma once
+
+#include "native/kernels/kernels.h"
+
+namespace cohort {
+
+struct KernelCheck {
+  std::string kernel;
+  bool passed = false;
+  /// The error that was measured, or what was thrown.
+  std::string detail;
+};
+
+/// The twins run on the CPU in float32, from the same rounded inputs. A kernel is checked together with its backward
+/// pass.
+std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device, at::ScalarType dtype);
+
+}  // namespace cohort
