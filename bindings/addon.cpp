@@ -208,6 +208,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
 Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   exports.Set("Engine", NativeEngine::define(env));
   exportDevices(env, exports);
+  defineCluster(env, exports);
   return exports;
 }
 

@@ -1,54 +1,140 @@
 // The command: parses its arguments, runs, and turns the outcome into an exit status.
-import { constants } from "node:os";
-import { type Command, type Layer, resolveConfig } from "../config/index.js";
-import { CohortError, codeOf } from "../shared/errors.js";
+import { join } from "node:path";
+import { clusterAddon } from "../cluster/addon.js";
+import { resolveLaunchConfig } from "../cluster/launch-config.js";
+import { launchRanks } from "../cluster/launcher.js";
+import { type RankWork, takePart } from "../cluster/member.js";
+import {
+  failureOf,
+  isBadInput,
+  isStopSignal,
+  ShownElsewhere,
+  STOP_SIGNALS,
+  type StopSignal,
+  statusFor,
+} from "../cluster/outcome.js";
+import { attachToParent } from "../cluster/parent.js";
+import { type Placement, readPlacement } from "../cluster/placement.js";
+import { ALONE } from "../cluster/types.js";
+import type { RunConfig } from "../config/index.js";
+import { packageRoot } from "../shared/paths.js";
 import { evaluateModel } from "../training/evaluate-model.js";
+import type { RunEvent } from "../training/events.js";
 import { runTraining } from "../training/run.js";
 import { parseArguments } from "./arguments.js";
 import { runDemo } from "./demo.js";
 import { Display } from "./display.js";
 import { runDoctor } from "./doctor.js";
 
-const STOP_SIGNALS = ["SIGINT", "SIGTERM"] as const;
-type StopSignal = (typeof STOP_SIGNALS)[number];
 /** npm and torchrun pass on a signal that the process has already had. That must not count as a second Ctrl-C. */
 const ECHO_MILLISECONDS = 1000;
+/** How long a rank whose options are bad tries to tell the others. */
+const REFUSAL_SECONDS = 15;
 
-const statusFor = (signal: StopSignal) => 128 + constants.signals[signal];
+interface Job {
+  command: "train" | "eval";
+  config: RunConfig;
+  notices: string[];
+}
 
 /** The first signal asks the run to save and stop; a later Ctrl-C ends it at once. */
-function stopOnSignals(display: Display): AbortSignal {
-  const stop = new AbortController();
+function stopOnSignals(display?: Display): { signal: AbortSignal; stop(name: StopSignal): void } {
+  const controller = new AbortController();
   let firstAt = 0;
+  const stop = (name: StopSignal) => {
+    if (controller.signal.aborted) return;
+    firstAt = performance.now();
+    display?.warn("Stopping after a checkpoint. Press Ctrl-C again to stop at once.");
+    controller.abort(name);
+  };
   for (const name of STOP_SIGNALS) {
     process.on(name, () => {
-      if (!stop.signal.aborted) {
-        firstAt = performance.now();
-        display.warn("Stopping after a checkpoint. Press Ctrl-C again to stop at once.");
-        stop.abort(name);
-      } else if (name === "SIGINT" && performance.now() - firstAt > ECHO_MILLISECONDS) {
-        // Exiting in the usual way would wait for the engine's pass to end.
+      stop(name);
+      // Exiting in the usual way would wait for the engine's pass to end.
+      if (name === "SIGINT" && performance.now() - firstAt > ECHO_MILLISECONDS) {
         process.removeAllListeners(name).kill(process.pid, name);
       }
     });
   }
-  return stop.signal;
+  return { signal: controller.signal, stop };
 }
 
-async function run(command: Command, layers: Layer[], display: Display, signal: AbortSignal): Promise<void> {
-  if (command === "demo") return runDemo(layers, display, signal);
-  const { config, notices } = resolveConfig(command, layers);
-  for (const message of notices) display.show({ type: "notice", message });
-  await (command === "eval" ? evaluateModel : runTraining)(config, { emit: display.show, signal });
+function workOf({ command, config, notices }: Job, signal: AbortSignal, display?: Display): RankWork {
+  return (cluster, progress) => {
+    const emit = (event: RunEvent) => {
+      if (event.type === "download") progress();
+      display?.show(event);
+    };
+    for (const message of notices) emit({ type: "notice", message });
+    const hooks = { emit, signal, cluster };
+    return (command === "eval" ? evaluateModel : runTraining)(config, hooks);
+  };
 }
 
-function report(error: unknown, display: Display): number {
-  const signal = STOP_SIGNALS.find((name) => name === error);
-  if (signal) return statusFor(signal);
-  // A stack trace helps only with a fault of ours.
-  const isExplained = error instanceof CohortError || codeOf(error)?.match(/^E[A-Z]+$/);
-  display.warn(`error: ${error instanceof Error ? (isExplained ? error.message : error.stack) : error}`);
-  return error instanceof CohortError && error.code.startsWith("BAD_") ? 2 : 1;
+function report(error: unknown, display?: Display): number {
+  if (isStopSignal(error)) return statusFor(error);
+  const failure = failureOf(error);
+  if (!(error instanceof ShownElsewhere)) display?.warn(`error: ${failure.message}`);
+  return isBadInput(failure) ? 2 : 1;
+}
+
+/** Runs as one of the processes that a launcher, ours or another, has started. */
+async function runAsRank(preparing: Promise<Job>, placement: Placement, display: Display): Promise<never> {
+  const job = await preparing.catch((refusal: unknown) => ({ refusal }));
+  const shown = placement.rank === 0 ? display : undefined;
+  const { signal, stop } = stopOnSignals(shown);
+  const parent = attachToParent(stop);
+  let status = 0;
+  try {
+    if ("config" in job && job.config.max_restarts > 0 && !parent) {
+      job.notices.push("max_restarts is ignored: restarts are up to the launcher that started this run");
+    }
+    const work = "refusal" in job ? job : workOf(job, signal, shown);
+    const timeout = "refusal" in job ? REFUSAL_SECONDS : job.config.ddp_timeout;
+    if (placement.size > 1) await takePart({ placement, timeout, signal, listener: parent?.listener }, work);
+    else if ("refusal" in work) throw work.refusal;
+    else await work(ALONE, () => {});
+  } catch (error) {
+    display.close();
+    status = report(error, parent ? undefined : display);
+    if (!isStopSignal(error)) await parent?.tell(failureOf(error));
+  }
+  display.close();
+  for (const stream of [process.stdout, process.stderr]) await new Promise((resolve) => stream.write("", resolve));
+  return clusterAddon().exitNow(status);
+}
+
+async function runHere(job: Job, argv: string[], display: Display): Promise<unknown> {
+  const { processes, max_restarts } = job.config;
+  const maxRestarts = job.command === "train" ? max_restarts : 0;
+  if (processes === 1 && maxRestarts === 0) return workOf(job, stopOnSignals(display).signal, display)(ALONE, () => {});
+  return launchRanks({
+    script: join(packageRoot, "bin", "train.js"),
+    args: argv,
+    processes,
+    maxRestarts,
+    signal: stopOnSignals().signal,
+    onRestart: ({ message }, restart) => display.warn(`note: restart ${restart} of ${maxRestarts}, after ${message}`),
+  });
+}
+
+async function run(argv: string[], display: Display): Promise<number> {
+  const parsed = await parseArguments(argv).catch((refusal: unknown) => ({ refusal }));
+  if ("text" in parsed) display.print(parsed.text);
+  else if ("doctor" in parsed && parsed.doctor) {
+    return runDoctor(parsed.layers, parsed.doctor, (text) => display.print(text));
+  } else if ("command" in parsed && parsed.command === "demo") {
+    await runDemo(parsed.layers, display, stopOnSignals(display).signal);
+  } else {
+    const placement = readPlacement(process.env);
+    const prepare = async (): Promise<Job> => {
+      if ("refusal" in parsed) throw parsed.refusal;
+      const command = parsed.command === "eval" ? "eval" : "train";
+      return { command, ...(await resolveLaunchConfig(command, parsed.layers, placement)) };
+    };
+    await (placement ? runAsRank(prepare(), placement, display) : runHere(await prepare(), argv, display));
+  }
+  return 0;
 }
 
 export async function main(argv: string[]): Promise<number> {
@@ -56,11 +142,7 @@ export async function main(argv: string[]): Promise<number> {
   for (const stream of [process.stdout, process.stderr]) stream.on("error", () => {});
   const display = new Display(process.stdout, process.stderr);
   try {
-    const parsed = await parseArguments(argv);
-    if ("text" in parsed) display.print(parsed.text);
-    else if (parsed.doctor) return await runDoctor(parsed.layers, parsed.doctor, (text) => display.print(text));
-    else await run(parsed.command, parsed.layers, display, stopOnSignals(display));
-    return 0;
+    return await run(argv, display);
   } catch (error) {
     return report(error, display);
   } finally {

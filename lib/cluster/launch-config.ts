@@ -1,0 +1,44 @@
+// The options of a run, given how it was launched.
+import { OutputFolder } from "../checkpoint/output-folder.js";
+import { type Layer, resolveConfig } from "../config/index.js";
+import { mergeLayers } from "../config/layers.js";
+import { hardwareOptions } from "../config/options/hardware.js";
+import { options } from "../config/schema.js";
+import { badOption, label, parseSetting } from "../config/setting.js";
+import { defaultProcesses } from "../policy/hardware.js";
+import type { Placement } from "./placement.js";
+
+type Resolved = ReturnType<typeof resolveConfig>;
+
+async function withDefaultProcesses(layers: Layer[]): Promise<Layer[]> {
+  const { settings } = mergeLayers(layers);
+  if (settings.has("processes")) return layers;
+  const device = settings.get("device");
+  const processes = await defaultProcesses(device ? parseSetting(hardwareOptions.device.type, device) : "auto");
+  return [...layers, { source: "one for each GPU", values: { processes } }];
+}
+
+/** A file's number gives way, so that one config serves any launch. A flag that disagrees is a mistake. */
+function withLaunchedProcesses(layers: Layer[], { size }: Placement): Layer[] {
+  const flag = mergeLayers(layers.slice(0, 1)).settings.get("processes");
+  if (flag && parseSetting(options.processes.type, flag) !== size) {
+    throw badOption(`${label(flag)} is ${flag.value}, but the launcher has started ${size}; leave it out`);
+  }
+  return [{ source: "the launcher", values: { processes: size } }, ...layers];
+}
+
+/** `layers` starts with the flags. */
+export async function resolveLaunchConfig(
+  command: "train" | "eval",
+  layers: Layer[],
+  placement: Placement | undefined,
+): Promise<Resolved> {
+  const all = placement ? withLaunchedProcesses(layers, placement) : await withDefaultProcesses(layers);
+  const resolved = resolveConfig(command, all);
+  if (command === "eval" || !placement?.restarted) return resolved;
+  const { resume_from_checkpoint, output_dir } = resolved.config;
+  // A run that began from a checkpoint elsewhere goes back there until it has one of its own.
+  const hasOwn = (await new OutputFolder(output_dir).checkpointSteps()).length > 0;
+  if (typeof resume_from_checkpoint === "string" && !hasOwn) return resolved;
+  return resolveConfig(command, [{ source: "a restart", values: { resume_from_checkpoint: true } }, ...all]);
+}

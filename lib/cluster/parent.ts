@@ -1,0 +1,21 @@
+// A rank's side of launcher.ts.
+import { clusterAddon } from "./addon.js";
+import { type Failure, isStopSignal, type StopSignal } from "./outcome.js";
+
+export interface Parent {
+  /** The descriptor under which rank 0 has the store's socket. */
+  listener: number;
+  /** The launcher shows the first failure that it is told of. */
+  tell(failure: Failure): Promise<void>;
+}
+
+/** Undefined unless our launcher started this process. From here on, the process does not outlive it. */
+export function attachToParent(onStop: (signal: StopSignal) => void): Parent | undefined {
+  if (!process.send || process.env.COHORT_RESTART_COUNT === undefined) return undefined;
+  const die = () => process.kill(process.pid, "SIGKILL");
+  clusterAddon().dieWithParent();
+  if (!process.connected) die();
+  process.on("disconnect", die);
+  process.on("message", (message) => isStopSignal(message) && onStop(message));
+  return { listener: 4, tell: (failure) => new Promise((resolve) => process.send?.(failure, () => resolve())) };
+}

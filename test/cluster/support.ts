@@ -1,0 +1,43 @@
+import { spawn } from "node:child_process";
+import { once } from "node:events";
+import { readdirSync, readFileSync } from "node:fs";
+import { type AddressInfo, createServer } from "node:net";
+import { onTestFinished } from "vitest";
+
+export async function freePort(): Promise<number> {
+  const server = createServer().listen(0, "127.0.0.1");
+  await once(server, "listening");
+  const { port } = server.address() as AddressInfo;
+  await once(server.close(), "close");
+  return port;
+}
+
+/** torchrun's variables for each rank of a run on this host. */
+export async function rankVariables(size: number): Promise<Record<string, string>[]> {
+  const shared = { WORLD_SIZE: `${size}`, MASTER_ADDR: "127.0.0.1", MASTER_PORT: `${await freePort()}` };
+  return Array.from({ length: size }, (_, rank) => ({ ...shared, RANK: `${rank}` }));
+}
+
+/** Starts any program, in a process group of its own that ends with the test. */
+export function start([program, ...args]: string[], env = {}) {
+  const child = spawn(program, args, { env: { ...process.env, HF_HUB_OFFLINE: "1", ...env }, detached: true });
+  onTestFinished(() => void child.kill("SIGKILL"));
+  const text = async (stream) => (await stream.toArray()).join("");
+  const ended = Promise.all([once(child, "close"), text(child.stdout), text(child.stderr)]);
+  return { child, ended: ended.then(([[status], stdout, stderr]) => ({ status, stdout, stderr })) };
+}
+
+/** The live processes whose environment holds all of `entries`, each written as NAME=value. Linux only. */
+export function processesWith(...entries: string[]): { pid: number; args: string }[] {
+  return readdirSync("/proc")
+    .filter((name) => /^\d+$/.test(name))
+    .flatMap((pid) => {
+      try {
+        const env = readFileSync(`/proc/${pid}/environ`, "utf8").split("\0");
+        const args = readFileSync(`/proc/${pid}/cmdline`, "utf8");
+        return entries.every((entry) => env.includes(entry)) ? [{ pid: Number(pid), args }] : [];
+      } catch {
+        return [];
+      }
+    });
+}

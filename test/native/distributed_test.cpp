@@ -1,0 +1,132 @@
+#include <arpa/inet.h>
+
+#include "native/distributed/cluster.h"
+#include "test/native/check.h"
+
+namespace cohort::test {
+namespace {
+
+/// Runs `body` on `size` threads, each a rank of one cluster on loopback.
+void onRanks(int size, const std::function<void(Cluster&, int rank)>& body) {
+  const int listener = listenOn("127.0.0.1", 0);
+  sockaddr_in bound{};
+  socklen_t length = sizeof bound;
+  getsockname(listener, reinterpret_cast<sockaddr*>(&bound), &length);
+  const auto run = [&](int rank) {
+    const Meeting meeting{rank, size,        "127.0.0.1", ntohs(bound.sin_port), rank == 0 ? listener : -1,
+                          {},   "127.0.0.1", 30};
+    std::promise<Ending> ending;
+    Cluster cluster(meeting, [&](Ending how) { ending.set_value(std::move(how)); });
+    cluster.allGather({});
+    body(cluster, rank);
+    cluster.allGather({});
+    cluster.watch().leave();
+    EXPECT(!ending.get_future().get().fault);
+  };
+  std::vector<std::future<void>> ranks;
+  for (int rank = 0; rank < size; ++rank) ranks.push_back(std::async(std::launch::async, run, rank));
+  for (auto& rank : ranks) rank.get();
+}
+
+/// Shows a judge a pulse from every rank each second, and gives its first verdict and when it came.
+struct Trial {
+  std::vector<Pulse> pulses;
+  Judge judge{[] {
+    Meeting meeting;
+    meeting.timeout = 60;
+    return meeting;
+  }()};
+  int seconds = 0;
+
+  std::optional<Fault> run(int limit, const std::function<void()>& change) {
+    while (seconds++ < limit) {
+      for (Pulse& pulse : pulses) ++pulse.beats;
+      change();
+      if (auto fault = judge.review(pulses, 1, false)) return fault;
+    }
+    return std::nullopt;
+  }
+};
+
+Pulse after(std::vector<int64_t> started) { return {0, false, 0, std::move(started)}; }
+
+}  // namespace
+
+TEST("messages of any length reach every rank") {
+  onRanks(3, [](Cluster& cluster, int rank) {
+    for (const size_t longest : {0, 2, 4088, 4089, 300000}) {
+      const auto messageOf = [&](int from) {
+        Bytes message(longest * from / 2);
+        std::iota(message.begin(), message.end(), static_cast<uint8_t>(from));
+        return message;
+      };
+      EXPECT(cluster.allGather(messageOf(rank)) == std::vector({messageOf(0), messageOf(1), messageOf(2)}));
+    }
+  });
+}
+
+TEST("collectives that are started together give their sums and copies") {
+  onRanks(3, [](Cluster& cluster, int rank) {
+    const auto group = cluster.tensorGroup(3, at::kCPU);
+    EXPECT(group->rank() == rank && group->size() == 3);
+    for (const auto type : {at::kFloat, at::kBFloat16}) {
+      const Tensor base = at::arange(1, 7, at::dtype(type));
+      const Tensor summed = base * (rank + 1), sent = base * (rank + 1);
+      const Tensor shard = at::zeros({2}, base.options()), whole = at::zeros_like(base);
+      const Pending started[] = {group->allReduce(summed), group->reduceScatter(shard, base * (rank + 1)),
+                                 group->allGather(whole, base.narrow(0, 2 * rank, 2).clone()),
+                                 group->broadcast(sent, 1)};
+      for (const Pending& wait : started) wait();
+      EXPECT(summed.equal(base * 6));
+      EXPECT(shard.equal(base.narrow(0, 2 * rank, 2) * 6));
+      EXPECT(whole.equal(base));
+      EXPECT(sent.equal(base * 2));
+    }
+    checkRefused([&] { group->allGather(at::zeros({5}), at::zeros({2})); }, "one shard for each rank");
+    checkRefused([&] { group->allReduce(at::zeros({4}).slice(0, 0, 4, 2)); }, "contiguous");
+    checkRefused([&] { group->broadcast(at::zeros({1}), 3); }, "root");
+  });
+}
+
+TEST("a group of the first ranks leaves the others out") {
+  onRanks(3, [](Cluster& cluster, int rank) {
+    EXPECT(cluster.tensorGroup(1, at::kCPU) == nullptr);
+    const auto group = cluster.tensorGroup(2, at::kCPU);
+    EXPECT((group == nullptr) == (rank == 2));
+    if (!group) return;
+    const Tensor count = at::ones({1});
+    group->allReduce(count)();
+    EXPECT(count.item<float>() == 2);
+  });
+}
+
+TEST("a silent rank is at fault, and sooner once a collective has failed") {
+  for (const bool cutOff : {false, true}) {
+    Trial trial{{after({1}), after({1}), after({1})}};
+    trial.pulses[0].cutOff = cutOff;
+    const auto fault = trial.run(100, [&] { trial.pulses[2].beats = 1; });
+    EXPECT(fault && fault->rank == 2 && fault->cause.starts_with("no sign of life"));
+    EXPECT(trial.seconds == (cutOff ? 5 : 17));
+  }
+}
+
+TEST("a rank that never joins gets the whole timeout") {
+  Trial trial{{after({}), after({})}};
+  const auto fault = trial.run(100, [&] { trial.pulses[1].beats = 0; });
+  EXPECT(fault && fault->rank == 1 && fault->cause.starts_with("did not join") && trial.seconds == 61);
+}
+
+TEST("ranks are not late while all are slow, nor while they make progress, nor in a group that they are not in") {
+  Trial level{{after({4, 9}), after({4, 9}), after({4, -1})}};
+  EXPECT(!level.run(200, [] {}));
+  Trial downloading{{after({4}), after({5})}};
+  EXPECT(!downloading.run(200, [&] { downloading.pulses[0].progress = downloading.seconds / 50; }));
+}
+
+TEST("the late rank is named, not one that waits for it") {
+  Trial trial{{after({4, 10}), after({4, 9}), after({5, -1})}};
+  const auto fault = trial.run(100, [] {});
+  EXPECT(fault && fault->rank == 1 && fault->cause.ends_with("--ddp-timeout") && trial.seconds == 62);
+}
+
+}  // namespace cohort::test
