@@ -1,5 +1,5 @@
 // Starts the ranks of a run on this host, ends them all when one fails, and starts them again.
-import { type ChildProcess, fork, type StdioOptions } from "node:child_process";
+import { type ChildProcess, fork } from "node:child_process";
 import { once } from "node:events";
 import { type AddressInfo, createServer, type Server } from "node:net";
 import { CohortError, messageOf } from "../shared/errors.js";
@@ -31,8 +31,8 @@ function startRank({ script, args, processes }: Launch, rank: number, restart: n
     COHORT_RESTART_COUNT: `${restart}`,
   };
   // Rank 0 inherits the socket itself, so nothing can take the port in between.
-  const stdio = ["ignore", "inherit", "inherit", "ipc", ...(rank === 0 && processes > 1 ? [server] : [])];
-  return fork(script, args, { env, stdio: stdio as StdioOptions });
+  const listener: number[] = rank === 0 && processes > 1 ? [Reflect.get(server, "_handle").fd] : [];
+  return fork(script, args, { env, stdio: ["ignore", "inherit", "inherit", "ipc", ...listener] });
 }
 
 function deathOf(rank: number, status: number | null, signal: string | null): Failure {
@@ -76,9 +76,12 @@ async function supervise(ranks: ChildProcess[], signal: AbortSignal): Promise<Ou
 async function attempt(launch: Launch, restart: number): Promise<Outcome> {
   const server = createServer().listen(0, LOOPBACK);
   await once(server, "listening");
-  const ranks = Array.from({ length: launch.processes }, (_, rank) => startRank(launch, rank, restart, server));
-  server.close();
-  return supervise(ranks, launch.signal);
+  try {
+    const ranks = Array.from({ length: launch.processes }, (_, rank) => startRank(launch, rank, restart, server));
+    return supervise(ranks, launch.signal);
+  } finally {
+    server.close();
+  }
 }
 
 /** Rejects with the first failure of the last attempt, or with the name of the signal that stopped the run. */
