@@ -19,6 +19,9 @@ export interface Launch {
 
 type Outcome = Failure | StopSignal | undefined;
 
+/** The ranks can notice a death before the system reports it, but only the system knows its cause. */
+const INQUEST_MILLISECONDS = 500;
+
 function startRank({ script, args, processes }: Launch, rank: number, restart: number, server: Server): ChildProcess {
   const env = {
     ...process.env,
@@ -44,6 +47,8 @@ function deathOf(rank: number, status: number | null, signal: string | null): Fa
 /** Settles when all of them are gone. */
 async function supervise(ranks: ChildProcess[], signal: AbortSignal): Promise<Outcome> {
   let cut: Outcome;
+  let told: Failure | undefined;
+  let inquest: NodeJS.Timeout | undefined;
   let stoppedBy: StopSignal | undefined;
   const cutShort = (outcome: Failure | StopSignal) => {
     cut ??= outcome;
@@ -57,20 +62,25 @@ async function supervise(ranks: ChildProcess[], signal: AbortSignal): Promise<Ou
   signal.addEventListener("abort", askToStop);
   await Promise.all(
     ranks.map(async (child, rank) => {
-      child.on("message", (failure) => cutShort(failure as Failure));
+      child.on("message", (failure) => {
+        told ??= failure as Failure;
+        inquest ??= setTimeout(cutShort, INQUEST_MILLISECONDS, told);
+      });
       try {
         const [status, killer] = await once(child, "close");
         const stop = STOP_SIGNALS.find((name) => statusFor(name) === status);
         if (stop) stoppedBy ??= stop;
         // These signals kill only a rank that is still starting, or that had a second Ctrl-C.
-        else if (status !== 0) cutShort(isStopSignal(killer) ? killer : deathOf(rank, status, killer));
+        else if (isStopSignal(killer)) cutShort(killer);
+        else if (killer || (status !== 0 && !told)) cutShort(deathOf(rank, status, killer));
       } catch (error) {
         cutShort({ code: "RUN_FAILED", message: `rank ${rank}: could not be started (${messageOf(error)})` });
       }
     }),
   );
   signal.removeEventListener("abort", askToStop);
-  return cut ?? stoppedBy;
+  clearTimeout(inquest);
+  return cut ?? told ?? stoppedBy;
 }
 
 async function attempt(launch: Launch, restart: number): Promise<Outcome> {

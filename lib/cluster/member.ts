@@ -1,6 +1,7 @@
 // One rank's part in a run of several, from joining to the outcome that all of them share.
 // Whatever the outcome, the process has to end afterwards, with `exitNow`: its threads may be waiting for dead ranks.
 import { hostname } from "node:os";
+import { setTimeout as sleep } from "node:timers/promises";
 import type { NativeFault } from "../../bindings/cluster-types.js";
 import { defer } from "../shared/deferred.js";
 import { CohortError, type ErrorCode } from "../shared/errors.js";
@@ -25,10 +26,12 @@ export type RankWork = (cluster: Cluster, progress: () => void) => Promise<unkno
 
 /** After a signal, how long ranks may take to meet, so that they can stop together. */
 const JOIN_GRACE_MILLISECONDS = 3000;
+/** An error that all ranks meet is left to rank 0, which may have a file to finish first. */
+const DEFERENCE_MILLISECONDS = 1000;
 
 function errorFor(fault: NativeFault, { rank, localRank }: Placement, hosts: string[]): CohortError {
   const where = new Set(hosts).size > 1 ? ` on ${hosts[fault.rank]}` : "";
-  const message = /^rank \d/.test(fault.cause) ? fault.cause : `rank ${fault.rank}${where}: ${fault.cause}`;
+  const message = /^rank \d/i.test(fault.cause) ? fault.cause : `rank ${fault.rank}${where}: ${fault.cause}`;
   // When rank 0 cannot speak its whole host may be gone, so each host has a rank that does.
   const speaks = rank === 0 || (!fault.heard && (rank === fault.rank || rank === 1 || localRank === 0));
   return new (speaks ? CohortError : ShownElsewhere)((fault.code || "RUN_FAILED") as ErrorCode, message);
@@ -58,6 +61,7 @@ class Member {
       this.stoppedBy = await messages.farewell(signal);
       native.leave();
     } catch (error) {
+      if (placement.rank > 0) await sleep(DEFERENCE_MILLISECONDS);
       const { code, message } = failureOf(error);
       native.report(code, message);
     }

@@ -1,8 +1,42 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
 import { readdirSync, readFileSync } from "node:fs";
+import { writeFile } from "node:fs/promises";
 import { type AddressInfo, createServer } from "node:net";
+import { join } from "node:path";
 import { onTestFinished } from "vitest";
+import { packageRoot } from "../../lib/shared/paths.js";
+import { flagsOf, residue, resultsIn, SMALL_RUN } from "../support/runs.js";
+import { scratchFolder } from "../support/scratch.js";
+
+export const COHORT = [process.execPath, join(packageRoot, "bin/train.js")];
+
+/**
+ * A small training run. With `killRank`, its reward kills that rank, once, after the first checkpoint.
+ * `env` marks the run's processes, so that `processes` can find them.
+ */
+export async function trainingRun(options = {}, killRank?: number) {
+  const folder = await scratchFolder();
+  const [reward, output, marker] = ["mine.js", "out", "killed"].map((name) => join(folder, name));
+  const source = `
+    import { existsSync, writeFileSync } from "node:fs";
+    const [checkpoint, marker] = ${JSON.stringify([join(output, "checkpoint-2"), marker])};
+    export default (input) => {
+      if (process.env.RANK === "${killRank}" && existsSync(checkpoint) && !existsSync(marker)) {
+        writeFileSync(marker, "");
+        process.kill(process.ppid, "SIGKILL");
+      }
+      return (${residue})(input);
+    };`;
+  await writeFile(reward, source);
+  const sizes = { max_steps: 4, save_steps: 2, threads: 1, reward_workers: 1 };
+  return {
+    ...resultsIn(output),
+    args: flagsOf({ ...SMALL_RUN, ...sizes, reward, output_dir: output, ...options }),
+    env: { COHORT_TEST_RUN: folder },
+    processes: (...entries: string[]) => processesWith(`COHORT_TEST_RUN=${folder}`, ...entries),
+  };
+}
 
 export async function freePort(): Promise<number> {
   const server = createServer().listen(0, "127.0.0.1");
@@ -28,7 +62,7 @@ export function start([program, ...args]: string[], env = {}) {
 }
 
 /** The live processes whose environment holds all of `entries`, each written as NAME=value. Linux only. */
-export function processesWith(...entries: string[]): { pid: number; args: string }[] {
+function processesWith(...entries: string[]): { pid: number; args: string }[] {
   return readdirSync("/proc")
     .filter((name) => /^\d+$/.test(name))
     .flatMap((pid) => {
