@@ -10,6 +10,7 @@ import { COMMAND_DEFAULTS, type OptionName, optionNames, options } from "../lib/
 import { ignoredGroups, refusedGroups, type TrlOnlyGroup } from "../lib/config/trl-only.js";
 import type { ValueType } from "../lib/config/value-types.js";
 import { packageRoot } from "../lib/shared/paths.js";
+import { markdownTable } from "./markdown.js";
 
 const INTRODUCTION = `# Options
 
@@ -45,11 +46,6 @@ Its default \`output_dir\` is \`${COMMAND_DEFAULTS.eval.output_dir}\`, also with
 
 const code = (name: string) => `\`${name}\``;
 
-function table(header: string[], rows: string[][]): string {
-  const line = (cells: string[]) => `| ${cells.join(" | ")} |`;
-  return [line(header), `|${"---|".repeat(header.length)}`, ...rows.map(line)].join("\n");
-}
-
 function optionRow(name: OptionName): string[] {
   const { aliases, changesMaths, help, type } = options[name];
   return [
@@ -61,7 +57,7 @@ function optionRow(name: OptionName): string[] {
 }
 
 function reasonTable(groups: readonly TrlOnlyGroup[]): string {
-  return table(
+  return markdownTable(
     ["Options", "Why"],
     groups.map((group) => [Object.keys(group.options).map(code).join(", "), group.reason]),
   );
@@ -72,10 +68,10 @@ function referencePage(): string {
     INTRODUCTION,
     ...topicsFor("train").flatMap(({ title, names }) => [
       `## ${title}`,
-      table(["Option", "Value", "Default", "Meaning"], names.map(optionRow)),
+      markdownTable(["Option", "Value", "Default", "Meaning"], names.map(optionRow)),
     ]),
     "## TRL options that set the ones above",
-    table(
+    markdownTable(
       ["Option", "Meaning"],
       [...folds].map(([name, { help }]) => [code(name), help]),
     ),

@@ -1,13 +1,18 @@
 // The doctor command: what this machine has, and what a run would need of it.
-import { type Layer, resolveConfig } from "../config/index.js";
-import { chooseHardware } from "../policy/hardware.js";
-import { formatBytes } from "../shared/units.js";
+import type { Layer } from "../config/index.js";
 import type { DoctorFlags } from "./doctor-flags.js";
+import { examineMachine, isHealthy } from "./doctor-machine.js";
+import { examineRun } from "./doctor-run.js";
+import { machineText, runText } from "./doctor-text.js";
 
-/** Gives the exit status. */
+/** Gives the exit status: 1 if the engine cannot be trusted here, and 2 if the run would be refused. */
 export async function runDoctor(layers: Layer[], flags: DoctorFlags, print: (text: string) => void): Promise<number> {
-  const hardware = await chooseHardware(resolveConfig("doctor", layers).config);
-  const { device, dtype, threads, memory } = hardware;
-  print(flags.json ? JSON.stringify(hardware) : `${device}, ${dtype}, ${threads} threads, ${formatBytes(memory)}`);
-  return 0;
+  const examination = await examineMachine();
+  // Shown first, since it may explain an error in what follows.
+  if (!flags.json) print(machineText(examination));
+  const run = await examineRun(layers, flags, examination.machine);
+  if (flags.json) print(JSON.stringify({ ...examination, run }, null, 2));
+  else if (run) print(`\n${runText(run)}`);
+  if (!isHealthy(examination)) return 1;
+  return run?.fits === false ? 2 : 0;
 }

@@ -23,6 +23,8 @@ interface ResolveOptions {
   revision?: string;
   onProgress?: (progress: DownloadProgress) => void;
   signal?: AbortSignal;
+  /** Download nothing but config.json. */
+  configOnly?: boolean;
   /** Where the HF_ and proxy variables are read; `process.env` by default. */
   env?: NodeJS.ProcessEnv;
 }
@@ -32,7 +34,7 @@ async function fillSnapshot(
   listing: Listing,
   client: HubClient,
   cache: ModelCache,
-  onProgress: ResolveOptions["onProgress"],
+  { onProgress, configOnly }: ResolveOptions,
 ): Promise<string> {
   const folder = cache.snapshot(listing.commit);
   async function fetchAll(paths: string[]): Promise<void> {
@@ -47,7 +49,8 @@ async function fillSnapshot(
   }
   // Weights come last, so a snapshot that has them has the rest too.
   const first = settingsFiles(id, listing.paths);
-  await fetchAll(first);
+  await fetchAll(configOnly ? ["config.json"] : first);
+  if (configOnly) return folder;
   await fetchAll(first.includes(weightsIndexFile) ? await shardFiles(id, folder) : [singleWeightsFile]);
   return folder;
 }
@@ -69,7 +72,7 @@ function explainRefusal(refusal: RefusalError, id: string, revision: string, { e
 
 /** The folder that holds `model`: a local folder as it is, or the cached snapshot of a hub id, downloaded if need be. */
 export async function resolveModel(model: string, options: ResolveOptions = {}): Promise<string> {
-  const { revision = "main", onProgress, signal, env = process.env } = options;
+  const { revision = "main", signal, env = process.env } = options;
   signal?.throwIfAborted();
   if ((await kindOfModel(model)) === "folder") return model;
   checkRevision(revision);
@@ -89,8 +92,9 @@ export async function resolveModel(model: string, options: ResolveOptions = {}):
   try {
     // With a copy at hand, a hub that does not answer is not worth a second wait.
     const listing = await client.retry(cached ? 1 : 3, () => listRepository(client, model, revision));
-    const folder = await fillSnapshot(model, listing, client, cache, onProgress);
-    await cache.setRef(revision, listing.commit);
+    const folder = await fillSnapshot(model, listing, client, cache, options);
+    // A revision must go on naming a whole snapshot, for use offline.
+    if (!options.configOnly) await cache.setRef(revision, listing.commit);
     return folder;
   } catch (error) {
     signal?.throwIfAborted();

@@ -85,12 +85,25 @@ async function readEosTokens(folder: string, config: Record<string, unknown>, vo
   ];
 }
 
-export async function openModelFolder(path: string): Promise<ModelFolder> {
+async function readConfig(path: string) {
   const configPath = join(path, "config.json");
   if (!existsSync(configPath)) throw badModel(`${path} has no config.json, so it is not a Hugging Face model folder.`);
   const config = await readModelJson(path, "config.json");
-  const { family, spec, names } = readArchitecture(new ConfigFields(config, configPath));
+  return { config, ...readArchitecture(new ConfigFields(config, configPath)) };
+}
 
+const parametersIn = (tensors: NamedTensor[]) => tensors.reduce((total, { shape }) => total + elementsOf(shape), 0);
+
+export type ModelShape = Pick<ModelFolder, "family" | "spec" | "parameters">;
+
+/** From config.json alone, so the folder needs no weights. */
+export async function readModelShape(path: string): Promise<ModelShape> {
+  const { family, spec, names } = await readConfig(path);
+  return { family, spec, parameters: parametersIn(tensorsOf(spec, names)) };
+}
+
+export async function openModelFolder(path: string): Promise<ModelFolder> {
+  const { config, family, spec, names } = await readConfig(path);
   const withPrefix = (name: string) =>
     name === HEAD_NAME || name.startsWith(names.prefix) ? name : names.prefix + name;
   const stored = new Map([...(await readAllHeaders(path))].map(([name, tensor]) => [withPrefix(name), tensor]));
@@ -103,7 +116,7 @@ export async function openModelFolder(path: string): Promise<ModelFolder> {
   const stray = [...stored.keys()].find((name) => !known.has(name) && !NOT_WEIGHTS.test(name));
   if (stray) throw badModel(`${path} holds the tensor ${stray}, which the model in its config.json does not have.`);
 
-  const parameters = tensors.reduce((total, { shape }) => total + elementsOf(shape), 0);
+  const parameters = parametersIn(tensors);
   const eosTokens = await readEosTokens(path, config, spec.vocabulary);
   return { path, family, config, spec, tensors, regions, parameters, eosTokens };
 }

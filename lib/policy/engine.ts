@@ -49,7 +49,7 @@ export interface SampledRow extends TokenScores {
   finishReason: "stop" | "length";
 }
 
-function addon(): Addon {
+export function addon(): Addon {
   try {
     return loadAddon(packageRoot);
   } catch (cause) {

@@ -1,6 +1,10 @@
 // Chooses a process's device, precision, threads and memory from the options and from what the machine has.
+import type { Devices } from "../../bindings/devices.js";
 import { CohortError } from "../shared/errors.js";
-import { hostLimits } from "./host-limits.js";
+import { counted } from "../shared/units.js";
+import { at } from "../shared/values.js";
+import { addon } from "./engine.js";
+import { driverShowsGpu, type HostLimits, hostLimits } from "./host-limits.js";
 
 export interface HardwareOptions {
   device: "auto" | "cpu" | "cuda" | "mps";
@@ -28,32 +32,89 @@ export interface LocalPlace {
   localSize: number;
 }
 
+export interface Machine extends Devices, HostLimits {
+  /** Whether NVIDIA's driver offers a GPU. libtorch may still be unable to use it. */
+  driverShowsGpu: boolean;
+}
+
 /** Of the machine's memory, the share that is not left to the system and the reward workers. */
 const USABLE_SHARE = 0.85;
+const FIRST_BFLOAT16_CAPABILITY = 8;
 
-/** The processes to start when the user names no number. */
-export async function defaultProcesses(_device: HardwareOptions["device"]): Promise<number> {
-  return 1;
+const refusal = (message: string) => new CohortError("BAD_OPTION", message);
+
+export async function describeMachine(): Promise<Machine> {
+  return { ...(await addon().describeDevices()), ...hostLimits(), driverShowsGpu: driverShowsGpu() };
+}
+
+function whyNoGpu({ builtWithCuda, driverShowsGpu }: Machine): string {
+  if (!driverShowsGpu) return "no NVIDIA GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)";
+  return builtWithCuda
+    ? "libtorch cannot use this machine's NVIDIA GPU (its driver may be too old)"
+    : "this machine has an NVIDIA GPU, but Cohort was built without CUDA (run npm run setup again)";
+}
+
+function chooseDevice(
+  wanted: HardwareOptions["device"],
+  machine: Machine,
+  { localRank, localSize }: LocalPlace,
+): string {
+  const gpus = machine.gpus.length;
+  if (wanted === "cpu" || (wanted === "auto" && gpus === 0)) return "cpu";
+  if (wanted === "mps") {
+    if (!machine.mps) throw refusal("--device mps is not available: it needs a Mac, and a libtorch built with MPS.");
+    if (localSize > 1) throw refusal("--device mps is one device, so it takes --processes 1.");
+    return "mps";
+  }
+  if (gpus === 0) throw refusal(`--device cuda is not available: ${whyNoGpu(machine)}.`);
+  if (Math.max(localSize, localRank + 1) > gpus) {
+    throw refusal(
+      `This host has ${localSize} processes for ${counted(gpus, "visible GPU")}, and each needs one of its own. ` +
+        "Lower --processes, or let every process see all of the host's GPUs.",
+    );
+  }
+  return `cuda:${localRank}`;
+}
+
+/** By the oldest GPU in use, so that the processes of a host agree. */
+function hasFastBfloat16(device: string, machine: Machine, localSize: number): boolean {
+  if (!device.startsWith("cuda")) return device === "cpu" && machine.cpuHasBfloat16;
+  return machine.gpus.slice(0, localSize).every(({ capability: [major] }) => major >= FIRST_BFLOAT16_CAPABILITY);
+}
+
+export function hardwareOn(machine: Machine, options: HardwareOptions, place: LocalPlace): Hardware {
+  const device = chooseDevice(options.device, machine, place);
+  const isFast = hasFastBfloat16(device, machine, place.localSize);
+  const notices: string[] = [];
+  if (options.device === "auto" && device === "cpu" && machine.driverShowsGpu) {
+    notices.push(`Running on the CPU: ${whyNoGpu(machine)}.`);
+  }
+  if (options.dtype === "bfloat16" && !isFast && device !== "mps") {
+    notices.push(
+      `This ${device === "cpu" ? "processor" : "GPU"} has no bfloat16 instructions, so bfloat16 is slower than float32.`,
+    );
+  }
+  const hostMemory = Math.floor((machine.memory * USABLE_SHARE) / place.localSize);
+  const installed = device.startsWith("cuda") ? at(machine.gpus, place.localRank).memory : hostMemory;
+  return {
+    device,
+    dtype: options.dtype === "auto" ? (isFast ? "bfloat16" : "float32") : options.dtype,
+    threads: options.threads ?? Math.max(1, Math.floor(machine.cores / place.localSize)),
+    memory: options.memory_limit === null ? installed : options.memory_limit * 2 ** 30,
+    hostMemory,
+    notices,
+  };
 }
 
 export async function chooseHardware(
   options: HardwareOptions,
-  { localSize }: LocalPlace = { localRank: 0, localSize: 1 },
+  place: LocalPlace = { localRank: 0, localSize: 1 },
 ): Promise<Hardware> {
-  if (options.device === "cuda" || options.device === "mps") {
-    throw new CohortError(
-      "BAD_OPTION",
-      `--device ${options.device} is not available: this build runs on the CPU only.`,
-    );
-  }
-  const host = hostLimits();
-  const hostMemory = Math.floor((host.memory * USABLE_SHARE) / localSize);
-  return {
-    device: "cpu",
-    dtype: options.dtype === "auto" ? "float32" : options.dtype,
-    threads: options.threads ?? Math.max(1, Math.floor(host.cores / localSize)),
-    memory: options.memory_limit === null ? hostMemory : options.memory_limit * 2 ** 30,
-    hostMemory,
-    notices: [],
-  };
+  return hardwareOn(await describeMachine(), options, place);
+}
+
+/** The processes to start when the user names no number: one for each GPU. */
+export async function defaultProcesses(device: HardwareOptions["device"]): Promise<number> {
+  if (device === "cpu" || device === "mps") return 1;
+  return Math.max(1, (await describeMachine()).gpus.length);
 }

@@ -1,5 +1,5 @@
 // What the machine, or the container in it, lets this process use.
-import { readFileSync } from "node:fs";
+import { existsSync, readFileSync } from "node:fs";
 import { availableParallelism, totalmem } from "node:os";
 import { dirname, join } from "node:path";
 
@@ -35,4 +35,9 @@ export function hostLimits(): HostLimits {
     cores: Math.min(availableParallelism(), Math.ceil(cpuQuota())),
     memory: Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY),
   };
+}
+
+export function driverShowsGpu(): boolean {
+  const isHidden = /^(|-1|NoDevFiles)$/.test(process.env.CUDA_VISIBLE_DEVICES ?? "all");
+  return !isHidden && existsSync("/dev/nvidiactl");
 }

@@ -29,7 +29,7 @@ export interface PromptSet {
 interface Context {
   config: RunConfig;
   tokenizer: Tokenizer;
-  scorer: Scorer;
+  scorer: Pick<Scorer, "checkRow">;
   spec: ModelSpec;
 }
 
@@ -37,7 +37,7 @@ interface Context {
 const SPECIAL_TOKEN_MARGIN = 8;
 
 /** Throws unless the row has a prompt and all that the rewards need. Returns the prompt. */
-export function checkRow(config: RunConfig, scorer: Scorer, row: Row, where: string): Prompt {
+export function checkRow(config: RunConfig, scorer: Context["scorer"], row: Row, where: string): Prompt {
   const options = { column: config.prompt_column, chat: config.chat, systemPrompt: config.system_prompt ?? undefined };
   const prompt = promptOf(row, options, where);
   scorer.checkRow(row, where);

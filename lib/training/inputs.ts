@@ -8,6 +8,7 @@ import { type Dataset, openDataset } from "../data/dataset.js";
 import { resolveModel } from "../hub/resolve.js";
 import { type ModelFolder, openModelFolder } from "../model/folder.js";
 import { chooseHardware, type Hardware } from "../policy/hardware.js";
+import { workloadOf } from "../policy/memory-job.js";
 import { planWork } from "../policy/work-plan.js";
 import { loadTokenizer, type Tokenizer } from "../prompt/tokenizer.js";
 import { openScorer, type Scorer } from "../rewards/scorer.js";
@@ -144,13 +145,6 @@ export function summarize(config: RunConfig, inputs: Inputs, kernels: string, pl
 }
 
 export function planFor(config: RunConfig, { hardware, model, data, evalData }: Inputs, trains: boolean): WorkPlan {
-  const workload = {
-    ...model,
-    trains,
-    hasReference: trains && config.beta !== 0,
-    longestPrompt: Math.max(data.prompts.longest, evalData?.prompts.longest ?? 0),
-    longestCompletion: config.max_completion_length,
-    groupSize: config.num_generations,
-  };
-  return planWork(workload, hardware, config);
+  const longestPrompt = Math.max(data.prompts.longest, evalData?.prompts.longest ?? 0);
+  return planWork(workloadOf(config, model, longestPrompt, trains), hardware, config);
 }

@@ -1,0 +1,105 @@
+// Plans a run without starting it, on this machine or on GPUs that are only described.
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { type Layer, type RunConfig, resolveConfig, trainerCount } from "../config/index.js";
+import { mergeLayers } from "../config/layers.js";
+import { options } from "../config/schema.js";
+import { badOption } from "../config/setting.js";
+import { openDataset } from "../data/dataset.js";
+import { resolveModel } from "../hub/resolve.js";
+import { type ModelShape, readModelShape } from "../model/folder.js";
+import { hardwareOn, type Machine } from "../policy/hardware.js";
+import { remedies, shortfall } from "../policy/memory-advice.js";
+import { bestFit, type Fit } from "../policy/memory-fit.js";
+import { type Job, type PlanHardware, workloadOf } from "../policy/memory-job.js";
+import { loadTokenizer } from "../prompt/tokenizer.js";
+import { openPromptSet } from "../rollout/prompt-set.js";
+import type { DoctorFlags } from "./doctor-flags.js";
+
+const ASSUMED_PROMPT_TOKENS = 512;
+
+export interface RunReport extends Fit {
+  model: { name: string; family: string; parameters: number };
+  hardware: PlanHardware;
+  trainers: number;
+  samplers: number;
+  prompt: { tokens: number; source: "the longest in --data" | "--max-prompt-length" | "assumed" };
+  completionTokens: number;
+  notices: string[];
+  /** For a run that does not fit: by how much, and the flags, any one entry of which would make it. */
+  shortfall?: string;
+  remedies: string[];
+}
+
+/** --gpus stands for --processes, unless that flag is given too. */
+function withProcesses(layers: Layer[], { gpus }: DoctorFlags, machine: Machine | undefined): Layer[] {
+  if (gpus !== null) {
+    return layers.toSpliced(1, 0, {
+      source: "command line",
+      values: { processes: gpus },
+      spellings: { processes: "--gpus" },
+    });
+  }
+  const device = options.device.type.schema.safeParse(mergeLayers(layers).settings.get("device")?.value).data;
+  const processes = device === "cpu" || device === "mps" ? 1 : machine?.gpus.length || 1;
+  return [...layers, { source: "default", values: { processes } }];
+}
+
+/** Taken to be recent enough for bfloat16, in hosts whose own memory is not known. */
+function describedGpu(config: RunConfig, flags: DoctorFlags, machine: Machine | undefined): PlanHardware {
+  const gibibytes = config.memory_limit ?? flags.gpu_memory;
+  const memory = gibibytes === null ? machine?.gpus[0]?.memory : gibibytes * 2 ** 30;
+  if (memory === undefined) throw badOption("--gpus needs --gpu-memory, in GiB: there is no GPU here to take it from");
+  const dtype = config.dtype === "auto" ? "bfloat16" : config.dtype;
+  return { device: "cuda", dtype, memory, hostMemory: Number.POSITIVE_INFINITY };
+}
+
+async function longestPrompt(config: RunConfig, folder: string, { spec }: ModelShape): Promise<RunReport["prompt"]> {
+  if (config.data === "" || !existsSync(join(folder, "tokenizer.json"))) {
+    return config.max_prompt_length === null
+      ? { tokens: Math.min(ASSUMED_PROMPT_TOKENS, spec.context >> 1), source: "assumed" }
+      : { tokens: Math.min(config.max_prompt_length, spec.context - 1), source: "--max-prompt-length" };
+  }
+  const context = { config, spec, tokenizer: await loadTokenizer(folder), scorer: { checkRow() {} } };
+  const dataset = await openDataset(config.data);
+  try {
+    return { tokens: (await openPromptSet(context, dataset, null)).longest, source: "the longest in --data" };
+  } finally {
+    await dataset.close();
+  }
+}
+
+/** Undefined without a model, or without a machine to plan for. */
+export async function examineRun(
+  layers: Layer[],
+  flags: DoctorFlags,
+  machine: Machine | undefined,
+): Promise<RunReport | undefined> {
+  const { config, notices } = resolveConfig("doctor", withProcesses(layers, flags, machine));
+  const isDescribed = flags.gpus !== null || flags.gpu_memory !== null;
+  if (isDescribed && config.model === "") throw badOption("--gpus and --gpu-memory need a --model to plan for");
+  const here = isDescribed
+    ? undefined
+    : machine && hardwareOn(machine, config, { localRank: 0, localSize: config.processes });
+  const hardware = isDescribed ? describedGpu(config, flags, machine) : here;
+  if (hardware === undefined || config.model === "") return undefined;
+
+  const folder = await resolveModel(config.model, { revision: config.model_revision ?? undefined, configOnly: true });
+  const shape = await readModelShape(folder);
+  const prompt = await longestPrompt(config, folder, shape);
+  const job: Job = { work: workloadOf(config, shape, prompt.tokens, true), hardware, options: config };
+  const fit = bestFit(job);
+  const { device, dtype, memory, hostMemory } = hardware;
+  return {
+    model: { name: config.model, family: shape.family, parameters: shape.parameters },
+    hardware: { device, dtype, memory, hostMemory },
+    trainers: trainerCount(config),
+    samplers: config.sampler_processes,
+    prompt,
+    completionTokens: config.max_completion_length,
+    notices: [...notices, ...(here?.notices ?? [])],
+    ...fit,
+    shortfall: fit.fits ? undefined : shortfall(job, fit),
+    remedies: fit.fits ? [] : remedies(job),
+  };
+}

@@ -1,0 +1,113 @@
+// The memory that each process reaches under a plan, if every prompt and completion has its full length.
+import type { WorkPlan } from "../../bindings/types.js";
+import { type Job, onGpu } from "./memory-job.js";
+import {
+  bytesPerToken,
+  headGradientBytes,
+  heldBytes,
+  hostRuntimeBytes,
+  isScattered,
+  logitBytes,
+  type Parts,
+  passCopyBytes,
+  runtimeBytes,
+  total,
+  wholeWeightBytes,
+} from "./memory-sizes.js";
+
+export interface ProcessMemory {
+  /** On the device, all the time. */
+  held: Parts;
+  /** On the device, only in one of the two phases. They take turns. */
+  training: Parts;
+  sampling: Parts;
+  peak: number;
+  /** Beside a GPU. On the CPU, all of it is above. */
+  host: Parts;
+}
+
+export interface MemoryEstimate {
+  trainer: ProcessMemory;
+  /** Absent without dedicated samplers. */
+  sampler?: ProcessMemory;
+}
+
+export function longestRow({ work }: Job): number {
+  return Math.min(work.spec.context, work.longestPrompt + work.longestCompletion);
+}
+
+export function promptTokensIn({ work }: Job, rows: number): number {
+  return Math.ceil(rows / work.groupSize) * work.longestPrompt;
+}
+
+/** Tokens in so many rows, with each group's prompt once. */
+export function tokensIn(job: Job, rows: number): number {
+  return promptTokensIn(job, rows) + rows * (longestRow(job) - job.work.longestPrompt);
+}
+
+export function rowsTrained({ options }: Job): number {
+  return options.per_device_train_batch_size * options.gradient_accumulation_steps;
+}
+
+export function rowsDecoded({ work, options }: Job, decodeRows: number): number {
+  const samplers = options.sampler_processes || options.processes;
+  const rows = options.generation_batch_size;
+  // A group stays in one process unless there are too few to go round.
+  const unit = rows >= work.groupSize * samplers ? work.groupSize : 1;
+  return Math.min(decodeRows, unit * Math.ceil(rows / unit / samplers));
+}
+
+export function trainingBytes(job: Job, plan: WorkPlan) {
+  const copies = passCopyBytes(job, plan.zeroStage);
+  const tokens = Math.max(longestRow(job), Math.min(plan.passTokens, tokensIn(job, rowsTrained(job))));
+  return {
+    "gathered weights": copies.weights,
+    "unsharded gradients": copies.gradients,
+    activations: tokens * bytesPerToken(job)[plan.recompute ? "recomputed" : "kept"],
+    logits: logitBytes(job, Math.min(plan.headSlice, tokens)) + headGradientBytes(job),
+  };
+}
+
+function samplingBytes(job: Job, plan: WorkPlan, isSharded: boolean): Parts {
+  const rows = rowsDecoded(job, plan.decodeRows);
+  const prefilled = Math.max(job.work.longestPrompt, Math.min(plan.passTokens, promptTokensIn(job, rows)));
+  const gathered = plan.gatherForSampling ? wholeWeightBytes(job) : passCopyBytes(job, 3).weights;
+  const perToken = bytesPerToken(job);
+  return {
+    "gathered weights": isSharded ? gathered : 0,
+    cache: perToken.cached * Math.max(longestRow(job), Math.min(plan.cacheTokens, tokensIn(job, rows))),
+    activations: perToken.forward * prefilled,
+    logits: logitBytes(job, rows),
+  };
+}
+
+function processMemory(
+  job: Job,
+  held: { device: Parts; host: Parts },
+  training: Parts,
+  sampling: Parts,
+): ProcessMemory {
+  const device = { ...held.device, runtime: runtimeBytes(job) };
+  return {
+    held: device,
+    training,
+    sampling,
+    peak: total(device) + Math.max(total(training), total(sampling)),
+    host: onGpu(job) ? { ...held.host, runtime: hostRuntimeBytes(job) } : {},
+  };
+}
+
+export function estimateMemory(job: Job, plan: WorkPlan): MemoryEstimate {
+  const held = heldBytes(job, plan.zeroStage);
+  const training = job.work.trains ? trainingBytes(job, plan) : {};
+  if (job.options.sampler_processes === 0 || !job.work.trains) {
+    return {
+      trainer: processMemory(job, held, training, samplingBytes(job, plan, plan.zeroStage >= 3 && isScattered(job))),
+    };
+  }
+  const samplerHolds = { device: { weights: wholeWeightBytes(job) }, host: {} };
+  return {
+    trainer: processMemory(job, held, training, {}),
+    sampler: processMemory(job, samplerHolds, {}, samplingBytes(job, plan, false)),
+  };
+}

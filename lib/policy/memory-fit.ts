@@ -1,0 +1,140 @@
+// Finds the fastest plan that fits in memory.
+import type { WorkPlan } from "../../bindings/types.js";
+import {
+  estimateMemory,
+  longestRow,
+  type MemoryEstimate,
+  promptTokensIn,
+  rowsDecoded,
+  rowsTrained,
+  tokensIn,
+  trainingBytes,
+} from "./memory-estimate.js";
+import { type Job, onGpu } from "./memory-job.js";
+import { bytesPerToken, isScattered, logitBytes, total } from "./memory-sizes.js";
+
+/**
+ * Products are at full speed with `fastPass` tokens, and nothing is gained beyond `amplePass`, except to keep a group
+ * whole. `slice` and `logits` bound the positions whose logits exist at one time.
+ */
+const APPETITE = {
+  cpu: { fastPass: 512, amplePass: 2048, decodeRows: 256, slice: 512, logits: 2 ** 25 },
+  gpu: { fastPass: 4096, amplePass: 16384, decodeRows: 512, slice: 2048, logits: 2 ** 28 },
+};
+const LEAST_SLICE = 32;
+/** Of the room for the cache, the rest is left for growing it and for the gaps that finished rows leave. */
+const CACHE_SHARE = 0.75;
+
+const appetiteOf = (job: Job) => APPETITE[onGpu(job) ? "gpu" : "cpu"];
+
+export interface Fit {
+  plan: WorkPlan;
+  estimate: MemoryEstimate;
+  /** The most that any process needs, on its device and beside it on the host. */
+  needs: { device: number; host: number };
+  fits: boolean;
+}
+
+function judge(job: Job, plan: WorkPlan): Fit {
+  const estimate = estimateMemory(job, plan);
+  const needs = {
+    device: Math.max(estimate.trainer.peak, estimate.sampler?.peak ?? 0),
+    host: total(estimate.trainer.host),
+  };
+  return { plan, estimate, needs, fits: needs.device <= job.hardware.memory && needs.host <= job.hardware.hostMemory };
+}
+
+function withSlice(job: Job, headSlice: number) {
+  return { headSlice, decodeRows: job.options.max_decode_rows ?? Math.min(appetiteOf(job).decodeRows, headSlice) };
+}
+
+/** One row at a time. */
+function leastPlan(job: Job, zeroStage: number, recompute: boolean, gatherForSampling: boolean): WorkPlan {
+  const passTokens = job.options.max_tokens_per_pass ?? 1;
+  return { ...withSlice(job, LEAST_SLICE), passTokens, recompute, cacheTokens: 0, zeroStage, gatherForSampling };
+}
+
+/** Logits get up to a quarter of the memory that is left. */
+function widenLogits(job: Job, least: Fit): WorkPlan {
+  const { slice, logits } = appetiteOf(job);
+  const affordable = (job.hardware.memory - least.needs.device) / 4 / (logitBytes(job, 1) - logitBytes(job, 0));
+  const headSlice = Math.floor(Math.min(slice, logits / job.work.spec.vocabulary, affordable));
+  const plan = { ...least.plan, ...withSlice(job, Math.max(LEAST_SLICE, headSlice)) };
+  return judge(job, plan).fits ? plan : least.plan;
+}
+
+function passBudget(job: Job, least: WorkPlan): number {
+  const { work, hardware } = job;
+  const { amplePass } = appetiteOf(job);
+  // A prompt is repeated in every pass that its group spills into, so that is worth memory only for long prompts.
+  const wholeGroup = work.longestPrompt + work.groupSize * work.longestCompletion;
+  const useful = Math.max(amplePass, Math.min(wholeGroup, 16 * work.longestPrompt));
+  const { trainer, sampler = trainer } = estimateMemory(job, least);
+  const perToken = bytesPerToken(job);
+  // The same budget cuts up the prompts that are being sampled from, and the cache should have most of that room.
+  const prefillRoom = (hardware.memory - total(sampler.held) - total(sampler.sampling)) / 4;
+  const prefill = work.longestPrompt + prefillRoom / perToken.forward;
+  let tokens = prefill >= promptTokensIn(job, rowsDecoded(job, least.decodeRows)) ? useful : prefill;
+  if (work.trains) {
+    const { activations: _, ...others } = trainingBytes(job, { ...least, passTokens: useful });
+    const room = hardware.memory - total(trainer.held) - total(others);
+    tokens = Math.min(tokens, room / perToken[least.recompute ? "recomputed" : "kept"]);
+  }
+  return Math.max(1, Math.floor(Math.min(useful, tokens)));
+}
+
+/** Spends the memory that `least` leaves on longer passes and a larger cache. */
+function widen(job: Job, least: WorkPlan): WorkPlan {
+  const plan = { ...least, passTokens: job.options.max_tokens_per_pass ?? passBudget(job, least) };
+  const { trainer, sampler = trainer } = estimateMemory(job, plan);
+  const spare = job.hardware.memory - total(sampler.held) - total(sampler.sampling);
+  return { ...plan, cacheTokens: longestRow(job) + Math.floor((CACHE_SHARE * spare) / bytesPerToken(job).cached) };
+}
+
+function passesAreFast(job: Job, { passTokens }: WorkPlan): boolean {
+  const wanted = Math.min(appetiteOf(job).fastPass, tokensIn(job, rowsTrained(job)));
+  return !job.work.trains || job.options.max_tokens_per_pass !== null || passTokens >= wanted;
+}
+
+function decodingIsFast(job: Job, { cacheTokens, decodeRows }: WorkPlan): boolean {
+  // Half will do: few completions reach their full length.
+  return cacheTokens >= tokensIn(job, rowsDecoded(job, decodeRows)) / 2;
+}
+
+function stagesOf(job: Job): number[] {
+  const { work, options } = job;
+  if (!work.trains) return [0];
+  if (options.zero_stage !== null) return [options.zero_stage];
+  // At stage 0 every process would offload the whole optimizer, and run it on the same CPUs.
+  if (options.offload) return [1, 2, 3];
+  return isScattered(job) ? [0, 1, 2, 3] : [0];
+}
+
+/** Fastest first. Recomputing costs a third more work, and sampling from shards far more than that. */
+function leastPlans(job: Job): WorkPlan[] {
+  const { gradient_checkpointing: recompute, sampler_processes: samplers } = job.options;
+  const gather = job.options.ds3_gather_for_generation ?? (samplers > 0 ? false : null);
+  return (gather === null ? [true, false] : [gather]).flatMap((gathers) =>
+    (recompute === null ? [false, true] : [recompute]).flatMap((recomputes) =>
+      stagesOf(job).map((stage) => leastPlan(job, stage, recomputes, gathers)),
+    ),
+  );
+}
+
+/** If no plan fits, the one that comes nearest. */
+export function bestFit(job: Job): Fit {
+  const least = leastPlans(job).map((plan) => judge(job, plan));
+  const fitting = least.filter(({ fits }) => fits).map((fit) => widen(job, widenLogits(job, fit)));
+  const gathering = fitting.filter(
+    (plan) => plan.gatherForSampling || plan.zeroStage < 3 || job.options.sampler_processes > 0,
+  );
+  const plans = gathering.length > 0 ? gathering : fitting;
+  const [roomiest] = plans.toSorted((a, b) => b.passTokens - a.passTokens || b.cacheTokens - a.cacheTokens);
+  const fast = plans.filter((plan) => passesAreFast(job, plan));
+  const plan =
+    fast.find((plan) => decodingIsFast(job, plan)) ??
+    fast.toSorted((a, b) => b.cacheTokens - a.cacheTokens)[0] ??
+    roomiest;
+  if (plan !== undefined) return judge(job, plan);
+  return least.reduce((best, fit) => (fit.needs.device < best.needs.device ? fit : best));
+}

@@ -1,0 +1,60 @@
+// What the planner is told about a run.
+import type { ModelSpec } from "../../bindings/types.js";
+import type { RunConfig } from "../config/index.js";
+import type { Hardware } from "./hardware.js";
+
+export interface Workload {
+  spec: ModelSpec;
+  parameters: number;
+  trains: boolean;
+  hasReference: boolean;
+  longestPrompt: number;
+  longestCompletion: number;
+  groupSize: number;
+}
+
+/** One process, with every choice left to the plan, and batches of any size. */
+export const OPEN_OPTIONS = {
+  gradient_checkpointing: null,
+  max_tokens_per_pass: null,
+  max_decode_rows: null,
+  zero_stage: null,
+  ds3_gather_for_generation: null,
+  offload: false,
+  cast_lm_head_to_fp32: false,
+  processes: 1,
+  sampler_processes: 0,
+  per_device_train_batch_size: 2 ** 20,
+  gradient_accumulation_steps: 1,
+  generation_batch_size: 2 ** 20,
+};
+
+/** What the user has fixed; null leaves it to the plan. */
+export type PlanOptions = Pick<RunConfig, keyof typeof OPEN_OPTIONS>;
+export type PlanHardware = Pick<Hardware, "device" | "dtype" | "memory" | "hostMemory">;
+
+export interface Job {
+  work: Workload;
+  hardware: PlanHardware;
+  options: PlanOptions;
+}
+
+/** Whether the device has memory of its own. MPS shares the host's. */
+export const onGpu = ({ hardware }: Job) => hardware.device.startsWith("cuda");
+
+export function workloadOf(
+  config: Pick<RunConfig, "beta" | "max_completion_length" | "num_generations">,
+  { spec, parameters }: Pick<Workload, "spec" | "parameters">,
+  longestPrompt: number,
+  trains: boolean,
+): Workload {
+  return {
+    spec,
+    parameters,
+    trains,
+    hasReference: trains && config.beta !== 0,
+    longestPrompt,
+    longestCompletion: config.max_completion_length,
+    groupSize: config.num_generations,
+  };
+}

@@ -1,0 +1,99 @@
+// How many bytes the engine holds for each thing. It mirrors native/model, native/optim and native/sampler.
+import { trainerCount } from "../config/processes.js";
+import { type Job, onGpu } from "./memory-job.js";
+
+const FLOAT = 4;
+const MIB = 2 ** 20;
+
+/** Bytes by the name of a part. */
+export type Parts = Record<string, number>;
+
+export const total = (parts: Parts) => Object.values(parts).reduce((sum, bytes) => sum + bytes, 0);
+
+const computeBytes = ({ hardware }: Job) => (hardware.dtype === "bfloat16" ? 2 : FLOAT);
+
+/** Node, libtorch's code and the tokenizer. */
+export function hostRuntimeBytes({ work }: Job): number {
+  return 220 * MIB + 512 * work.spec.vocabulary;
+}
+
+export function runtimeBytes(job: Job): number {
+  // On a GPU: its context, cuBLAS's and NCCL's buffers, and what the caching allocator cannot reuse.
+  return onGpu(job) ? 1536 * MIB + 0.05 * job.hardware.memory : hostRuntimeBytes(job);
+}
+
+export const wholeWeightBytes = (job: Job) => computeBytes(job) * job.work.parameters;
+
+/** What a trainer holds from start to end, and where. */
+export function heldBytes(job: Job, stage: number): { device: Parts; host: Parts } {
+  const { work, options } = job;
+  if (!work.trains) return { device: { weights: wholeWeightBytes(job) }, host: {} };
+  const parametersFrom = (first: number) => work.parameters / (stage >= first ? trainerCount(options) : 1);
+  const weights = computeBytes(job) * parametersFrom(3);
+  const all = {
+    weights,
+    masters: computeBytes(job) === FLOAT && !options.offload ? 0 : FLOAT * parametersFrom(1),
+    gradients: FLOAT * parametersFrom(2),
+    moments: 2 * FLOAT * parametersFrom(1),
+    reference: work.hasReference ? weights : 0,
+  };
+  if (!options.offload || !onGpu(job)) return { device: all, host: {} };
+  const stays = (name: string) => (name === "weights" && stage < 3) || (name === "gradients" && stage < 2);
+  const entries = Object.entries(all);
+  return {
+    device: Object.fromEntries(entries.filter(([name]) => stays(name))),
+    host: Object.fromEntries(entries.filter(([name]) => !stays(name))),
+  };
+}
+
+/** Parameters that a pass needs whole at one time: the embedding and head, and two layers. */
+function parametersInUse({ work: { spec, parameters } }: Job): number {
+  const positions = spec.frequencies.length === 0 ? spec.context : 0;
+  const outer = spec.width * (spec.vocabulary * (spec.tiedHead ? 1 : 2) + positions);
+  return outer + (Math.min(2, spec.layers) * (parameters - outer)) / spec.layers;
+}
+
+/** Whether a stage's shards lie anywhere but on this process's device. */
+export const isScattered = ({ options }: Job) => trainerCount(options) > 1 || options.offload;
+
+/** Whole copies of parts that are kept elsewhere, which exist only during a pass. */
+export function passCopyBytes(job: Job, stage: number) {
+  const inUse = isScattered(job) ? parametersInUse(job) : 0;
+  const fetchesReference = onGpu(job) && job.options.offload && job.work.hasReference;
+  return {
+    weights: stage >= 3 || fetchesReference ? computeBytes(job) * inUse : 0,
+    gradients: stage >= 2 ? FLOAT * inUse : 0,
+  };
+}
+
+/** In bfloat16 the head's gradient is made whole before it is added to the float32 sum. */
+export function headGradientBytes(job: Job): number {
+  const { vocabulary, width } = job.work.spec;
+  return computeBytes(job) === FLOAT ? 0 : computeBytes(job) * vocabulary * width;
+}
+
+export function bytesPerToken(job: Job) {
+  const { spec } = job.work;
+  const element = onGpu(job) ? computeBytes(job) : FLOAT;
+  const queries = spec.heads * spec.headSize;
+  const keys = spec.keyHeads * spec.headSize;
+  const up = spec.mlpWidth * (spec.gatedMlp ? 2 : 1);
+  const layer = 2 * spec.width + 2 * queries + 2 * keys + up + (spec.queryKeyNorm ? queries + keys : 0);
+  const temporaries = up + spec.mlpWidth + 6 * spec.width;
+  return {
+    kept: element * (spec.layers * layer + temporaries),
+    recomputed: element * (spec.layers * spec.width + layer + temporaries),
+    /** In a pass that has no backward. */
+    forward: element * (layer + spec.mlpWidth + spec.width),
+    cached: element * spec.layers * 2 * keys,
+  };
+}
+
+/** The logits of so many positions, with what is made from them. */
+export function logitBytes(job: Job, positions: number): number {
+  const { spec } = job.work;
+  const castsHead = job.options.cast_lm_head_to_fp32 && computeBytes(job) < FLOAT;
+  // The CPU's kernels work in place.
+  const copies = job.hardware.device === "cpu" ? 1 : 3;
+  return FLOAT * spec.vocabulary * (copies * positions + (castsHead ? spec.width : 0));
+}
