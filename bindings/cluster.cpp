@@ -63,7 +63,9 @@ struct Link {
           // It may be JavaScript itself that hangs.
           std::this_thread::sleep_for(kExitPatience);
           if (rank == 0 || !ending.heard) {
-            std::fprintf(stderr, "error: rank %d: %s\n", ending.fault->rank, ending.fault->cause.c_str());
+            std::string& cause = ending.fault->cause;
+            std::ranges::replace_if(cause, [](unsigned char letter) { return letter < ' '; }, ' ');
+            std::fprintf(stderr, "error: rank %d: %s\n", ending.fault->rank, cause.c_str());
           }
           _exit(ending.fault->code.starts_with("BAD_") ? 2 : 1);
         }) {}

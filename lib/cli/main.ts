@@ -1,7 +1,7 @@
 // The command: parses its arguments, runs, and turns the outcome into an exit status.
 import { join } from "node:path";
 import { clusterAddon } from "../cluster/addon.js";
-import { resolveLaunchConfig } from "../cluster/launch-config.js";
+import { resolveLaunchConfig, restartedConfig } from "../cluster/launch-config.js";
 import { launchRanks } from "../cluster/launcher.js";
 import { type RankWork, takePart } from "../cluster/member.js";
 import {
@@ -71,6 +71,15 @@ function workOf({ command, config, notices }: Job, signal: AbortSignal, display?
   };
 }
 
+/** The ranks ask each other, because torchrun counts a restart only on a host where something has failed. */
+function resumingWorkOf(job: Job, restarted: boolean, signal: AbortSignal, display?: Display): RankWork {
+  return async (cluster, progress) => {
+    const resumes = (await cluster.allGather(restarted)).includes(true) && job.command === "train";
+    const config = resumes ? await restartedConfig(job.config) : job.config;
+    return workOf({ ...job, config }, signal, display)(cluster, progress);
+  };
+}
+
 function report(error: unknown, display?: Display): number {
   if (isStopSignal(error)) return statusFor(error);
   const failure = failureOf(error);
@@ -89,7 +98,7 @@ async function runAsRank(preparing: Promise<Job>, placement: Placement, display:
     if ("config" in job && job.config.max_restarts > 0 && !parent) {
       job.notices.push("max_restarts is ignored: restarts are up to the launcher that started this run");
     }
-    const work = "refusal" in job ? job : workOf(job, signal, shown);
+    const work = "refusal" in job ? job : resumingWorkOf(job, placement.restarted, signal, shown);
     const timeout = "refusal" in job ? REFUSAL_SECONDS : job.config.ddp_timeout;
     if (placement.size > 1) await takePart({ placement, timeout, signal, listener: parent?.listener }, work);
     else if ("refusal" in work) throw work.refusal;

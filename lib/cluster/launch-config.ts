@@ -1,6 +1,6 @@
 // The options of a run, given how it was launched.
 import { OutputFolder } from "../checkpoint/output-folder.js";
-import { type Layer, resolveConfig } from "../config/index.js";
+import { type Layer, type RunConfig, resolveConfig } from "../config/index.js";
 import { mergeLayers } from "../config/layers.js";
 import { hardwareOptions } from "../config/options/hardware.js";
 import { options } from "../config/schema.js";
@@ -34,11 +34,13 @@ export async function resolveLaunchConfig(
   placement: Placement | undefined,
 ): Promise<Resolved> {
   const all = placement ? withLaunchedProcesses(layers, placement) : await withDefaultProcesses(layers);
-  const resolved = resolveConfig(command, all);
-  if (command === "eval" || !placement?.restarted) return resolved;
-  const { resume_from_checkpoint, output_dir } = resolved.config;
+  return resolveConfig(command, all);
+}
+
+/** The options with which a run goes on after a restart. */
+export async function restartedConfig(config: RunConfig): Promise<RunConfig> {
   // A run that began from a checkpoint elsewhere goes back there until it has one of its own.
-  const hasOwn = (await new OutputFolder(output_dir).checkpointSteps()).length > 0;
-  if (typeof resume_from_checkpoint === "string" && !hasOwn) return resolved;
-  return resolveConfig(command, [{ source: "a restart", values: { resume_from_checkpoint: true } }, ...all]);
+  const isNamed = typeof config.resume_from_checkpoint === "string";
+  if (isNamed && (await new OutputFolder(config.output_dir).checkpointSteps()).length === 0) return config;
+  return { ...config, resume_from_checkpoint: true };
 }

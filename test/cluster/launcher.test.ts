@@ -1,9 +1,8 @@
 // --processes and --max-restarts, with real training.
-import { execFileSync } from "node:child_process";
 import { existsSync, readdirSync } from "node:fs";
 import { describe, expect, it, vi } from "vitest";
 import { command, startCommand } from "../support/runs.js";
-import { trainingRun } from "./support.js";
+import { listeningAddresses, trainingRun } from "./support.js";
 
 const PATIENCE = { timeout: 30_000, interval: 20 };
 
@@ -42,11 +41,10 @@ describe.skipIf(process.platform !== "linux")("a run in progress (needs Linux's 
 
   it("listens on loopback only, and leaves nothing behind a killed launcher, not even a suspended rank", async () => {
     const { child, pidOf, allGone } = await running();
-    const sockets = execFileSync("ss", ["-Hltnup"], { encoding: "utf8" }).split("\n");
-    const addressesOf = (pid: number) =>
-      sockets.filter((line) => line.includes(`pid=${pid},`)).map((line) => line.split(/\s+/)[4].replace(/:\d+$/, ""));
     // One for messages, one for tensors, and rank 0's store.
-    expect([child.pid, pidOf(0), pidOf(1)].map(addressesOf)).toEqual([0, 3, 2].map((n) => Array(n).fill("127.0.0.1")));
+    expect([child.pid, pidOf(0), pidOf(1)].map(listeningAddresses)).toEqual(
+      [0, 3, 2].map((n) => Array(n).fill("127.0.0.1")),
+    );
     process.kill(pidOf(1), "SIGSTOP");
     child.kill("SIGKILL");
     await allGone();

@@ -66,12 +66,12 @@ it("runs across two network namespaces, ends when one side dies, and resumes", a
     for (const link of ["lo", "wire"]) ip(`-n ${host} link set ${link} up`);
   }
 
-  const { args, weights } = await trainingRun({ resume_from_checkpoint: true }, 1);
-  const onBoth = (extra = {}) =>
+  const { args, weights } = await trainingRun({}, 1);
+  const onBoth = (extra = {}, ofRank = [{}, {}]) =>
     Promise.all(
       hosts.map((host, rank) => {
         const env = { RANK: `${rank}`, WORLD_SIZE: "2", LOCAL_WORLD_SIZE: "1", MASTER_ADDR: "192.0.2.1", ...extra };
-        return start(["ip", "netns", "exec", host, ...COHORT, ...args], env).ended;
+        return start(["ip", "netns", "exec", host, ...COHORT, ...args], { ...env, ...ofRank[rank] }).ended;
       }),
     );
   expect(await onBoth()).toMatchObject([
@@ -82,6 +82,8 @@ it("runs across two network namespaces, ends when one side dies, and resumes", a
     { status: 2, stderr: expect.stringMatching(/^error: rank \d: GLOO_SOCKET_IFNAME.*"eth9".*wire\n$/) },
     { status: 2, stderr: "" },
   ]);
-  expect(await onBoth({ GLOO_SOCKET_IFNAME: "wire" })).toMatchObject([{ status: 0 }, { status: 0 }]);
+  // As with torchrun, only the host that failed knows that this is a restart.
+  const restarted = [{}, { TORCHELASTIC_RESTART_COUNT: "1" }];
+  expect(await onBoth({ GLOO_SOCKET_IFNAME: "wire" }, restarted)).toMatchObject([{ status: 0 }, { status: 0 }]);
   expect(weights().equals(await expectedWeights())).toBe(true);
 });

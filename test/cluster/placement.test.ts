@@ -1,7 +1,7 @@
 import { mkdir } from "node:fs/promises";
 import { join } from "node:path";
 import { expect, it } from "vitest";
-import { resolveLaunchConfig } from "../../lib/cluster/launch-config.js";
+import { resolveLaunchConfig, restartedConfig } from "../../lib/cluster/launch-config.js";
 import { readPlacement } from "../../lib/cluster/placement.js";
 import { scratchFolder } from "../support/scratch.js";
 
@@ -75,7 +75,7 @@ it("takes the number of processes from the launcher over a file, and refuses a f
 it("restarts from a named checkpoint only until the run has its own", async () => {
   const output_dir = await scratchFolder();
   const resumed = async (flags) =>
-    (await configUnder({ ...TORCH, TORCHELASTIC_RESTART_COUNT: "1" }, { output_dir, ...flags })).resume_from_checkpoint;
+    (await restartedConfig(await configUnder(TORCH, { output_dir, ...flags }))).resume_from_checkpoint;
   expect(await resumed({})).toBe(true);
   expect(await resumed({ resume_from_checkpoint: "/old/checkpoint-2" })).toBe("/old/checkpoint-2");
   await mkdir(join(output_dir, "checkpoint-4"));

@@ -1,4 +1,5 @@
 // A rank that does what the test asks, in place of training. Its argument says what, for each rank.
+import { spawn } from "node:child_process";
 import { setTimeout as sleep } from "node:timers/promises";
 import { isDeepStrictEqual } from "node:util";
 import { clusterAddon } from "../../dist/lib/cluster/addon.js";
@@ -34,6 +35,12 @@ const ACTS = {
   reject: () => Promise.reject(new CohortError("BAD_DATA", "rows.jsonl, line 3: no prompt")),
   interrupted: () => Promise.reject("SIGTERM"),
   finish() {},
+  async nap(cluster) {
+    spawn("sh", ["-c", `sleep ${timeout + 1}; kill -CONT ${process.pid}`], { stdio: "ignore" });
+    process.kill(process.pid, "SIGSTOP");
+    await sleep(1000);
+    await cluster.allGather(1);
+  },
   async download(cluster, progress) {
     const timer = setInterval(progress, 50);
     await sleep(timeout * 2000);

@@ -4,9 +4,9 @@ import { expect, it } from "vitest";
 import { rankVariables, start } from "./support.js";
 
 /** A frozen rank is left out of the results. */
-async function play(acts: string[], { timeout = 600, env = {} } = {}) {
+async function play(acts: string[], { timeout = 600 } = {}) {
   const command = [process.execPath, join(import.meta.dirname, "rank.js"), JSON.stringify({ acts, timeout })];
-  const ranks = (await rankVariables(acts.length)).map((own) => start(command, { ...own, ...env }));
+  const ranks = (await rankVariables(acts.length)).map((own) => start(command, own));
   const results = await Promise.all(ranks.filter((_, rank) => acts[rank] !== "freeze").map(({ ended }) => ended));
   return {
     statuses: results.map(({ status }) => status),
@@ -49,6 +49,10 @@ it.for([
   expect(await play([...acts])).toEqual({ statuses, stdout: "", stderr: expect.stringMatching(message) });
 });
 
-it("waits past the timeout for a rank that is downloading", async () => {
-  expect(await play(["gather", "download"], { timeout: 2 })).toEqual({ statuses: [0, 0], stdout: "", stderr: "" });
+it("sees no fault in a download past the timeout, nor in a run that is suspended as a whole", async () => {
+  const results = await Promise.all([
+    play(["gather", "download"], { timeout: 2 }),
+    play(["nap", "nap"], { timeout: 3 }),
+  ]);
+  expect(results).toEqual(Array(2).fill({ statuses: [0, 0], stdout: "", stderr: "" }));
 });

@@ -1,6 +1,6 @@
 import { spawn } from "node:child_process";
 import { once } from "node:events";
-import { readdirSync, readFileSync } from "node:fs";
+import { existsSync, readdirSync, readFileSync, readlinkSync } from "node:fs";
 import { writeFile } from "node:fs/promises";
 import { type AddressInfo, createServer } from "node:net";
 import { join } from "node:path";
@@ -74,4 +74,22 @@ function processesWith(...entries: string[]): { pid: number; args: string }[] {
         return [];
       }
     });
+}
+
+/** Where a process listens for TCP: dotted for IPv4, and as the kernel writes it for IPv6. Linux only. */
+export function listeningAddresses(pid: number): string[] {
+  const open = readdirSync(`/proc/${pid}/fd`).flatMap((fd) => {
+    try {
+      return [readlinkSync(`/proc/${pid}/fd/${fd}`)];
+    } catch {
+      return [];
+    }
+  });
+  return ["tcp", "tcp6"]
+    .filter((table) => existsSync(`/proc/net/${table}`))
+    .flatMap((table) => readFileSync(`/proc/net/${table}`, "utf8").split("\n"))
+    .map((line) => line.trim().split(/\s+/))
+    .filter((columns) => columns[3] === "0A" && open.includes(`socket:[${columns[9]}]`))
+    .map(([, local]) => local.split(":")[0])
+    .map((hex) => (hex.length === 8 ? Buffer.from(hex, "hex").reverse().join(".") : hex));
 }
