@@ -1,7 +1,5 @@
 import type { ClusterAddon } from "../../bindings/cluster-types.js";
-import { loadAddon } from "../../bindings/load.js";
-import { packageRoot } from "../shared/paths.js";
+import type { Addon } from "../../bindings/types.js";
+import { addon } from "../policy/engine.js";
 
-export function clusterAddon(): ClusterAddon {
-  return loadAddon(packageRoot) as unknown as ClusterAddon;
-}
+export const clusterAddon = () => addon() as Addon & ClusterAddon;
