@@ -2,9 +2,12 @@
 import { dirname } from "node:path";
 import { fileURLToPath } from "node:url";
 import { buildAddon, checkBuildTools } from "./setup/addon.js";
+import { cudaSettings } from "./setup/cuda.js";
+import { wantedCuda } from "./setup/gpu.js";
 import { findLibtorch } from "./setup/libtorch.js";
 import { checkNode, compileTypeScript, installPackages } from "./setup/packages.js";
 import { reasonOf, say } from "./setup/programs.js";
+import { chooseVariant } from "./setup/variants.js";
 
 const root = dirname(dirname(fileURLToPath(import.meta.url)));
 const args = process.argv.slice(2);
@@ -18,8 +21,10 @@ try {
   // The cheap checks come first, so that nobody waits for a download to learn that CMake is missing.
   checkNode(process.versions.node);
   checkBuildTools();
+  const cuda = wantedCuda();
   await installPackages(root);
-  await buildAddon(root, await findLibtorch(), args.includes("--tests"));
+  const libtorch = await findLibtorch(chooseVariant(cuda));
+  await buildAddon(root, { LIBTORCH: libtorch, ...(await cudaSettings(libtorch, cuda)) }, args.includes("--tests"));
   await compileTypeScript(root);
 } catch (error) {
   say(`Set-up failed. ${reasonOf(error)}`);

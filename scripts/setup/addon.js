@@ -43,15 +43,17 @@ function isConfigured(build, wanted) {
 
 /**
  * @param {string} root
- * @param {string} libtorch
+ * @param {Record<string, string>} settings
  */
-async function configure(root, libtorch) {
+async function configure(root, settings) {
   // The old cache would keep the paths of the libraries that it found in another libtorch.
   for (const name of ["CMakeCache.txt", "CMakeFiles", ...BUILD_FILES]) {
     rmSync(join(root, "build", name), { recursive: true, force: true });
   }
   const ccache = findProgram("ccache");
-  const options = [`--CDLIBTORCH=${libtorch}`, ...(ccache ? [`--CDCMAKE_CXX_COMPILER_LAUNCHER=${ccache}`] : [])];
+  const options = Object.entries({ ...settings, CMAKE_CXX_COMPILER_LAUNCHER: ccache })
+    .filter(([, value]) => value)
+    .map(([name, value]) => `--CD${name}=${value}`);
   // cmake-js picks Ninja by itself when it is there.
   const command = [
     process.execPath,
@@ -67,12 +69,12 @@ async function configure(root, libtorch) {
 
 /**
  * @param {string} root
- * @param {string} libtorch The folder that holds lib and include.
+ * @param {Record<string, string>} settings Entries of CMake's cache, LIBTORCH among them.
  * @param {boolean} withTests
  */
-export async function buildAddon(root, libtorch, withTests) {
+export async function buildAddon(root, settings, withTests) {
   const build = join(root, "build");
-  if (!isConfigured(build, { LIBTORCH: libtorch, CMAKE_HOME_DIRECTORY: root })) await configure(root, libtorch);
+  if (!isConfigured(build, { ...settings, CMAKE_HOME_DIRECTORY: root })) await configure(root, settings);
   const memory = Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY);
   const jobs = process.env.CMAKE_BUILD_PARALLEL_LEVEL || String(jobCount(availableParallelism(), memory));
   const targets = withTests ? ["all", "native_tests"] : ["all"];

@@ -1,15 +1,14 @@
 import { spawnSync } from "node:child_process";
-import { existsSync, mkdirSync, mkdtempSync, readdirSync, readFileSync, renameSync, rmSync, statSync } from "node:fs";
-import { homedir } from "node:os";
-import { dirname, join, resolve } from "node:path";
+import { existsSync, readdirSync, readFileSync, renameSync } from "node:fs";
+import { join, resolve } from "node:path";
+import { cacheFolder, fillCache } from "./cache.js";
+import { hasCuda, runtimeVersion } from "./cuda.js";
 import { findProgram, reasonOf } from "./programs.js";
-import { chooseVariant, SUPPORTED } from "./variants.js";
-import { downloadWheel, pipWheel, unpackLibtorch } from "./wheel.js";
+import { SUPPORTED } from "./variants.js";
+import { downloadWheel, fetchNvidiaWheels, pipWheel, unpackLibtorch } from "./wheel.js";
 
 /** @typedef {import("./variants.js").Variant} Variant */
 
-const STAGING_PREFIX = ".libtorch-partial-";
-const ABANDONED_AFTER_MS = 24 * 60 * 60 * 1000;
 const VERSION_HEADERS = ["include/torch/headeronly/version.h", "include/torch/csrc/api/include/torch/version.h"];
 const LOCATE_TORCH = "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])";
 
@@ -29,12 +28,8 @@ function faultOf(folder) {
   return `holds libtorch ${version.join(".")}, and Cohort needs ${major}.${oldestMinor} to ${major}.${newestMinor}`;
 }
 
-function cacheFolder() {
-  const { COHORT_CACHE_DIR, XDG_CACHE_HOME } = process.env;
-  return resolve(COHORT_CACHE_DIR || join(XDG_CACHE_HOME || join(homedir(), ".cache"), "cohort"));
-}
-
-function installedPyTorch() {
+/** @param {Variant} variant */
+function installedPyTorch({ cuda }) {
   const python = findProgram("python3", "python");
   const folder = python && spawnSync(python, ["-c", LOCATE_TORCH], { encoding: "utf8" }).stdout?.trim();
   if (!folder) throw new Error("none was found");
@@ -45,49 +40,43 @@ function installedPyTorch() {
   }
   const fault = faultOf(folder);
   if (fault) throw new Error(`${folder} ${fault}`);
+  if (cuda && !hasCuda(folder)) throw new Error(`${folder} is for the CPU only`);
+  const runtime = runtimeVersion(folder)?.major ?? 0;
+  if (cuda && runtime > cuda) throw new Error(`${folder} is for CUDA ${runtime}, and this machine needs ${cuda}`);
   return folder;
 }
 
 /**
- * A folder to work in, beside the result so that a rename can finish the job. Clears away what killed runs left.
- * @param {string} cache
+ * The libtorch in a folder of the cache. A CUDA one lies one level down, where it finds `nvidia` beside it.
+ * @param {string} entry
  */
-function makeStaging(cache) {
-  try {
-    mkdirSync(cache, { recursive: true });
-    for (const name of readdirSync(cache).filter((each) => each.startsWith(STAGING_PREFIX))) {
-      const modified = statSync(join(cache, name), { throwIfNoEntry: false })?.mtimeMs ?? 0;
-      if (Date.now() - modified > ABANDONED_AFTER_MS) rmSync(join(cache, name), { recursive: true, force: true });
-    }
-    return mkdtempSync(join(cache, STAGING_PREFIX));
-  } catch (error) {
-    throw new Error(`the cache cannot be written (${reasonOf(error)}); set COHORT_CACHE_DIR to another folder`);
-  }
+function libtorchIn(entry) {
+  return [entry, join(entry, "torch")].find((folder) => !faultOf(folder));
 }
 
 /**
  * @param {Variant} variant
- * @param {string} target Appears whole or not at all.
+ * @param {string} target
  * @param {(folder: string) => Promise<string>} getWheel
  */
 async function install(variant, target, getWheel) {
-  const staging = makeStaging(dirname(target));
-  try {
-    const unpacked = join(staging, "libtorch");
-    await unpackLibtorch(await getWheel(staging), unpacked);
+  /** @type {Parameters<typeof fillCache>[1]} */
+  const fill = async (contents, scratch) => {
+    const unpacked = join(scratch, "torch");
+    const requirements = await unpackLibtorch(await getWheel(scratch), unpacked);
     const fault = faultOf(unpacked);
     if (fault) throw new Error(`the wheel ${fault}`);
-    const unwanted = variant.unwanted.find((name) => existsSync(join(unpacked, "lib", name)));
-    if (unwanted) throw new Error(`the wheel has ${unwanted}, which works only in a full install of PyTorch`);
-    // Another set-up may have finished first.
-    if (faultOf(target)) {
-      rmSync(target, { recursive: true, force: true });
-      renameSync(unpacked, target);
+    if (!hasCuda(unpacked)) {
+      if (variant.cuda) throw new Error("the wheel is for the CPU only");
+      return renameSync(unpacked, contents);
     }
-    return target;
-  } finally {
-    rmSync(staging, { recursive: true, force: true });
-  }
+    // Even its CPU library needs NVIDIA's.
+    if (requirements.length === 0) throw new Error("the wheel has libtorch_cuda.so, and names no NVIDIA libraries");
+    await fetchNvidiaWheels(requirements, contents, scratch);
+    renameSync(unpacked, join(contents, "torch"));
+  };
+  await fillCache(target, fill, () => libtorchIn(target) !== undefined);
+  return libtorchIn(target) ?? target;
 }
 
 /**
@@ -95,7 +84,7 @@ async function install(variant, target, getWheel) {
  * @param {Variant} variant
  * @returns {Promise<string>} The folder that holds lib and include.
  */
-export async function findLibtorch(variant = chooseVariant()) {
+export async function findLibtorch(variant) {
   if (process.env.LIBTORCH) {
     const folder = resolve(process.env.LIBTORCH);
     const fault = faultOf(folder);
@@ -103,13 +92,14 @@ export async function findLibtorch(variant = chooseVariant()) {
     return folder;
   }
   const cached = join(cacheFolder(), variant.name);
-  if (!faultOf(cached)) return cached;
+  const known = libtorchIn(cached);
+  if (known) return known;
 
-  const { archive, requirement } = variant;
+  const { archive, requirement, index } = variant;
   const sources = {
-    "an installed PyTorch": installedPyTorch,
+    "an installed PyTorch": () => installedPyTorch(variant),
     "the official archive": archive && (() => install(variant, cached, (folder) => downloadWheel(archive, folder))),
-    pip: () => install(variant, cached, (folder) => pipWheel(requirement, folder)),
+    pip: () => install(variant, cached, (folder) => pipWheel(requirement, folder, index)),
   };
   const tried = [];
   for (const [name, source] of Object.entries(sources)) {
@@ -121,6 +111,8 @@ export async function findLibtorch(variant = chooseVariant()) {
   }
   throw new Error(
     `libtorch is missing. Tried:\n${tried.join("")}` +
-      `Set LIBTORCH to a folder with libtorch's lib and include, or run: pip install ${requirement}`,
+      `Set LIBTORCH to a folder with libtorch's lib and include, or run: pip install ${requirement}` +
+      (index ? ` --extra-index-url ${index}` : "") +
+      (variant.cuda ? "\nTo build for the CPU instead, set COHORT_CUDA=0" : ""),
   );
 }

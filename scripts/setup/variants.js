@@ -2,42 +2,35 @@
  * A build of libtorch that set-up can fetch.
  * @typedef {object} Variant
  * @property {string} name Its folder in the cache.
- * @property {() => boolean} suits Whether it is for this machine.
+ * @property {number} [cuda] The major version of CUDA that it is for.
  * @property {{ base: string, file: string, sha256: string }} [archive] The official wheel, which is a zip file.
  * @property {string} requirement What to ask pip for.
- * @property {string[]} unwanted Libraries that show that pip picked another variant, which needs more packages.
+ * @property {string} [index] A package index that has it, if PyPI does not.
  */
 
 const VERSION = "2.13.0";
+const CUDA_VERSION = "2.14.1";
 const MACHINE = `${process.platform}-${process.arch}`;
 
 /** The PyTorch releases whose libtorch the engine builds against. */
 export const SUPPORTED = { major: 2, oldestMinor: 11, newestMinor: 14 };
 
-/** @type {Variant} */
-const CPU = {
-  name: `libtorch-${VERSION}-cpu-${MACHINE}`,
-  suits: () => true,
-  requirement: `torch==${VERSION}`,
-  unwanted: ["libtorch_cuda.so"],
+const CPU_ARCHIVE = {
+  base: "https://download.pytorch.org/whl/cpu/",
+  file: `torch-${VERSION}+cpu-cp311-cp311-manylinux_2_28_x86_64.whl`,
+  sha256: "6746dbcbeb526eb61330b76b41ff1b4eb848951103a892eeb080dfa2b264667b",
 };
 
 /**
- * The first that suits is used.
- * @type {Variant[]}
+ * @param {number} [cuda] The major version of CUDA that is wanted.
+ * @returns {Variant}
  */
-const VARIANTS = [
-  {
-    ...CPU,
-    suits: () => MACHINE === "linux-x64",
-    archive: {
-      base: "https://download.pytorch.org/whl/cpu/",
-      file: `torch-${VERSION}+cpu-cp311-cp311-manylinux_2_28_x86_64.whl`,
-      sha256: "6746dbcbeb526eb61330b76b41ff1b4eb848951103a892eeb080dfa2b264667b",
-    },
-  },
-];
-
-export function chooseVariant() {
-  return VARIANTS.find(({ suits }) => suits()) ?? CPU;
+export function chooseVariant(cuda) {
+  if (!cuda) {
+    const archive = MACHINE === "linux-x64" ? CPU_ARCHIVE : undefined;
+    return { name: `libtorch-${VERSION}-cpu-${MACHINE}`, requirement: `torch==${VERSION}`, archive };
+  }
+  const variant = { name: `libtorch-${CUDA_VERSION}-cuda${cuda}-${MACHINE}`, cuda };
+  if (cuda >= 13) return { ...variant, requirement: `torch==${CUDA_VERSION}` };
+  return { ...variant, requirement: `torch==${CUDA_VERSION}+cu126`, index: "https://download.pytorch.org/whl/cu126" };
 }

@@ -45,6 +45,7 @@ async function clone() {
     LIBTORCH: join(root, "first"),
     COHORT_LIBTORCH_MIRROR: await serve((_, response) => response.writeHead(404).end()),
     PIP_NO_INDEX: "1",
+    COHORT_CUDA: "0",
   };
   const setUp = (args: string[] = [], env = {}) =>
     spawnSync(process.execPath, [join(root, "scripts/setup.js"), ...args], {

@@ -1,6 +1,6 @@
 import { execFileSync } from "node:child_process";
 import { once } from "node:events";
-import { readFileSync } from "node:fs";
+import { readdirSync, readFileSync } from "node:fs";
 import { createServer, type RequestListener } from "node:http";
 import type { AddressInfo } from "node:net";
 import { join } from "node:path";
@@ -16,8 +16,12 @@ export function libtorchFiles(folder: string, minor = 13): Record<string, string
 }
 
 export function makeWheel(extraFiles: Record<string, string> = {}): { path: string; bytes: Buffer } {
-  const cwd = folderWith({ ...libtorchFiles("torch"), "torch/__init__.py": "", ...extraFiles });
-  execFileSync("cmake", ["-E", "tar", "cf", "torch.whl", "--format=zip", "torch"], { cwd });
+  return zipOf({ ...libtorchFiles("torch"), "torch/__init__.py": "", ...extraFiles });
+}
+
+export function zipOf(files: Record<string, string>): { path: string; bytes: Buffer } {
+  const cwd = folderWith(files);
+  execFileSync("cmake", ["-E", "tar", "cf", "torch.whl", "--format=zip", ...readdirSync(cwd)], { cwd });
   const path = join(cwd, "torch.whl");
   return { path, bytes: readFileSync(path) };
 }
