@@ -88,7 +88,8 @@ Napi::Value check(const Napi::CallbackInfo& info) {
   const auto work = [name = info[0].ToString().Utf8Value(), type = info[1].ToString().Utf8Value()] {
     require(type == "float32" || type == "bfloat16", "the dtype must be float32 or bfloat16");
     const at::Device device = useDevice(name);
-    return checkKernels(*kernelsFor(device), device, type == "float32" ? at::kFloat : at::kBFloat16);
+    return checkKernels(*kernelsFor(device, /*unchecked=*/true), device,
+                        type == "float32" ? at::kFloat : at::kBFloat16);
   };
   return (new Inquiry<std::vector<KernelCheck>>(info.Env(), work))->start();
 }

@@ -19,7 +19,7 @@ const EngineOptions& validated(const EngineOptions& options) {
 Engine::Engine(const ModelSpec& spec, const EngineOptions& options)
     : options_(validated(options)),
       layouts_(layoutOf(spec, hasGroup() ? placement().group->size() : 1)),
-      kernels_(kernelsFor(placement().device)),
+      kernels_(options.kernels ? options.kernels : kernelsFor(placement().device)),
       hostKernels_(kernelsFor(at::kCPU)),
       decoder_(spec, *kernels_, placement().device, placement().activationType()),
       scheduler_(decoder_, at::dtype(placement().activationType()).device(placement().device), options.sampler),

@@ -18,6 +18,8 @@ struct EngineOptions {
   bool trains = true;
   /// Weights that are sharded or offloaded are gathered once for a rollout, and not for every token.
   bool gatherForSampling = true;
+  /// In place of the fastest for the device.
+  std::shared_ptr<const Kernels> kernels;
 };
 
 /// The sets of numbers that have the layout of the weights. `Weights` are the masters, if there are any.
@@ -73,7 +75,7 @@ class Engine {
 
   EngineOptions options_;
   std::vector<BucketLayout> layouts_;
-  std::unique_ptr<Kernels> kernels_, hostKernels_;
+  std::shared_ptr<const Kernels> kernels_, hostKernels_;
   Decoder decoder_;
   Scheduler scheduler_;
   Buckets weights_;

@@ -5,6 +5,7 @@
 // Results have the type of the activations. On a CPU those are float32 even where the weights are bf16.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "native/kernels/arguments.h"
@@ -30,6 +31,45 @@ struct Qkv {
 struct Attended {
   Tensor output;     ///< [T, H, d]
   Tensor logSumExp;  ///< [T, H], float32
+};
+
+/// Attention over one layout, prepared once for all the layers of a pass. See `Kernels::attend`.
+class Attention {
+ public:
+  virtual ~Attention() = default;
+
+  virtual Attended forward(const Qkv& inputs) const = 0;
+  virtual void backward(const Tensor& gradOutput, const Qkv& inputs, const Attended& attended,
+                        const Qkv& gradients) const = 0;
+};
+
+struct HeadFormat {
+  at::ScalarType dtype;
+  int64_t size;
+};
+
+/// Exactly `rows` members with one query each, and at most so many keys for a member and for a group.
+struct DecodeBounds {
+  int64_t rows, ownKeys, sharedKeys;
+};
+
+/// Attention whose layout can change after a call of it has been recorded.
+class DecodeAttention : public Attention {
+ public:
+  virtual void update(const AttentionLayout& layout) = 0;
+};
+
+using Replay = std::function<void()>;
+
+/// Records work on a device, so that repeating it takes the host one call.
+class Recorder {
+ public:
+  virtual ~Recorder() = default;
+
+  virtual std::shared_ptr<DecodeAttention> planDecode(const DecodeBounds& bounds) const = 0;
+  /// `work` may be run more than once, and must not copy to or from the host. A replay uses the same addresses, so its
+  /// inputs and outputs have to exist beforehand and stay where they are.
+  virtual Replay record(const std::function<void()>& work) = 0;
 };
 
 /// Each [T], float32.
@@ -71,6 +111,10 @@ class Kernels {
   /// Adds to `gradients`, which are shaped like `inputs`.
   virtual void attendBackward(const Tensor& gradOutput, const Qkv& inputs, const Attended& attended,
                               const AttentionLayout& layout, const Qkv& gradients) const;
+  /// What the decoder calls. Unless a back end has indexes to prepare, it leads to the two above.
+  virtual std::shared_ptr<const Attention> planAttention(AttentionLayout layout, const HeadFormat& heads) const;
+  /// Null where decode steps cannot be recorded.
+  virtual std::unique_ptr<Recorder> recorder(const HeadFormat&) const { return nullptr; }
 
   /// Scores `targets` [T] under softmax(logits / temperature).
   virtual TokenScores scoreTokens(const Tensor& logits, const Tensor& targets, double temperature) const;
@@ -84,13 +128,14 @@ class Kernels {
   /// seldom flips.
   virtual std::vector<Draw> draw(const Tensor& logits, std::span<const DrawRequest> requests) const;
 
-  /// A float64 scalar on the tensor's device.
+  /// A scalar on the tensor's device, float64 where that has it.
   virtual Tensor sumOfSquares(const Tensor& flat) const;
   /// Updates weights and moments, and zeroes the gradient.
   virtual void adamw(const AdamwState& state, const AdamwUpdate& update) const;
 };
 
 /// The fastest kernels for `device`. COHORT_KERNELS (portable, baseline, avx2, avx512) forces a choice.
-std::unique_ptr<Kernels> kernelsFor(at::Device device);
+/// On a GPU, those that fail their self-check give way to their twins; `unchecked` keeps them, for a report on them.
+std::unique_ptr<Kernels> kernelsFor(at::Device device, bool unchecked = false);
 
 }  // namespace cohort

@@ -1,6 +1,9 @@
 #include <cstdlib>
+#include <sstream>
 
 #include "native/kernels/cpu/cpu_kernels.h"
+#include "native/kernels/cuda/cuda_kernels.h"
+#include "native/kernels/self_check.h"
 
 namespace cohort {
 namespace {
@@ -23,10 +26,26 @@ cpu::LargeProducts chooseLargeProducts(const std::string& forced) {
   return forced == "blas" ? cpu::LargeProducts::Blas : cpu::LargeProducts::OneDnn;
 }
 
+#if defined(COHORT_CUDA)
+std::unique_ptr<Kernels> kernelsForGpu(at::Device gpu, bool unchecked) {
+  auto kernels = std::make_unique<cuda::CudaKernels>(cuda::runtimeOf(gpu));
+  std::istringstream names(variable("COHORT_CUDA_OFF"));
+  for (std::string name; std::getline(names, name, ',');) {
+    if (!isKernelName(name)) throw std::invalid_argument("COHORT_CUDA_OFF has '" + name + "', which is no kernel");
+    kernels->switchOff(name, "COHORT_CUDA_OFF");
+  }
+  if (!unchecked) kernels->switchOffFaulty();
+  return kernels;
+}
+#endif
+
 }  // namespace
 
-std::unique_ptr<Kernels> kernelsFor(at::Device device) {
+std::unique_ptr<Kernels> kernelsFor(at::Device device, [[maybe_unused]] bool unchecked) {
   const std::string forced = variable("COHORT_KERNELS");
+#if defined(COHORT_CUDA)
+  if (forced != "portable" && device.is_cuda()) return kernelsForGpu(device, unchecked);
+#endif
   if (forced == "portable" || !device.is_cpu()) return std::make_unique<Kernels>();
   return std::make_unique<cpu::CpuKernels>(chooseRoutines(forced), chooseLargeProducts(variable("COHORT_PRODUCTS")));
 }

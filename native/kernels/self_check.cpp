@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace cohort {
@@ -19,10 +20,13 @@ class Trial {
     return (at::randn(shape, random_) * spread).to(rounding_).to(dtype).to(device);
   }
   /// Activations, which on a CPU are always float32.
-  Tensor values(at::IntArrayRef shape, double spread = 1) {
-    return weights(shape, spread).to(device.is_cpu() ? at::kFloat : dtype);
-  }
+  Tensor values(at::IntArrayRef shape, double spread = 1) { return weights(shape, spread).to(heads().dtype); }
   Tensor floats(at::IntArrayRef shape) { return at::randn(shape, random_).to(device); }
+
+  HeadFormat heads() const { return {device.is_cpu() ? at::kFloat : dtype, 64}; }
+  std::shared_ptr<const Attention> plan(const AttentionLayout& layout) const {
+    return kernels.planAttention(layout, heads());
+  }
 
   const Kernels& kernels;
   const at::Device device;
@@ -84,9 +88,10 @@ Results attention(Trial& trial) {
   const auto split = [](const Tensor& heads) {
     return Qkv{heads.narrow(1, 0, 6), heads.narrow(1, 6, 2), heads.narrow(1, 8, 2)};
   };
-  const Attended attended = trial.kernels.attend(split(all), packed);
+  const auto plan = trial.plan(packed);
+  const Attended attended = plan->forward(split(all));
   const Qkv gradients = split(at::zeros_like(all));
-  trial.kernels.attendBackward(grad, split(all), attended, packed, gradients);
+  plan->backward(grad, split(all), attended, gradients);
   Results results{attended.output, attended.logSumExp, gradients.q, gradients.k, gradients.v};
 
   // Spans of a cache, out of order: a prefill that continues earlier keys, and two decode steps.
@@ -97,10 +102,40 @@ Results attention(Trial& trial) {
       {{{800, 9}, {{{0, 1}, {50, 4}}}}}};
   for (const AttentionLayout& layout : cached) {
     const Tensor q = trial.values({layout.back().members.back().queries.end(), 10, 64}).narrow(1, 0, 6);
-    const Attended step = trial.kernels.attend({q, cache.narrow(1, 0, 2), cache.narrow(1, 2, 2)}, layout);
+    const Attended step = trial.plan(layout)->forward({q, cache.narrow(1, 0, 2), cache.narrow(1, 2, 2)});
     results.insert(results.end(), {step.output, step.logSumExp});
   }
   return results;
+}
+
+/// A small decode step, recorded with one layout and input and replayed with others.
+Results graphs(Trial& trial) {
+  const AttentionLayout recorded{{{0, 3}, {{{0, 1}, {10, 1}}, {{1, 1}, {20, 1}}, {{2, 1}, {30, 1}}}}};
+  const AttentionLayout replayed{{{700, 40}, {{{0, 1}, {100, 500}}}}, {{0, 3}, {{{1, 1}, {10, 2}}, {{2, 1}, {5, 4}}}}};
+  const Tensor x = trial.values({3, 48}), next = trial.values({3, 48}), scale = trial.weights({48});
+  const Tensor w = trial.weights({6 * 64, 48}, 0.1), bias = trial.weights({6 * 64}, 0.1);
+  const Tensor keys = trial.values({2, 800, 64}).transpose(0, 1), values = trial.values({2, 800, 64}).transpose(0, 1);
+  const Tensor slots = toTensor(std::vector<int64_t>{599, 11, 8}, trial.device), output = trial.values({3, 4, 64});
+  const auto step = [&](const Attention& attention) {
+    const Tensor heads = trial.kernels.linear(trial.kernels.rmsNorm(x, scale, 1e-6), w, bias, {}).view({3, 6, 64});
+    values.index_copy_(0, slots, heads.narrow(1, 4, 2));
+    output.copy_(attention.forward({heads.narrow(1, 0, 4), keys, values}).output);
+  };
+
+  const std::unique_ptr<Recorder> recorder = trial.kernels.recorder(trial.heads());
+  if (!recorder) {
+    x.copy_(next);
+    step(*trial.plan(replayed));
+    return {output};
+  }
+  const auto attention = recorder->planDecode({3, 512, 800});
+  attention->update(recorded);
+  const Replay replay = recorder->record([&] { step(*attention); });
+  x.copy_(next);
+  attention->update(replayed);
+  replay();
+  // Read while the graph still exists.
+  return {output.cpu()};
 }
 
 Results logprob(Trial& trial) {
@@ -153,11 +188,11 @@ struct Case {
   bool rounds = true;
 };
 
-constexpr Case kCases[] = {{"linear", linear},     {"weight-gradient", weightGradient},
-                           {"norm", norm},         {"rotation", rotation},
-                           {"swiglu", swiglu},     {"attention", attention},
-                           {"logprob", logprob},   {"sampling", sampling, false},
-                           {"adamw", adamw, false}};
+constexpr Case kCases[] = {{"linear", linear},      {"weight-gradient", weightGradient},
+                           {"norm", norm},          {"rotation", rotation},
+                           {"swiglu", swiglu},      {"attention", attention},
+                           {"logprob", logprob},    {"sampling", sampling, false},
+                           {"adamw", adamw, false}, {"graphs", graphs}};
 
 KernelCheck check(const Case& which, const Kernels& kernels, at::Device device, at::ScalarType dtype) {
   const Kernels portable;
@@ -178,6 +213,7 @@ std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device,
   std::vector<KernelCheck> checks;
   for (const Case& which : kCases) {
     try {
+      if (which.run == graphs && !kernels.recorder(Trial(kernels, device, dtype, dtype).heads())) continue;
       checks.push_back(check(which, kernels, device, dtype));
     } catch (const std::exception& error) {
       const std::string message = error.what();
@@ -185,6 +221,10 @@ std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device,
     }
   }
   return checks;
+}
+
+bool isKernelName(std::string_view name) {
+  return std::ranges::any_of(kCases, [&](const Case& which) { return name == which.kernel; });
 }
 
 }  // namespace cohort

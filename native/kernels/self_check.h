@@ -16,4 +16,6 @@ struct KernelCheck {
 /// pass.
 std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device, at::ScalarType dtype);
 
+bool isKernelName(std::string_view name);
+
 }  // namespace cohort

@@ -35,14 +35,18 @@ Decoder::Decoder(ModelSpec spec, const Kernels& kernels, at::Device device, at::
       frequencies_(toTensor(spec_.frequencies, device)) {}
 
 Tensor Decoder::forward(Weights& weights, const PackedTokens& tokens, Tape* tape) const {
+  const Positioned positioned{kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.throughCache};
+  return forward(weights,
+                 PlacedTokens{toTensor(tokens.ids, device_), toTensor(tokens.positions, device_),
+                              toTensor(tokens.outputs, device_), positioned},
+                 tape);
+}
+
+Tensor Decoder::forward(Weights& weights, const PlacedTokens& tokens, Tape* tape) const {
   if (weights.beforeForward) weights.beforeForward();
   Tape unkept;
   Tape& pass = tape ? *tape : unkept;
-  pass.ids = toTensor(tokens.ids, device_);
-  pass.positions = toTensor(tokens.positions, device_);
-  pass.outputs = toTensor(tokens.outputs, device_);
-  pass.positioned.layout = tokens.layout;
-  pass.positioned.throughCache = tokens.throughCache;
+  static_cast<PlacedTokens&>(pass) = tokens;
 
   const Bucket& outer = weights.outer();
   Tensor x = outer[Slot::Embedding].index_select(0, pass.ids).to(activationType_);

@@ -21,12 +21,17 @@ struct PackedTokens {
   static PackedTokens filler();
 };
 
+/// `PackedTokens` on the device.
+struct PlacedTokens {
+  Tensor ids, positions, outputs;
+  /// The forward pass fills in cos and sin.
+  Positioned positioned;
+};
+
 /// What a forward pass leaves for the backward pass.
-struct Tape {
+struct Tape : PlacedTokens {
   /// Keep only each layer's input, and redo the layer on the way back.
   bool recompute = false;
-  Tensor ids, positions, outputs;
-  Positioned positioned;
   std::vector<LayerActivations> layers;
   Tensor beforeFinalNorm;
 };
@@ -38,9 +43,12 @@ class Decoder {
   const ModelSpec& spec() const { return spec_; }
   const Kernels& kernels() const { return kernels_; }
   at::Device device() const { return device_; }
+  HeadFormat headFormat() const { return {activationType_, spec_.headSize}; }
 
   /// The normed hidden states of `tokens.outputs`.
   Tensor forward(Weights& weights, const PackedTokens& tokens, Tape* tape = nullptr) const;
+  /// With all layers held, this copies nothing to or from the host, and so can be recorded.
+  Tensor forward(Weights& weights, const PlacedTokens& tokens, Tape* tape = nullptr) const;
   /// Adds to `gradients`, freeing the tape as it goes.
   void backward(Weights& weights, Tape& tape, const Tensor& gradHidden, Gradients& gradients) const;
 

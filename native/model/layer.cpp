@@ -54,7 +54,7 @@ LayerActivations Layer::activations(const Tensor& input) const {
     kept.unnormedKeys = normalize(heads.k, Slot::KeyNorm);
   }
   rotate(kept.qkv, false);
-  kept.attended = kernels_.attend(tokens_.throughCache ? tokens_.throughCache(index_, heads) : heads, tokens_.layout);
+  kept.attended = tokens_.attention->forward(tokens_.throughCache ? tokens_.throughCache(index_, heads) : heads);
   kept.afterAttention = project(Slot::Output, Slot::OutputBias, kept.attended.output.flatten(1), input);
   kept.up = project(Slot::Up, Slot::UpBias, mlpNorm_.forward(weights_, kept.afterAttention));
   return kept;
@@ -83,7 +83,7 @@ Tensor Layer::attentionBackward(const LayerActivations& kept, const Tensor& grad
   const Tensor gradAttended = kernels_.linearInputGradient(gradOutput, weights_[Slot::Output]).view(attended.sizes());
   const Tensor gradQkv = at::zeros_like(kept.qkv);
   const Qkv gradHeads = splitHeads(gradQkv);
-  kernels_.attendBackward(gradAttended, splitHeads(kept.qkv), kept.attended, tokens_.layout, gradHeads);
+  tokens_.attention->backward(gradAttended, splitHeads(kept.qkv), kept.attended, gradHeads);
   rotate(gradQkv, true);
   if (spec_.queryKeyNorm) {
     const auto throughNorm = [&](const Tensor& grad, const Tensor& unnormed, Slot slot) {

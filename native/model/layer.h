@@ -13,10 +13,10 @@ namespace cohort {
 
 /// What every layer needs to know about a run of packed tokens.
 struct Positioned {
-  AttentionLayout layout;
+  std::shared_ptr<const Attention> attention;
   /// [T, headSize / 2]; undefined with learned positions.
   Tensor cos, sin;
-  /// Given a layer's fresh q, k and v, returns what `layout` indexes. Sampling stores k and v and returns its cache.
+  /// Given a layer's fresh q, k and v, returns what the layout indexes. Sampling stores k and v and returns its cache.
   std::function<Qkv(int64_t layer, const Qkv&)> throughCache;
 };
 

@@ -14,6 +14,7 @@ class KvCache {
   KvCache(const ModelSpec& spec, at::TensorOptions options) : spec_(spec), options_(options) {}
 
   int64_t capacity() const { return capacity_; }
+  const std::vector<Tensor>& pools() const { return pools_; }
   /// Spans that are in use keep their place and contents.
   void growTo(int64_t capacity);
   /// Frees the memory. No span may be in use.

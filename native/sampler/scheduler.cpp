@@ -46,6 +46,11 @@ void Scheduler::leave(Group& group, int64_t rows) {
   if (group.unfinished == 0 && group.promptSlots) cache_.give(*group.promptSlots);
 }
 
+void Scheduler::freeMemory() {
+  graphs_.clear();
+  cache_.clear();
+}
+
 void Scheduler::abort(int64_t request) {
   std::erase_if(running_, [&](const Running& running) {
     if (running.group->request.id != request) return false;
@@ -58,13 +63,13 @@ void Scheduler::abort(int64_t request) {
     leave(*group, group->unfinished);
     return true;
   });
-  if (idle()) cache_.clear();
+  if (idle()) freeMemory();
 }
 
 void Scheduler::abortAll() {
   running_.clear();
   waiting_.clear();
-  cache_.clear();
+  freeMemory();
 }
 
 std::vector<Completion> Scheduler::advance(Weights& weights) {
@@ -94,7 +99,7 @@ std::vector<Completion> Scheduler::advance(Weights& weights) {
     }
   }
   running_ = std::move(unfinished);
-  if (idle()) cache_.clear();
+  if (idle()) freeMemory();
   return finished;
 }
 
@@ -102,6 +107,7 @@ Tensor Scheduler::decode(Weights& weights) {
   PackedTokens tokens;
   std::vector<int64_t> slots;
   const Group* previous = nullptr;
+  int64_t mostOwnKeys = 0;
   for (Running& running : running_) {
     const Span prompt = *running.group->promptSlots;
     if (std::exchange(previous, running.group.get()) != running.group.get()) tokens.layout.push_back({prompt, {}});
@@ -111,7 +117,9 @@ Tensor Scheduler::decode(Weights& weights) {
     tokens.layout.back().members.push_back({query, keys});
     tokens.outputs.push_back(query.start);
     slots.push_back(keys.end() - 1);
+    mostOwnKeys = std::max(mostOwnKeys, running.slots.length);
   }
+  if (graphs_.prepare(weights, mostOwnKeys)) return graphs_.decode(weights, std::move(tokens), std::move(slots));
   return forwardThroughCache(weights, std::move(tokens), slots);
 }
 

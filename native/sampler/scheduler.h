@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "native/model/decoder.h"
+#include "native/sampler/decode_graphs.h"
 #include "native/sampler/kv_cache.h"
 #include "native/sampler/row.h"
 
@@ -21,7 +22,7 @@ struct SamplerLimits {
 class Scheduler {
  public:
   Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits)
-      : decoder_(decoder), limits_(limits), cache_(decoder.spec(), cacheOptions) {}
+      : decoder_(decoder), limits_(limits), cache_(decoder.spec(), cacheOptions), graphs_(decoder, cache_) {}
 
   void setTokenBytes(TokenBytes tokenBytes);
   /// Takes all the requests, or none if one of them is not valid.
@@ -60,10 +61,12 @@ class Scheduler {
   void prefill(Weights& weights, std::span<Running> rows);
   Tensor forwardThroughCache(Weights& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const;
   void leave(Group& group, int64_t rows);
+  void freeMemory();
 
   const Decoder& decoder_;
   SamplerLimits limits_;
   KvCache cache_;
+  DecodeGraphs graphs_;
   TokenBytes tokenBytes_;
   std::deque<std::shared_ptr<Group>> waiting_;
   /// Rows of one group are always neighbours.

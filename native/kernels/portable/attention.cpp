@@ -68,7 +68,27 @@ void forEachBlock(const Qkv& inputs, const AttentionLayout& layout, Visit visit)
   }
 }
 
+class UnpreparedAttention final : public Attention {
+ public:
+  UnpreparedAttention(const Kernels& kernels, AttentionLayout layout) : kernels_(kernels), layout_(std::move(layout)) {}
+
+  Attended forward(const Qkv& inputs) const override { return kernels_.attend(inputs, layout_); }
+
+  void backward(const Tensor& gradOutput, const Qkv& inputs, const Attended& attended,
+                const Qkv& gradients) const override {
+    kernels_.attendBackward(gradOutput, inputs, attended, layout_, gradients);
+  }
+
+ private:
+  const Kernels& kernels_;
+  AttentionLayout layout_;
+};
+
 }  // namespace
+
+std::shared_ptr<const Attention> Kernels::planAttention(AttentionLayout layout, const HeadFormat&) const {
+  return std::make_shared<UnpreparedAttention>(*this, std::move(layout));
+}
 
 Attended Kernels::attend(const Qkv& inputs, const AttentionLayout& layout) const {
   const Tensor& q = inputs.q;

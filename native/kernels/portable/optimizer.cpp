@@ -4,7 +4,9 @@
 
 namespace cohort {
 
-Tensor Kernels::sumOfSquares(const Tensor& flat) const { return flat.square().sum().to(at::kDouble); }
+Tensor Kernels::sumOfSquares(const Tensor& flat) const {
+  return flat.square().sum().to(flat.is_mps() ? at::kFloat : at::kDouble);
+}
 
 void Kernels::adamw(const AdamwState& state, const AdamwUpdate& update) const {
   const Tensor gradient = state.gradient.mul_(update.gradientScale);

@@ -1,0 +1,59 @@
+// The CUDA back end. Whatever is switched off, or not in the build, falls to the portable twin.
+#pragma once
+
+#include <map>
+
+#include "native/kernels/cuda/runtime.h"
+
+namespace cohort::cuda {
+
+class CudaKernels final : public Kernels {
+ public:
+  explicit CudaKernels(Runtime runtime) : runtime_(std::move(runtime)) {}
+
+  /// `reason` goes into `describe`.
+  void switchOff(std::string_view kernel, const std::string& reason);
+  /// Compares each kernel with its twin, and switches off those that differ or throw.
+  void switchOffFaulty();
+
+  std::string describe() const override;
+
+  void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
+                               at::ScalarType precision) const override;
+
+  Tensor rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const override;
+  Tensor rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
+                         const Tensor& gradW, const Tensor& gradResidual) const override;
+  void rotate(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const override;
+  Tensor swiglu(const Tensor& gateUp) const override;
+  Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const override;
+
+  std::shared_ptr<const Attention> planAttention(AttentionLayout layout, const HeadFormat& heads) const override;
+  std::unique_ptr<Recorder> recorder(const HeadFormat& heads) const override;
+
+  TokenScores scoreTokens(const Tensor& logits, const Tensor& targets, double temperature) const override;
+  Tensor scoreTokensBackward(const Tensor& logits, const Tensor& targets, double temperature, const TokenScores& scores,
+                             const Tensor& gradLogprob, const Tensor& gradEntropy) const override;
+  std::vector<Draw> draw(const Tensor& logits, std::span<const DrawRequest> requests) const override;
+
+  Tensor sumOfSquares(const Tensor& flat) const override;
+  void adamw(const AdamwState& state, const AdamwUpdate& update) const override;
+
+ private:
+  bool uses(std::string_view kernel) const { return !switchedOff_.contains(kernel); }
+  bool launches(std::string_view kernel) const { return runtime_.launch && uses(kernel); }
+  bool usesFlash(const HeadFormat& heads) const;
+  /// The address of a tensor that a task may read or write; null for an undefined one.
+  void* address(const Tensor& tensor) const;
+  Array array(const Tensor& tensor) const;
+  template <typename T>
+  T* elements(const Tensor& tensor) const {
+    TORCH_INTERNAL_ASSERT(!tensor.defined() || tensor.scalar_type() == c10::CppTypeToScalarType<T>::value);
+    return static_cast<T*>(address(tensor));
+  }
+
+  Runtime runtime_;
+  std::map<std::string, std::string, std::less<>> switchedOff_;
+};
+
+}  // namespace cohort::cuda

@@ -1,0 +1,65 @@
+#include "native/kernels/cuda/runtime.h"
+
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "native/kernels/cuda/gpu/launch.h"
+
+namespace cohort::cuda {
+namespace {
+
+/// `side` is the stream to capture on, which cannot be the default one.
+Replay capture(const std::function<void()>& work, c10::cuda::CUDAStream side, c10::cuda::MempoolId_t pool) {
+  // Captures are rare, so the host can wait, and then no tensor is ever in use on two streams.
+  c10::cuda::getCurrentCUDAStream(side.device_index()).synchronize();
+  const c10::cuda::CUDAStreamGuard onSide(side);
+  // cuBLAS makes its workspace for this stream, and kernels are loaded, neither of which may happen in a capture.
+  work();
+  side.synchronize();
+
+  const auto graph = std::make_shared<at::cuda::CUDAGraph>();
+  // The global mode would be broken by NCCL's watchdog, which polls events from its own thread.
+  graph->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
+  try {
+    work();
+  } catch (...) {
+    try {
+      graph->capture_end();
+    } catch (const c10::Error&) {
+      // The stream has left the capture, which is all that matters; the first error is the one to report.
+    }
+    throw;
+  }
+  graph->capture_end();
+  // libtorch sets up its random state for the graph on the capturing stream.
+  side.synchronize();
+  return [graph] { graph->replay(); };
+}
+
+}  // namespace
+
+Runtime runtimeOf(at::Device gpu) {
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  const at::DeviceIndex index = gpu.has_index() ? gpu.index() : c10::cuda::current_device();
+  int major = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index));
+
+  Runtime runtime;
+  runtime.device = at::Device(at::kCUDA, index);
+  runtime.hasBfloat16 = major >= 8;
+#if defined(COHORT_CUDA_KERNELS)
+  runtime.launch = [index](const RowTask& task, int64_t rows, int64_t width) {
+    const c10::cuda::CUDAGuard onGpu(index);
+    C10_CUDA_CHECK(launchRows(task, rows, width, c10::cuda::getCurrentCUDAStream(index)));
+  };
+#endif
+  runtime.startRecording = [side = c10::cuda::getStreamFromPool(false, index)]() -> Record {
+    // In a capture the allocator cannot take back what it has cached, such as a training pass or earlier graphs left.
+    c10::cuda::CUDACachingAllocator::emptyCache();
+    return [side, pool = at::cuda::graph_pool_handle()](const auto& work) { return capture(work, side, pool); };
+  };
+  return runtime;
+}
+
+}  // namespace cohort::cuda

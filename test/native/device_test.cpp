@@ -1,0 +1,264 @@
+// The engine and the CUDA back end away from the CPU: on the stand-in device, and with COHORT_TEST_GPU on a GPU.
+#include <unistd.h>
+
+#include <filesystem>
+#include <iostream>
+
+#include "native/device.h"
+#include "native/kernels/self_check.h"
+#include "test/native/check.h"
+#include "test/native/models.h"
+#include "test/native/stand_in.h"
+
+namespace cohort::test {
+namespace {
+
+double distance(const Tensor& actual, const Tensor& expected) {
+  return ((actual.cpu().to(at::kFloat) - expected).norm() / expected.norm()).item<double>();
+}
+
+SampleRequest requestOf(int64_t id, int64_t promptLength, int64_t rows, int64_t maxTokens) {
+  SampleRequest request;
+  request.id = id, request.members = {0, rows}, request.key = {id}, request.maxTokens = maxTokens;
+  for (int64_t i = 0; i < promptLength; ++i) request.prompt.push_back((7 * i + id) % 53);
+  return request;
+}
+
+/// Two rounds of requests, so that the batch shrinks and the cache grows under rows that are running.
+struct Rollout {
+  std::vector<SampleRequest> requests{requestOf(0, 9, 7, 4), requestOf(1, 1, 3, 9), requestOf(2, 20, 2, 6)};
+  Batch batch;
+  std::vector<float> logprobs;
+  int64_t steps = 0, reads = 0;
+
+  explicit Rollout(Engine& engine) {
+    const int64_t readsBefore = traffic().reads;
+    engine.submit({requests[0], requests[1]});
+    while (engine.sampling()) {
+      if (steps == 5) engine.submit({requests[2]});
+      steps += !engine.sampler().idle();
+      for (const Completion& row : engine.advanceSampler()) {
+        addPrompt(batch, requests[row.request].prompt, {row.tokens, row.tokens});
+        for (int copy = 0; copy < 2; ++copy) logprobs.insert(logprobs.end(), row.logprobs.begin(), row.logprobs.end());
+      }
+    }
+    reads = traffic().reads - readsBefore;
+  }
+};
+
+void train(Engine& engine, const Batch& batch) {
+  LossTargets targets;
+  for (int64_t row = 0; row < batch.rows(); ++row) targets.advantages.push_back(row % 3 - 0.7f);
+  targets.weights.assign(batch.rows(), 0.1f);
+  engine.forwardBackward(batch, targets, {}, 1);
+}
+
+void checkSavesAndLoads(Engine& engine, const ModelSpec& spec, const EngineOptions& options, const Batch& batch) {
+  std::string file = std::filesystem::temp_directory_path() / "cohort-XXXXXX";
+  close(mkstemp(file.data()));
+  const std::shared_ptr<void> remove(nullptr, [&](void*) { std::filesystem::remove(file); });
+  std::vector<Region> regions;
+  int64_t offset = 0;
+  for (int64_t bucket = 0; bucket <= spec.layers; ++bucket) {
+    for (size_t slot = 0; slot < kSlotNames.size(); ++slot) {
+      const auto* entry = engine.part(Part::Weights).layout(bucket).find(static_cast<Slot>(slot));
+      if (!entry) continue;
+      regions.push_back({bucket, entry->slot, {0, entry->shape[0]}, entry->slot == Slot::Up, at::kFloat, file, offset});
+      offset += 4 * c10::multiply_integers(entry->shape);
+    }
+  }
+  engine.write(Part::Weights, regions);
+  Engine onCpu(spec, {}), again(spec, options);
+  onCpu.read(Part::Weights, regions);
+  again.read(Part::Weights, regions);
+  EXPECT(at::equal(flatten(onCpu.part(Part::Weights)), flatten(engine.part(Part::Weights)).cpu()));
+  EXPECT(again.score(batch, 1, false).logprobs == engine.score(batch, 1, false).logprobs);
+}
+
+/// Samples, trains, steps, saves and loads, beside a float32 engine on the CPU.
+void checkAgainstCpu(const ModelSpec& spec, const EngineOptions& options) {
+  const Placement& placement = options.placement;
+  const Context context(placement.device, ", ", placement.dtype, ", stage ", placement.zeroStage, ", rotary ",
+                        spec.rotary());
+  const bool exact = placement.dtype == at::kFloat, counted = placement.device == standInDevice();
+  const auto cpu = randomEngine(spec), engine = randomEngine(spec, options);
+
+  const Rollout rollout(*engine);
+  const Batch& batch = rollout.batch;
+  if (counted) EXPECT(rollout.reads == rollout.steps);
+  if (exact) EXPECT(batch.tokens == Rollout(*cpu).batch.tokens);
+  const Tensor logprobs = toTensor(cpu->score(batch, 1, false).logprobs, at::kCPU);
+  const double sampled = distance(toTensor(rollout.logprobs, at::kCPU), logprobs);
+  check(sampled < (exact ? 1e-5 : 0.02), c10::str("the sampler's log-probs are off by ", sampled));
+
+  const int64_t readsBefore = traffic().reads;
+  train(*engine, batch);
+  train(*cpu, batch);
+  // Statistics and log-probs; offloading also sends each bucket's gradient home.
+  if (counted) EXPECT(traffic().reads - readsBefore == 2 + placement.offload * (spec.layers + 1));
+  const double gradient = distance(flatten(engine->part(Part::Gradients)), flatten(cpu->part(Part::Gradients)));
+  check(gradient < (exact ? 1e-4 : 0.1), c10::str("the gradient is off by ", gradient));
+
+  const Tensor start = flatten(cpu->part(Part::Weights));
+  const StepSettings settings{.update = {.learningRate = 0.01, .epsilon = 0.01, .weightDecay = 0.1}};
+  const int64_t readsBeforeStep = traffic().reads;
+  EXPECT(engine->step(settings).applied && cpu->step(settings).applied);
+  if (counted) EXPECT(traffic().reads - readsBeforeStep == !placement.offload);
+  const double update =
+      distance(flatten(engine->part(Part::Weights)).cpu() - start, flatten(cpu->part(Part::Weights)) - start);
+  check(update < (exact ? 1e-3 : 0.1), c10::str("the update is off by ", update));
+  checkSavesAndLoads(*engine, spec, options, batch);
+}
+
+EngineOptions optionsOn(at::Device device, at::ScalarType dtype, bool tuned) {
+  EngineOptions options;
+  options.placement.device = device, options.placement.dtype = dtype;
+  if (tuned && device == standInDevice()) options.kernels = std::make_shared<cuda::CudaKernels>(standInRuntime());
+  return options;
+}
+
+void checkEveryPlacement(at::Device device, bool tuned) {
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    EngineOptions options = optionsOn(device, dtype, tuned);
+    checkAgainstCpu(rotarySpec(), options);
+    options.placement.float32Head = options.passes.recompute = true;
+    checkAgainstCpu(learnedPositionSpec(), options);
+    options.placement.zeroStage = 3, options.placement.offload = true;
+    options.gatherForSampling = dtype == at::kFloat;
+    checkAgainstCpu(rotarySpec(), options);
+  }
+}
+
+void checkPasses(const Kernels& kernels, at::Device device, at::ScalarType dtype) {
+  const std::vector<KernelCheck> checks = checkKernels(kernels, device, dtype);
+  for (const auto& [kernel, passed, detail] : checks) check(passed, c10::str(kernel, " in ", dtype, ": ", detail));
+  EXPECT((checks.back().kernel == "graphs") == (dtype == at::kBFloat16));
+}
+
+TEST("stand-in device: a tensor left on the host is caught, and reads are counted") {
+  const Tensor there = at::ones({3}).to(standInDevice());
+  std::string message;
+  try {
+    there.index_select(0, at::zeros({2}, at::kLong));
+  } catch (const c10::Error& error) {
+    message = error.what();
+  }
+  EXPECT(message.find("left on the host") != std::string::npos);
+  const int64_t before = traffic().reads;
+  const Tensor sum = (there + there).sum();
+  EXPECT(traffic().reads == before);
+  EXPECT(sum.item<float>() == 6 && toVector<float>(there).size() == 3 && traffic().reads == before + 2);
+}
+
+TEST("stand-in device: the portable kernels follow the CPU") { checkEveryPlacement(standInDevice(), false); }
+
+TEST("stand-in device: the CUDA back end follows the CPU") { checkEveryPlacement(standInDevice(), true); }
+
+TEST("stand-in device: the CUDA kernels match their twins, run by a team of threads") {
+  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+    checkPasses(cuda::CudaKernels(standInRuntime(3)), standInDevice(), dtype);
+  }
+}
+
+TEST("stand-in device: decode steps are replayed, and recorded again for another size or cache") {
+  EngineOptions options = optionsOn(standInDevice(), at::kBFloat16, true);
+  const Traffic before = traffic();
+  const Rollout replayed(*randomEngine(rotarySpec(), options));
+  // For 16 rows, for 8, and for 8 after the cache has grown.
+  EXPECT(traffic().recordings - before.recordings == 3);
+  EXPECT(traffic().replays - before.replays == replayed.steps - 1);
+
+  options.placement.zeroStage = 3, options.placement.offload = true, options.gatherForSampling = false;
+  const int64_t recordings = traffic().recordings;
+  const Rollout direct(*randomEngine(rotarySpec(), options));
+  EXPECT(traffic().recordings == recordings);
+  EXPECT(direct.batch.tokens == replayed.batch.tokens);
+  checkClose(toTensor(replayed.logprobs, at::kCPU), toTensor(direct.logprobs, at::kCPU), 1e-2);
+}
+
+TEST("stand-in device: a deeper model sends no more to the device in a pass") {
+  Batch batch;
+  addPrompt(batch, randomTokens(5), {randomTokens(4), randomTokens(6)});
+  addPrompt(batch, randomTokens(3), {randomTokens(2)});
+  std::vector<int64_t> writes;
+  for (const int64_t layers : {1, 3}) {
+    ModelSpec spec = rotarySpec();
+    spec.layers = layers;
+    const auto engine = randomEngine(spec, optionsOn(standInDevice(), at::kBFloat16, true));
+    const Traffic before = traffic();
+    train(*engine, batch);
+    EXPECT(traffic().flashCalls - before.flashCalls == 2 * layers);
+    writes.push_back(traffic().writes - before.writes);
+  }
+  EXPECT(writes[0] == writes[1]);
+}
+
+TEST("stand-in device: a kernel that is wrong or throws gives way to its twin, and is named") {
+  cuda::Runtime runtime = standInRuntime();
+  runtime.launch = [sound = runtime.launch](cuda::RowTask task, int64_t rows, int64_t width) {
+    if (auto* rotation = std::get_if<cuda::RotationTask>(&task)) rotation->direction = 1;
+    TORCH_CHECK(!std::holds_alternative<cuda::DrawTask>(task), "no kernel image");
+    sound(task, rows, width);
+  };
+  runtime.startRecording = [] {
+    return [](const std::function<void()>& work) -> Replay {
+      work();
+      return [] {};
+    };
+  };
+  EngineOptions options = optionsOn(standInDevice(), at::kBFloat16, false);
+  const auto kernels = std::make_shared<cuda::CudaKernels>(runtime);
+  kernels->switchOffFaulty();
+  const std::string description = kernels->describe();
+  const Context context(description);
+  for (const char* text : {"rotation off", "sampling off", "no kernel image", "graphs off"}) {
+    EXPECT(description.find(text) != std::string::npos);
+  }
+  EXPECT(std::ranges::count(description, ';') == 3);
+  options.kernels = kernels;
+  checkAgainstCpu(rotarySpec(), options);
+}
+
+TEST("stand-in device: without nvcc, or before sm_80, the rest of the back end works") {
+  cuda::Runtime runtime = standInRuntime();
+  runtime.launch = nullptr;
+  checkPasses(cuda::CudaKernels(runtime), standInDevice(), at::kBFloat16);
+  runtime.hasBfloat16 = false;
+  EngineOptions options = optionsOn(standInDevice(), at::kBFloat16, false);
+  options.kernels = std::make_shared<cuda::CudaKernels>(runtime);
+  const int64_t before = traffic().flashCalls;
+  checkAgainstCpu(rotarySpec(), options);
+  EXPECT(traffic().flashCalls == before);
+}
+
+TEST("the row tasks round to bf16 as libtorch does") {
+  const Tensor edges = at::tensor({1 + 0x1p-8f, 1 + 0x3p-8f, 3.4e38f, -INFINITY, 0.0f});
+  for (const float value : toVector<float>(at::cat({at::randn({1000}), edges}))) {
+    EXPECT(cuda::toBfloat16(value) == at::BFloat16(value).x);
+  }
+  EXPECT(std::isnan(cuda::fromBfloat16(cuda::toBfloat16(cuda::floatOf(0xffffffff)))));
+}
+
+TEST("stand-in device: logits that are not numbers draw a valid token with no log-prob") {
+  const std::vector<DrawRequest> requests{{.filters = {.topP = 0.5}}, {.filters = {.temperature = 0}}};
+  const Tensor logits = at::full({2, 50}, NAN).to(standInDevice());
+  for (const Draw& draw : cuda::CudaKernels(standInRuntime(3)).draw(logits, requests)) {
+    EXPECT(draw.token >= 0 && draw.token < 50 && std::isnan(draw.logprob));
+  }
+}
+
+void testGpu() {
+  const at::Device gpu = useDevice("cuda");
+  std::cout << "      " << describeDevices().gpus[0].name << ": " << kernelsFor(gpu)->describe() << std::endl;
+  checkPasses(*kernelsFor(gpu, /*unchecked=*/true), gpu, at::kFloat);
+  if (describeDevices().gpus[0].hasBfloat16()) checkPasses(*kernelsFor(gpu, /*unchecked=*/true), gpu, at::kBFloat16);
+}
+
+// Registered only when asked for, so that they never pass for want of a GPU.
+[[maybe_unused]] const bool gpuTests = std::getenv("COHORT_TEST_GPU") &&
+                                       registerTest("GPU: the kernels match their twins", testGpu) &&
+                                       registerTest("GPU: sampling, training, saving and loading follow the CPU",
+                                                    [] { checkEveryPlacement(useDevice("cuda"), true); });
+
+}  // namespace
+}  // namespace cohort::test
