@@ -68,13 +68,17 @@ if(CMAKE_JS_INC)
   target_link_libraries(cohort PRIVATE ${CMAKE_JS_LIB})
 endif()
 
+# A program that is built only when asked for. An executable's own objects get -fPIE, which the header was not built with.
+function(add_engine_program name objects)
+  add_library(${objects} OBJECT EXCLUDE_FROM_ALL ${ARGN})
+  use_engine(${objects})
+  add_executable(${name} EXCLUDE_FROM_ALL $<TARGET_OBJECTS:${objects}>)
+  target_link_libraries(${name} PRIVATE engine)
+endfunction()
+
 enable_testing()
 file(GLOB_RECURSE TEST_SOURCES CONFIGURE_DEPENDS test/native/*.cpp)
-add_library(native_test_objects OBJECT EXCLUDE_FROM_ALL ${TEST_SOURCES})
-use_engine(native_test_objects)
-add_executable(native_tests EXCLUDE_FROM_ALL $<TARGET_OBJECTS:native_test_objects>)
-target_link_libraries(native_tests PRIVATE engine)
+add_engine_program(native_tests native_test_objects ${TEST_SOURCES})
 add_test(NAME native COMMAND native_tests)
 
-add_executable(native_bench EXCLUDE_FROM_ALL bench/native/main.cpp)
-use_engine(native_bench)
+add_engine_program(native_bench native_bench_objects bench/native/main.cpp)

@@ -68,7 +68,7 @@ Tensor copyFrom(const Tensor& from, const Tensor& to, bool) {
   return to;
 }
 
-const Tensor& resize(const Tensor& tensor, at::IntArrayRef size, std::optional<at::MemoryFormat>) {
+const Tensor& resizeEmpty(const Tensor& tensor, at::IntArrayRef size, std::optional<at::MemoryFormat>) {
   if (tensor.sizes() == size) return tensor;
   TORCH_CHECK(tensor.numel() == 0, "the stand-in device resizes only empty tensors");
   tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(at::empty(size, tensor.options()).storage());
@@ -77,7 +77,7 @@ const Tensor& resize(const Tensor& tensor, at::IntArrayRef size, std::optional<a
 }
 
 Tensor copyFromAndResize(const Tensor& from, const Tensor& to) {
-  return copyFrom(from, resize(to, from.sizes(), {}), false);
+  return copyFrom(from, resizeEmpty(to, from.sizes(), {}), false);
 }
 
 /// As on a GPU, a host tensor may join in only if it is a scalar.
@@ -103,7 +103,7 @@ void runOnCpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty.memory_format", empty);
   library.impl("empty_strided", emptyStrided);
-  library.impl("resize_", resize);
+  library.impl("resize_", resizeEmpty);
   library.impl("_copy_from", copyFrom);
   library.impl("_copy_from_and_resize", copyFromAndResize);
   library.impl("as_strided", at::native::as_strided_tensorimpl);

@@ -18,6 +18,7 @@ Replay capture(const std::function<void()>& work, c10::cuda::CUDAStream side, c1
   work();
   side.synchronize();
 
+  // Destroying a graph frees that workspace, so the graphs of one stream have to be dropped together.
   const auto graph = std::make_shared<at::cuda::CUDAGraph>();
   // The global mode would be broken by NCCL's watchdog, which polls events from its own thread.
   graph->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
