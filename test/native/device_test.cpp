@@ -26,7 +26,7 @@ SampleRequest requestOf(int64_t id, int64_t promptLength, int64_t rows, int64_t 
 
 /// Two rounds of requests, so that the batch shrinks and the cache grows under rows that are running.
 struct Rollout {
-  std::vector<SampleRequest> requests{requestOf(0, 9, 7, 4), requestOf(1, 1, 3, 9), requestOf(2, 20, 2, 6)};
+  std::vector<SampleRequest> requests{requestOf(0, 9, 7, 4), requestOf(1, 1, 3, 9), requestOf(2, 40, 2, 6)};
   Batch batch;
   std::vector<float> logprobs;
   int64_t steps = 0, reads = 0;
@@ -94,8 +94,8 @@ void checkAgainstCpu(const ModelSpec& spec, const EngineOptions& options) {
   const int64_t readsBefore = traffic().reads;
   train(*engine, batch);
   train(*cpu, batch);
-  // Statistics and log-probs; offloading also sends each bucket's gradient home.
-  if (counted) EXPECT(traffic().reads - readsBefore == 2 + placement.offload * (spec.layers + 1));
+  // Statistics and log-probs together; offloading also sends each bucket's gradient home.
+  if (counted) EXPECT(traffic().reads - readsBefore == 1 + placement.offload * (spec.layers + 1));
   const double gradient = distance(flatten(engine->part(Part::Gradients)), flatten(cpu->part(Part::Gradients)));
   check(gradient < (exact ? 1e-4 : 0.1), c10::str("the gradient is off by ", gradient));
 
