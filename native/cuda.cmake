@@ -47,6 +47,9 @@ if(NOT CUDART)
 endif()
 target_compile_definitions(libtorch INTERFACE COHORT_CUDA)
 target_include_directories(libtorch SYSTEM INTERFACE ${CUDA_INCLUDES})
+# The header of ProcessGroupNCCL reaches into libtorch's C++ front end, which nothing else of ours uses.
+set_source_files_properties(native/distributed/backends.cpp PROPERTIES
+                            COMPILE_OPTIONS "-isystem;${LIBTORCH}/include/torch/csrc/api/include")
 # libtorch_cuda registers its operators as it loads, so it has to stay even where no symbol of it is named.
 target_link_libraries(libtorch INTERFACE "-Wl,--push-state,--no-as-needed" "${LIBTORCH}/lib/libtorch_cuda.so"
                       "-Wl,--pop-state" "${LIBTORCH}/lib/libc10_cuda.so" ${CUDART} ${NCCL})
