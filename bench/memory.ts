@@ -44,8 +44,10 @@ function cohort(args: string[], env: NodeJS.ProcessEnv = {}): string {
 function readPeaks(file: string): number[] {
   const lines = readFileSync(file, "utf8").trim().split("\n");
   const notes = lines.map((line) => noteSchema.parse(JSON.parse(line))).filter(({ script }) => script === command);
-  const ranks = notes.filter(({ rank }) => rank !== undefined).sort((a, b) => Number(a.rank) - Number(b.rank));
-  return (ranks.length > 0 ? ranks : notes).map(({ bytes }) => bytes);
+  const ranks = notes.filter(({ rank }) => rank !== undefined);
+  const peaks: number[] = [];
+  for (const { rank = 0, bytes } of ranks.length > 0 ? ranks : notes) peaks[Number(rank)] = bytes;
+  return peaks;
 }
 
 function measure(scratch: string, flags: string[]) {
@@ -74,18 +76,23 @@ async function writeInputs(scratch: string): Promise<string[]> {
   return Object.entries({ ...run, ...rowShape }).map(([name, value]) => `--${name}=${value}`);
 }
 
+function layout(trainers: number, stage: number, variant = "", more: string[] = []) {
+  const batch = `--per-device-train-batch-size=${COMPLETIONS_PER_STEP / trainers}`;
+  return {
+    name: [trainers, `stage ${stage}`, variant].filter(Boolean).join(", "),
+    flags: [`--processes=${trainers}`, `--zero-stage=${stage}`, batch, ...more],
+  };
+}
+
 function layouts(given: string[]): { name: string; flags: string[] }[] {
   if (given.some((flag) => flag.startsWith("--processes"))) return [{ name: "as given", flags: [] }];
-  return [1, 2, 3].flatMap((processes) =>
-    (processes === 1 ? [0] : [0, 1, 2, 3]).map((stage) => ({
-      name: `${processes}, stage ${stage}`,
-      flags: [
-        `--processes=${processes}`,
-        `--zero-stage=${stage}`,
-        `--per-device-train-batch-size=${COMPLETIONS_PER_STEP / processes}`,
-      ],
-    })),
-  );
+  return [
+    layout(1, 0),
+    ...[2, 3].flatMap((trainers) => [0, 1, 2, 3].map((stage) => layout(trainers, stage))),
+    layout(3, 3, "sampling from shards", ["--no-ds3-gather-for-generation"]),
+    layout(2, 3, "and 1 sampler", ["--processes=3", "--sampler-processes=1"]),
+    layout(2, 2, "bfloat16, beta 0.1", ["--dtype=bfloat16", "--beta=0.1"]),
+  ];
 }
 
 const mebibytes = (bytes = 0) => (bytes / 2 ** 20).toFixed(0);
@@ -104,11 +111,11 @@ try {
       Object.values(estimate)
         .map(({ peak }) => mebibytes(peak))
         .join(", "),
-      `${error > 0 ? "+" : ""}${(100 * error).toFixed(0)}%`,
+      error.toLocaleString("en", { style: "percent", signDisplay: "exceptZero" }),
     ];
   });
   console.log(`MiB, on ${cpus()[0]?.model}. The parts are those of rank 0.\n`);
-  console.log(markdownTable(["Processes", ...PARTS, "Peak of each rank", "Estimate", "Worst error"], rows));
+  console.log(markdownTable(["Trainers", ...PARTS, "Peak of each rank", "Estimate", "Worst error"], rows));
 } finally {
   rmSync(scratch, { recursive: true });
 }

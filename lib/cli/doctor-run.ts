@@ -1,9 +1,8 @@
 // Plans a run without starting it, on this machine or on GPUs that are only described.
 import { existsSync } from "node:fs";
 import { join } from "node:path";
+import { withDefaultProcesses } from "../cluster/launch-config.js";
 import { type Layer, type RunConfig, resolveConfig, trainerCount } from "../config/index.js";
-import { mergeLayers } from "../config/layers.js";
-import { options } from "../config/schema.js";
 import { badOption } from "../config/setting.js";
 import { openDataset } from "../data/dataset.js";
 import { resolveModel } from "../hub/resolve.js";
@@ -32,7 +31,7 @@ export interface RunReport extends Fit {
 }
 
 /** --gpus stands for --processes, unless that flag is given too. */
-function withProcesses(layers: Layer[], { gpus }: DoctorFlags, machine: Machine | undefined): Layer[] {
+async function withProcesses(layers: Layer[], { gpus }: DoctorFlags, machine: Machine | undefined): Promise<Layer[]> {
   if (gpus !== null) {
     return layers.toSpliced(1, 0, {
       source: "command line",
@@ -40,9 +39,7 @@ function withProcesses(layers: Layer[], { gpus }: DoctorFlags, machine: Machine 
       spellings: { processes: "--gpus" },
     });
   }
-  const device = options.device.type.schema.safeParse(mergeLayers(layers).settings.get("device")?.value).data;
-  const processes = device === "cpu" || device === "mps" ? 1 : machine?.gpus.length || 1;
-  return [...layers, { source: "default", values: { processes } }];
+  return machine ? withDefaultProcesses(layers) : layers;
 }
 
 /** Taken to be recent enough for bfloat16, in hosts whose own memory is not known. */
@@ -75,7 +72,7 @@ export async function examineRun(
   flags: DoctorFlags,
   machine: Machine | undefined,
 ): Promise<RunReport | undefined> {
-  const { config, notices } = resolveConfig("doctor", withProcesses(layers, flags, machine));
+  const { config, notices } = resolveConfig("doctor", await withProcesses(layers, flags, machine));
   const isDescribed = flags.gpus !== null || flags.gpu_memory !== null;
   if (isDescribed && config.model === "") throw badOption("--gpus and --gpu-memory need a --model to plan for");
   const here = isDescribed

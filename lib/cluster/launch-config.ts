@@ -10,7 +10,7 @@ import type { Placement } from "./placement.js";
 
 type Resolved = ReturnType<typeof resolveConfig>;
 
-async function withDefaultProcesses(layers: Layer[]): Promise<Layer[]> {
+export async function withDefaultProcesses(layers: Layer[]): Promise<Layer[]> {
   const { settings } = mergeLayers(layers);
   if (settings.has("processes")) return layers;
   const device = settings.get("device");

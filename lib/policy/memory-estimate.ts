@@ -3,10 +3,10 @@ import type { WorkPlan } from "../../bindings/types.js";
 import { type Job, onGpu } from "./memory-job.js";
 import {
   bytesPerToken,
+  fetchesWeights,
   headGradientBytes,
   heldBytes,
   hostRuntimeBytes,
-  isScattered,
   logitBytes,
   type Parts,
   passCopyBytes,
@@ -102,7 +102,7 @@ export function estimateMemory(job: Job, plan: WorkPlan): MemoryEstimate {
   const training = job.work.trains ? trainingBytes(job, plan) : {};
   if (job.options.sampler_processes === 0 || !job.work.trains) {
     return {
-      trainer: processMemory(job, held, training, samplingBytes(job, plan, plan.zeroStage >= 3 && isScattered(job))),
+      trainer: processMemory(job, held, training, samplingBytes(job, plan, fetchesWeights(job, plan.zeroStage))),
     };
   }
   const samplerHolds = { device: { weights: wholeWeightBytes(job) }, host: {} };

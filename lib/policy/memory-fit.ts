@@ -65,7 +65,7 @@ function widenLogits(job: Job, least: Fit): WorkPlan {
 
 function passBudget(job: Job, least: WorkPlan): number {
   const { work, hardware } = job;
-  const { amplePass } = appetiteOf(job);
+  const { amplePass, fastPass } = appetiteOf(job);
   // A prompt is repeated in every pass that its group spills into, so that is worth memory only for long prompts.
   const wholeGroup = work.longestPrompt + work.groupSize * work.longestCompletion;
   const useful = Math.max(amplePass, Math.min(wholeGroup, 16 * work.longestPrompt));
@@ -80,7 +80,10 @@ function passBudget(job: Job, least: WorkPlan): number {
     const room = hardware.memory - total(trainer.held) - total(others);
     tokens = Math.min(tokens, room / perToken[least.recompute ? "recomputed" : "kept"]);
   }
-  return Math.max(1, Math.floor(Math.min(useful, tokens)));
+  const budget = Math.max(1, Math.floor(Math.min(useful, tokens)));
+  // Passes are packed with whole groups. At full length a remainder would be planned for and never used.
+  const inWholeGroups = budget - (budget % wholeGroup);
+  return inWholeGroups >= fastPass ? inWholeGroups : budget;
 }
 
 /** Spends the memory that `least` leaves on longer passes and a larger cache. */

@@ -56,12 +56,16 @@ function parametersInUse({ work: { spec, parameters } }: Job): number {
 /** Whether a stage's shards lie anywhere but on this process's device. */
 export const isScattered = ({ options }: Job) => trainerCount(options) > 1 || options.offload;
 
+/** On the CPU, offloaded weights are used where they lie. */
+export const fetchesWeights = (job: Job, stage: number) =>
+  stage >= 3 && (onGpu(job) ? isScattered(job) : trainerCount(job.options) > 1);
+
 /** Whole copies of parts that are kept elsewhere, which exist only during a pass. */
 export function passCopyBytes(job: Job, stage: number) {
   const inUse = isScattered(job) ? parametersInUse(job) : 0;
   const fetchesReference = onGpu(job) && job.options.offload && job.work.hasReference;
   return {
-    weights: stage >= 3 || fetchesReference ? computeBytes(job) * inUse : 0,
+    weights: fetchesWeights(job, stage) || fetchesReference ? computeBytes(job) * inUse : 0,
     gradients: stage >= 2 ? FLOAT * inUse : 0,
   };
 }

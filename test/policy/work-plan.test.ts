@@ -91,9 +91,16 @@ describe("choices", () => {
   });
 
   it("gives a GPU longer passes and more rows than a CPU", () => {
-    const [gpu, cpu] = ["cuda:0", "cpu"].map((device) => planOf(job({}, { device, gibibytes: 400 })));
+    const [gpu, cpu] = ["cuda:0", "cpu"].map((device) =>
+      planOf(job({ max_completion_length: 64 }, { device, gibibytes: 400 })),
+    );
     expect(gpu.passTokens).toBeGreaterThan(2 * cpu.passTokens);
     expect(gpu.decodeRows).toBeGreaterThan(2 * cpu.decodeRows);
+  });
+
+  it("plans passes of whole groups, which is how the engine packs them", () => {
+    const plan = planOf(job({ max_completion_length: 100 }, { device: "cpu", gibibytes: 400 }));
+    expect(plan.passTokens).toBe(512 + 8 * 100);
   });
 
   it("keeps what the user has fixed", () => {
