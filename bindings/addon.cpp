@@ -37,7 +37,8 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
          InstanceMethod<&NativeEngine::broadcastWeights>("broadcastWeights"),
          InstanceMethod<&NativeEngine::read>("read"), InstanceMethod<&NativeEngine::write>("write"),
          InstanceMethod<&NativeEngine::setTokenBytes>("setTokenBytes"), InstanceMethod<&NativeEngine::submit>("submit"),
-         InstanceMethod<&NativeEngine::abort>("abort"), InstanceMethod<&NativeEngine::score>("score"),
+         InstanceMethod<&NativeEngine::abort>("abort"), InstanceMethod<&NativeEngine::interrupt>("interrupt"),
+         InstanceMethod<&NativeEngine::score>("score"),
          InstanceMethod<&NativeEngine::forwardBackward>("forwardBackward"), InstanceMethod<&NativeEngine::step>("step"),
          InstanceMethod<&NativeEngine::mixReference>("mixReference"),
          InstanceMethod<&NativeEngine::keepAlive>("keepAlive"), InstanceMethod<&NativeEngine::unload>("unload"),
@@ -112,6 +113,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   Napi::Value open(const Napi::CallbackInfo& info) {
     const Fields placement(info[2]);
     EngineOptions options = readEngineOptions(Fields(info[1]), placement);
+    options.passes.interrupted = interrupted_;
     options.placement.group = groupFrom(info[3]);
     return post(true, [spec = readModelSpec(Fields(info[0])), options, device = placement.text("device"),
                        tf32 = placement.flag("tf32")](std::unique_ptr<Engine>& engine) mutable {
@@ -161,6 +163,8 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
 
   void abort(const Napi::CallbackInfo& info) { thread().abort(Fields::toInteger(info[0], "request")); }
 
+  void interrupt(const Napi::CallbackInfo&) { *interrupted_ = true; }
+
   Napi::Value score(const Napi::CallbackInfo& info) {
     const Fields options(info[1]);
     return call([batch = readBatch(Fields(info[0])), temperature = options.number("temperature"),
@@ -202,6 +206,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   void close(const Napi::CallbackInfo&) { stop(); }
 
   Mailbox mailbox_;
+  std::shared_ptr<std::atomic<bool>> interrupted_ = std::make_shared<std::atomic<bool>>();
   std::unique_ptr<EngineThread> thread_;
 };
 

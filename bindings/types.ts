@@ -188,6 +188,7 @@ export interface NativeEngine {
   /** Settles when the requests are queued. Their rows reach the listener as they finish. */
   submit(work: { requests: SampleRequest[] }): Promise<void>;
   abort(request: number): void;
+  interrupt(): void;
   score(batch: Batch, options: { temperature: number; reference: boolean }): Promise<TokenScores>;
   forwardBackward(batch: Batch & LossTargets, loss: LossSettings): Promise<BatchLoss>;
   step(settings: StepSettings): Promise<StepResult>;

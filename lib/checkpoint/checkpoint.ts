@@ -11,11 +11,14 @@ import { type CheckpointState, decodeState, encodeState } from "./state.js";
 
 const STATE_FILE = "state.msgpack";
 
-/** Each holds float32 tensors under the model's own names, so it does not depend on how the engine lays them out. */
+/**
+ * Each holds float32 tensors under the model's own names, so it does not depend on how the engine lays them out. They
+ * have a folder of their own because some loaders take every safetensors file beside config.json for weights.
+ */
 const PART_FILES = {
-  firstMoments: "adam_first_moments.safetensors",
-  secondMoments: "adam_second_moments.safetensors",
-  reference: "reference.safetensors",
+  firstMoments: "resume/adam_first_moments.safetensors",
+  secondMoments: "resume/adam_second_moments.safetensors",
+  reference: "resume/reference.safetensors",
 } as const satisfies Partial<Record<Part, string>>;
 
 export type SavedPart = keyof typeof PART_FILES;
@@ -39,16 +42,17 @@ export async function saveCheckpoint(
   const partial = join(dirname(folder), `.${basename(folder)}.partial`);
   try {
     await rm(partial, { recursive: true, force: true });
-    await mkdir(partial);
+    await mkdir(join(partial, "resume"), { recursive: true });
     await saveModel(model, partial, "float32", (regions) => write("weights", regions));
     for (const part of parts) {
       await writeTensorFile(join(partial, PART_FILES[part]), model.tensors, "F32", (regions) => write(part, regions));
     }
     const files: Record<string, number> = {};
-    for (const entry of await readdir(partial, { withFileTypes: true })) {
-      if (entry.isFile()) files[entry.name] = (await stat(join(partial, entry.name))).size;
+    for (const name of await readdir(partial, { recursive: true })) {
+      if (name.endsWith(".safetensors")) files[name] = (await stat(join(partial, name))).size;
     }
     await writeSynced(join(partial, STATE_FILE), encodeState({ ...state, files }));
+    await syncToDisk(join(partial, "resume"));
     await syncToDisk(partial);
     await rename(partial, folder);
     await syncToDisk(dirname(folder));
@@ -69,8 +73,7 @@ export async function openCheckpoint(folder: string): Promise<Checkpoint> {
     throw new CohortError("BAD_CHECKPOINT", `${folder} is not a Cohort checkpoint: ${messageOf(cause)}.`, { cause });
   });
   const state = decodeState(bytes, path);
-  // Settings files are left out: people edit those, and a resume does not read them from here.
-  for (const [name, size] of Object.entries(state.files).filter(([name]) => name.endsWith(".safetensors"))) {
+  for (const [name, size] of Object.entries(state.files)) {
     const found = await stat(join(folder, name)).catch(() => undefined);
     if (found?.size === size) continue;
     throw new CohortError(

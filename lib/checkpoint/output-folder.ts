@@ -1,6 +1,18 @@
 // The folder of a run: what may be in it, which checkpoint to go on from, and which to let go.
 import { existsSync } from "node:fs";
-import { access, constants, copyFile, mkdir, mkdtemp, readdir, readFile, rename, rm, statfs } from "node:fs/promises";
+import {
+  access,
+  constants,
+  copyFile,
+  mkdir,
+  mkdtemp,
+  readdir,
+  readFile,
+  realpath,
+  rename,
+  rm,
+  statfs,
+} from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
 import { CohortError, codeOf, messageOf } from "../shared/errors.js";
 import { jsonText, writeSynced } from "../shared/files.js";
@@ -33,6 +45,23 @@ export class OutputFolder {
     if (!resuming) throw this.refusal(`is not empty. ${advice}`);
     if (!entries.includes(RUN_CONFIG) && (await this.checkpointSteps()).length === 0) {
       throw this.refusal(`is not empty and holds no ${RUN_CONFIG}, so it is not a run's folder`);
+    }
+  }
+
+  /** Refuses a named checkpoint if going on from it here would overwrite a model or mix two runs. */
+  async checkCanGoOnFrom(checkpoint: string): Promise<void> {
+    const [steps, finished] = [await this.checkpointSteps(), await this.finishedStep()];
+    if (steps.length === 0 && finished === undefined) return;
+    const home = await realpath(dirname(resolve(checkpoint))).catch(() => undefined);
+    if (home !== (await realpath(this.path))) {
+      throw this.refusal(
+        `holds a run that ${checkpoint} is not part of. Choose another folder, or go on with that run by giving --resume-from-checkpoint alone`,
+      );
+    }
+    if (finished !== undefined && !steps.includes(finished)) {
+      throw this.refusal(
+        `holds a model of step ${finished} that no checkpoint has, and would lose it. Choose another folder`,
+      );
     }
   }
 
@@ -76,7 +105,7 @@ export class OutputFolder {
    * Readies the folder for the steps after `step`. Later checkpoints belong to another history:
    * they are moved aside with a copy of the logs, into the folder that this returns.
    */
-  async begin(step: number, runConfig: string): Promise<string | undefined> {
+  async begin(step: number, runConfig: string, evaluatesAgain = true): Promise<string | undefined> {
     await mkdir(this.path, { recursive: true }).catch((error) => {
       throw this.refusal(`cannot be made (${messageOf(error)})`);
     });
@@ -91,8 +120,11 @@ export class OutputFolder {
     for (const name of await this.entries()) {
       if (name === FINISHED || /^\..*\.partial$/.test(name)) await rm(join(this.path, name), { recursive: true });
     }
-    // A run at step 0 evaluates again, so its line for step 0 goes too.
-    for (const name of Object.values(LOGS)) await dropLinesAfter(join(this.path, name), step || -1);
+    // Without a checkpoint of its own, whatever the folder has logged belongs to an attempt that came to nothing.
+    const kept = (await this.checkpointSteps()).length > 0 ? step : -1;
+    await dropLinesAfter(this.log("completions"), kept);
+    for (const name of ["metrics", "evalCompletions"] as const)
+      await dropLinesAfter(this.log(name), kept - Number(evaluatesAgain));
     await writeSynced(join(this.path, RUN_CONFIG), runConfig);
     return aside;
   }

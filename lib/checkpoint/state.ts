@@ -56,6 +56,8 @@ const progress = z.object({
   /** The next step's first groups, which dedicated samplers made before this step's update. */
   sampledAhead: z.array(z.array(rollout)),
   entropyBonus: z.object({ coefficient: z.number(), applies: z.boolean() }),
+  /** While the step's evaluation is not done: the rest of its line in metrics.jsonl. */
+  unfinishedLine: z.record(z.string(), anyNumber).nullable(),
   window: z.record(z.string(), z.tuple([anyNumber, count])),
 });
 
@@ -73,7 +75,7 @@ const checkpointState = z.object({
     zeroStage: count,
     gatherForSampling: z.boolean(),
   }),
-  /** The size of every other file of the checkpoint. */
+  /** The size of each tensor file of the checkpoint. */
   files: z.record(z.string(), count),
 });
 

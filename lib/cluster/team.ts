@@ -67,6 +67,6 @@ export class Team {
 
   /** Whether all ranks have stopped for this error, so that they can still work together, as saving needs. */
   stoppedTogetherBy(error: unknown): boolean {
-    return this.cluster.size === 1 || this.agreed.has(error);
+    return this.agreed.has(error);
   }
 }

@@ -1,12 +1,13 @@
 // Reads and checks a Hugging Face model folder, without loading any weights.
 import { createHash } from "node:crypto";
 import { existsSync } from "node:fs";
-import { readdir } from "node:fs/promises";
+import { readdir, readFile } from "node:fs/promises";
 import { join } from "node:path";
+import { isDeepStrictEqual } from "node:util";
 import type { ModelSpec, Region } from "../../bindings/types.js";
 import { shardFiles, singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
-import { readModelJson } from "../prompt/tokenizer-files.js";
-import { CohortError } from "../shared/errors.js";
+import { readModelJson, tokenizerFiles, toolTemplateFile } from "../prompt/tokenizer-files.js";
+import { CohortError, messageOf } from "../shared/errors.js";
 import { at } from "../shared/values.js";
 import { ConfigFields } from "./config-fields.js";
 import { readArchitecture } from "./families.js";
@@ -25,6 +26,8 @@ export interface ModelFolder {
   parameters: number;
   /** Every EOS id that config.json or generation_config.json declares. */
   eosTokens: number[];
+  /** The tokenizer's files and generation_config.json, held because the folder may be gone when they are saved. */
+  sideFiles: Map<string, Buffer>;
 }
 
 /** Buffers that some checkpoints store beside the weights. */
@@ -85,6 +88,19 @@ async function readEosTokens(folder: string, config: Record<string, unknown>, vo
   ];
 }
 
+async function readSideFiles(folder: string): Promise<Map<string, Buffer>> {
+  const files = new Map<string, Buffer>();
+  for (const name of [...tokenizerFiles, toolTemplateFile, "generation_config.json"]) {
+    const path = join(folder, name);
+    if (!existsSync(path)) continue;
+    files.set(
+      name,
+      await readFile(path).catch((error) => Promise.reject(badModel(`Cannot read ${path}: ${messageOf(error)}.`))),
+    );
+  }
+  return files;
+}
+
 async function readConfig(path: string) {
   const configPath = join(path, "config.json");
   if (!existsSync(configPath)) throw badModel(`${path} has no config.json, so it is not a Hugging Face model folder.`);
@@ -118,7 +134,17 @@ export async function openModelFolder(path: string): Promise<ModelFolder> {
 
   const parameters = parametersIn(tensors);
   const eosTokens = await readEosTokens(path, config, spec.vocabulary);
-  return { path, family, config, spec, tensors, regions, parameters, eosTokens };
+  return { path, family, config, spec, tensors, regions, parameters, eosTokens, sideFiles: await readSideFiles(path) };
+}
+
+/** Whether two models differ in nothing but their weights. */
+export function haveSameSettings(a: ModelFolder, b: ModelFolder): boolean {
+  const settingsOf = ({ spec, eosTokens, sideFiles }: ModelFolder) => [
+    spec,
+    eosTokens,
+    tokenizerFiles.map((name) => sideFiles.get(name)),
+  ];
+  return isDeepStrictEqual(settingsOf(a), settingsOf(b));
 }
 
 /** Tells one set of weights from another by the first bytes of each tensor. */

@@ -1,10 +1,9 @@
 // Writes a model back as a folder that transformers loads.
-import { existsSync } from "node:fs";
-import { mkdir, readdir, readFile, rename, rm, writeFile } from "node:fs/promises";
+import { mkdir, readdir, rename, rm, writeFile } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import type { Region, StoredType } from "../../bindings/types.js";
 import { singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
-import { tokenizerFiles, toolTemplateFile } from "../prompt/tokenizer-files.js";
+import { CohortError, messageOf } from "../shared/errors.js";
 import { jsonText, syncToDisk, writeSynced } from "../shared/files.js";
 import { at } from "../shared/values.js";
 import type { ModelFolder } from "./folder.js";
@@ -58,10 +57,9 @@ function weightFiles(model: ModelFolder, dtype: StoredType, shardBytes: number):
 }
 
 async function writeSettings(model: ModelFolder, folder: string, dtype: SaveDtype): Promise<void> {
-  for (const name of [...tokenizerFiles, toolTemplateFile, "generation_config.json"]) {
-    if (!existsSync(join(model.path, name))) continue;
+  for (const [name, contents] of model.sideFiles) {
     await mkdir(dirname(join(folder, name)), { recursive: true });
-    await writeSynced(join(folder, name), await readFile(join(model.path, name)));
+    await writeSynced(join(folder, name), contents);
   }
   // Both spellings of the precision, so that old and new versions of transformers agree.
   const config = { ...model.config, dtype, torch_dtype: dtype, tie_word_embeddings: model.spec.tiedHead };
@@ -76,12 +74,12 @@ export async function saveModel(
   write: WriteRegions,
   shardBytes = SHARD_BYTES,
 ): Promise<void> {
-  await mkdir(folder, { recursive: true });
   const stored = STORED_TYPES[dtype];
   const files = weightFiles(model, stored, shardBytes);
   const names = files.map(([name]) => name);
   const partial = (name: string) => join(folder, `.${name}.partial`);
   try {
+    await mkdir(folder, { recursive: true });
     for (const [name, tensors] of files) await writeTensorFile(partial(name), tensors, stored, write);
     if (files.length > 1) {
       const weightMap = files.flatMap(([file, tensors]) => tensors.map(({ name }) => [name, file]));
@@ -91,8 +89,10 @@ export async function saveModel(
     }
     await writeSettings(model, folder, dtype);
     for (const name of names) await rename(partial(name), join(folder, name));
-  } finally {
-    await Promise.all(names.map((name) => rm(partial(name), { force: true })));
+  } catch (cause) {
+    await Promise.allSettled(names.map((name) => rm(partial(name), { force: true })));
+    if (cause instanceof CohortError && cause.code === "CLOSED") throw cause;
+    throw new CohortError("RUN_FAILED", `Could not write the model to ${folder} (${messageOf(cause)})`, { cause });
   }
   const stale = (await readdir(folder)).filter((name) => WEIGHTS_FILE.test(name) && !names.includes(name));
   await Promise.all(stale.map((name) => rm(join(folder, name))));

@@ -17,7 +17,7 @@ import type {
 } from "../../bindings/types.js";
 import type { ModelFolder } from "../model/folder.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
-import { type Deferred, defer } from "../shared/deferred.js";
+import { type Deferred, defer, onAbortDuring } from "../shared/deferred.js";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { packageRoot } from "../shared/paths.js";
 import {
@@ -123,9 +123,9 @@ export class Engine {
       maxTokens: Math.min(settings.maxTokens, this.model.spec.context - prompt.length),
       stopTokens: this.stopTokens,
     }));
-    const rows = requests.map(({ id, members }) => {
+    const rows = requests.map(({ id, firstMember, members }) => {
       const waiting = Array.from({ length: members }, () => defer<SampledRow>());
-      this.sampling.set(id, new Map(waiting.entries()));
+      this.sampling.set(id, new Map(waiting.map((row, index) => [firstMember + index, row])));
       return waiting.map(({ promise }) => promise);
     });
     const drop = (reason: unknown) =>
@@ -133,12 +133,9 @@ export class Engine {
         requests.map(({ id }) => id),
         reason,
       );
-    const abort = () => drop(signal?.reason);
-    signal?.addEventListener("abort", abort);
-    void Promise.allSettled(rows.flat()).then(() => signal?.removeEventListener("abort", abort));
     this.call((native) => native.submit({ requests })).catch(drop);
-    // Only now: in a group, the other ranks wait for this one to submit.
-    if (signal?.aborted) abort();
+    // It is submitted even if it is aborted already: in a group, the other ranks wait for that.
+    onAbortDuring(Promise.allSettled(rows.flat()), signal, () => drop(signal?.reason));
     return rows;
   }
 
@@ -155,6 +152,11 @@ export class Engine {
 
   step(settings: StepSettings): Promise<StepResult> {
     return this.call((native) => native.step(settings));
+  }
+
+  /** From now on `score` and `forwardBackward` skip their remaining passes, and their results mean nothing. */
+  interrupt(): void {
+    if (!this.closing) this.native.interrupt();
   }
 
   /** Allocates all that training needs. */

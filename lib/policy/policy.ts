@@ -1,6 +1,6 @@
 // The public face of the engine: text in, text out, and the verbs of a custom training loop.
 import { randomInt } from "node:crypto";
-import type { WorkPlan } from "../../bindings/types.js";
+import type { Region, WorkPlan } from "../../bindings/types.js";
 import { resolveModel } from "../hub/resolve.js";
 import { type ModelFolder, openModelFolder } from "../model/folder.js";
 import { saveModel } from "../model/save.js";
@@ -10,7 +10,7 @@ import type { Prompt } from "../shared/messages.js";
 import { at, sum } from "../shared/values.js";
 import { argument, schemas } from "./arguments.js";
 import type { TokenRow } from "./batch.js";
-import { Engine } from "./engine.js";
+import { Engine, type SampledRow } from "./engine.js";
 import { chooseHardware, type Hardware } from "./hardware.js";
 import { clippedLoss } from "./loss.js";
 import type { Policy, PolicyOptions } from "./types.js";
@@ -38,6 +38,17 @@ function planForPolicy(model: ModelFolder, hardware: Hardware): { plan: WorkPlan
 function policyOver(engine: Engine, cannotTrain: unknown): Policy {
   const { model, tokenizer } = engine;
   let updates = 0;
+  let previous: Promise<unknown> = Promise.resolve();
+
+  /** Calls reach the engine in the order in which they were made, however long each takes to get ready. */
+  function inTurn<Ready, Result>(
+    ready: Ready | Promise<Ready>,
+    act: (ready: Ready) => Result | Promise<Result>,
+  ): Promise<Result> {
+    const result = Promise.allSettled([previous, ready]).then(async () => act(await ready));
+    previous = result;
+    return result;
+  }
 
   /** Equal prompts get the same array, so that the engine computes them once. */
   async function encodeAll(prompts: readonly Prompt[]): Promise<Int32Array[]> {
@@ -64,21 +75,22 @@ function policyOver(engine: Engine, cannotTrain: unknown): Policy {
   return {
     async sample(prompts, options = {}) {
       const { n, seed = randomInt(2 ** 47), signal, ...settings } = argument("sample options", schemas.sample, options);
-      const encoded = await encodeAll(argument("prompts", schemas.prompts, prompts));
-      signal?.throwIfAborted();
-      const requests = encoded.map((prompt, place) => ({ prompt, size: n, key: [seed, place] }));
-      const groups = engine.sample(requests, settings, signal).map((rows) =>
-        rows.map(async (row) => {
-          const { tokens, logprobs, finishReason } = await row;
-          return { text: await tokenizer.decode(tokens), tokens: [...tokens], logprobs: [...logprobs], finishReason };
-        }),
-      );
-      return Promise.all(groups.map((rows) => Promise.all(rows)));
+      const groups = await inTurn(encodeAll(argument("prompts", schemas.prompts, prompts)), (encoded) => {
+        signal?.throwIfAborted();
+        const requests = encoded.map((prompt, place) => ({ prompt, size: n, key: [seed, place] }));
+        return engine.sample(requests, settings, signal);
+      });
+      const toSample = async (row: Promise<SampledRow>) => {
+        const { tokens, logprobs, finishReason } = await row;
+        return { text: await tokenizer.decode(tokens), tokens: [...tokens], logprobs: [...logprobs], finishReason };
+      };
+      return Promise.all(groups.map((rows) => Promise.all(rows.map(toSample))));
     },
 
     async logprobs(rows, options = {}) {
       const { temperature } = argument("logprobs options", schemas.logprobs, options);
-      const scores = await engine.score(await tokenRows(argument("rows", schemas.scoredRows, rows)), temperature);
+      const encoded = tokenRows(argument("rows", schemas.scoredRows, rows));
+      const scores = await inTurn(encoded, (batch) => engine.score(batch, temperature));
       return scores.map(({ logprobs }) => [...logprobs]);
     },
 
@@ -87,32 +99,35 @@ function policyOver(engine: Engine, cannotTrain: unknown): Policy {
       const { temperature, epsilon, epsilonHigh } = argument("forwardBackward options", schemas.loss, options);
       const given = argument("rows", schemas.trainingRows, rows);
       const tokenMean = 1 / Math.max(1, sum(given.map(({ tokens }) => tokens.length)));
-      const batch = (await tokenRows(given)).map((row, index) => {
-        const { advantage, weight = tokenMean, oldLogprobs } = at(given, index);
-        return { ...row, advantage, weight, old: oldLogprobs && Float32Array.from(oldLogprobs) };
+      const losses = await inTurn(tokenRows(given), (encoded) => {
+        const batch = given.map(({ advantage, weight = tokenMean, oldLogprobs }, index) => ({
+          ...at(encoded, index),
+          advantage,
+          weight,
+          old: oldLogprobs && Float32Array.from(oldLogprobs),
+        }));
+        const loss = clippedLoss(temperature, epsilon, epsilonHigh ?? epsilon);
+        return engine.forwardBackward(
+          batch.filter(({ advantage }) => advantage !== 0),
+          loss,
+        );
       });
-      const losses = await engine.forwardBackward(
-        batch.filter(({ advantage }) => advantage !== 0),
-        clippedLoss(temperature, epsilon, epsilonHigh ?? epsilon),
-      );
       return { loss: sum(losses.map(({ statistics }) => statistics.loss)) };
     },
 
     async step(options) {
       if (cannotTrain) throw cannotTrain;
-      const { gradNorm, applied } = await engine.step({
-        ...argument("step options", schemas.step, options),
-        step: ++updates,
+      return inTurn(argument("step options", schemas.step, options), async (settings) => {
+        const result = await engine.step({ ...settings, step: updates + 1 });
+        updates += Number(result.applied);
+        return result;
       });
-      if (!applied) updates--;
-      return { gradNorm, applied };
     },
 
     async save(folder, options = {}) {
       const { dtype } = argument("save options", schemas.save, options);
-      await saveModel(model, argument("folder", schemas.text, folder), dtype, (regions) =>
-        engine.write("weights", regions),
-      );
+      const write = (regions: Region[]) => engine.write("weights", regions);
+      await inTurn(argument("folder", schemas.text, folder), (path) => saveModel(model, path, dtype, write));
     },
 
     close: () => engine.close(),

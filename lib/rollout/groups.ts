@@ -114,8 +114,8 @@ export function startSampling(
       : undefined;
 
   /** A reward may need its whole group, so a group that spans ranks is put together first, and one rank scores it. */
-  async function scoreSpanningGroups() {
-    const groups = chunks((await team.gatherOrStop(Promise.all(rows.flat()))).flat(), size);
+  function scoreSpanningGroups(sampled: SampledRow[][]) {
+    const groups = chunks(sampled.flat(), size);
     const mine = samplerIndex !== undefined && samplerIndex < groups.length ? [samplerIndex] : [];
     return scoreAll(
       mine,
@@ -124,7 +124,8 @@ export function startSampling(
   }
 
   return async () => {
-    const all = (await team.gatherOrStop(scoring ?? scoreSpanningGroups())).flat();
+    const scored = scoring ?? scoreSpanningGroups(await team.gatherOrStop(Promise.all(rows.flat())));
+    const all = (await team.gatherOrStop(scored)).flat();
     return all.sort((a, b) => a.place - b.place).map(({ rollouts }) => rollouts);
   };
 }

@@ -1,11 +1,28 @@
 import { createReadStream, existsSync } from "node:fs";
 import { appendFile, truncate } from "node:fs/promises";
-import { createInterface } from "node:readline";
-import { isRecord } from "../shared/values.js";
+import { chunks, isRecord } from "../shared/values.js";
+
+/** A whole step's completions can be more than one string holds. */
+const LINES_AT_ONCE = 256;
+const NEWLINE = 0x0a;
 
 /** NaN becomes null. */
-export function appendLines(path: string, records: readonly object[]): Promise<void> {
-  return appendFile(path, records.map((record) => `${JSON.stringify(record)}\n`).join(""));
+export async function appendLines(path: string, records: readonly object[]): Promise<void> {
+  for (const some of chunks(records, LINES_AT_ONCE)) {
+    await appendFile(path, some.map((record) => `${JSON.stringify(record)}\n`).join(""));
+  }
+}
+
+/** Only lines that end in a newline, and only that byte ends one: a completion may hold U+2028. */
+async function* wholeLines(path: string): AsyncGenerator<Buffer> {
+  let rest = Buffer.alloc(0);
+  for await (const chunk of createReadStream(path, { highWaterMark: 1 << 20 })) {
+    rest = Buffer.concat([rest, chunk]);
+    for (let end = rest.indexOf(NEWLINE); end >= 0; end = rest.indexOf(NEWLINE)) {
+      yield rest.subarray(0, end + 1);
+      rest = rest.subarray(end + 1);
+    }
+  }
 }
 
 function stepOf(line: string): number {
@@ -20,12 +37,10 @@ function stepOf(line: string): number {
 /** Cuts a log at its first line that is torn or later than `step`, so that a resumed run repeats nothing. */
 export async function dropLinesAfter(path: string, step: number): Promise<void> {
   if (!existsSync(path)) return;
-  const input = createReadStream(path);
   let kept = 0;
-  for await (const line of createInterface({ input })) {
-    if (!(stepOf(line) <= step)) break;
-    kept += Buffer.byteLength(line) + 1;
+  for await (const line of wholeLines(path)) {
+    if (!(stepOf(line.toString()) <= step)) break;
+    kept += line.length;
   }
-  input.destroy();
   await truncate(path, kept);
 }

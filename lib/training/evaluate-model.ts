@@ -27,11 +27,12 @@ export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise
 
   const metrics = await evaluate({ config, engine, scorer, team }, data.prompts, 0, output.log("completions"), emit);
   const sizes = { rows: data.prompts.length, num_generations: config.num_generations_eval };
-  if (team.leads)
-    await writeSynced(
+  await team.fromLeader(() =>
+    writeSynced(
       join(output.path, "evaluation.json"),
       jsonText({ format_version: 1, model: config.model, ...sizes, ...metrics }),
-    );
+    ),
+  );
   emit({ type: "saved", what: "evaluation", folder: output.path });
   const broken = scorer.names.find(
     (name) => metrics[`rewards/${name}/failures`] === sizes.rows * sizes.num_generations,

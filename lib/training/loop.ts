@@ -36,11 +36,11 @@ export class TrainingLoop {
     private savedStep: number | undefined,
   ) {}
 
-  /** Whatever stops the run early, the last whole step is saved first, unless only some of the ranks have stopped. */
+  /** A signal, a broken reward or a bad row saves the last whole step. After any other failure the weights are suspect. */
   async run(): Promise<void> {
-    const { config, timeline, team } = this.context;
+    const { timeline, team } = this.context;
     try {
-      if (this.progress.step === 0 && config.eval_on_start) await this.writeLine(await this.evaluate());
+      await this.finishLine();
       while (this.progress.step < timeline.totalSteps) await this.advance();
     } catch (error) {
       if (!team.stoppedTogetherBy(error)) throw error;
@@ -117,21 +117,24 @@ export class TrainingLoop {
       evalPrompts && (step === timeline.totalSteps || timeline.isDue(step, config.eval_strategy, config.eval_steps));
     if (!logs && !evaluates) return;
     const line = { ...latest, ...meansOf(this.progress.window) };
-    try {
-      if (evaluates) Object.assign(line, await this.evaluate());
-    } finally {
-      // The step is done even if its evaluation is interrupted.
-      await this.writeLine(line);
-      this.progress = { ...this.progress, window: {} };
-    }
+    this.progress = { ...this.progress, window: {}, unfinishedLine: evaluates ? line : null };
+    await (evaluates ? this.finishLine() : this.writeLine(line));
   }
 
-  private async evaluate(): Promise<Metrics> {
+  /** Runs an evaluation that is due. If it is interrupted the line is written without it, and a resume redoes both. */
+  private async finishLine(): Promise<void> {
     const { config, output, evalPrompts, emit } = this.context;
-    if (!evalPrompts) return {};
+    const { step, unfinishedLine } = this.progress;
+    if (!unfinishedLine) return;
     const logFile = config.log_completions ? output.log("evalCompletions") : undefined;
-    const metrics = await evaluate(this.context, evalPrompts, this.progress.step, logFile, emit);
-    return Object.fromEntries(Object.entries(metrics).map(([name, value]) => [`eval_${name}`, value]));
+    let metrics: Metrics = {};
+    try {
+      if (evalPrompts) metrics = await evaluate(this.context, evalPrompts, step, logFile, emit);
+      this.progress = { ...this.progress, unfinishedLine: null };
+    } finally {
+      const named = Object.entries(metrics).map(([name, value]) => [`eval_${name}`, value]);
+      await this.writeLine({ ...unfinishedLine, ...Object.fromEntries(named) });
+    }
   }
 
   private async writeLine(metrics: Metrics): Promise<void> {

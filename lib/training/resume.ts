@@ -3,7 +3,7 @@ import { type Checkpoint, hasPart, type SavedPart } from "../checkpoint/checkpoi
 import type { OutputFolder } from "../checkpoint/output-folder.js";
 import type { CheckpointState } from "../checkpoint/state.js";
 import { type RunConfig, trainingDifferences } from "../config/index.js";
-import { type ModelFolder, openModelFolder } from "../model/folder.js";
+import { haveSameSettings, type ModelFolder, openModelFolder } from "../model/folder.js";
 import { BYTES_PER_ELEMENT } from "../model/safetensors.js";
 import { STORED_TYPES } from "../model/save.js";
 import { CohortError } from "../shared/errors.js";
@@ -26,7 +26,10 @@ export async function findCheckpoint(
     wanted !== false,
     "Add --resume-from-checkpoint to go on with the run in it, or choose another folder",
   );
-  if (typeof wanted === "string") return wanted;
+  if (typeof wanted === "string") {
+    await output.checkCanGoOnFrom(wanted);
+    return wanted;
+  }
   return wanted ? (await output.newestCheckpoint((message) => emit({ type: "notice", message })))?.folder : undefined;
 }
 
@@ -47,8 +50,6 @@ export async function alreadyFinished(
   );
 }
 
-const shapesOf = ({ tensors }: ModelFolder) => JSON.stringify(tensors);
-
 export async function checkResume(
   checkpoint: Checkpoint,
   config: RunConfig,
@@ -66,7 +67,8 @@ export async function checkResume(
     differences.push("--data holds other rows");
   }
   const needsSameWeights = config.beta !== 0 && !config.sync_ref_model;
-  if (shapesOf(await openModelFolder(folder)) !== shapesOf(model)) differences.push("--model has another architecture");
+  if (!haveSameSettings(await openModelFolder(folder), model))
+    differences.push("--model has another architecture, EOS or tokenizer");
   else if (needsSameWeights && state.fingerprints.model !== fingerprints.model) {
     differences.push("--model, which is the reference of the KL penalty, has other weights");
   }
@@ -86,7 +88,7 @@ export async function checkDiskSpace(
   const interval = timeline.interval(config.save_strategy, config.save_steps);
   const toSave = Math.ceil(timeline.totalSteps / interval) - Math.floor(stepsDone / interval);
   // An old checkpoint goes only once the new one is whole, so a limit of n needs room for n + 1.
-  const existing = (await output.checkpointSteps()).length;
+  const existing = (await output.checkpointSteps()).filter((step) => step <= stepsDone).length;
   const count = Math.min(toSave, Math.max(1, (config.save_total_limit ?? Number.POSITIVE_INFINITY) + 1 - existing));
   const each = parameters * BYTES_PER_ELEMENT.F32 * (1 + (config.save_only_model ? 0 : resumeParts(config).length));
   const needed = count * each + parameters * BYTES_PER_ELEMENT[STORED_TYPES[config.save_dtype]];

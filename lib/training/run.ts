@@ -93,7 +93,7 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
   const memory = at(await model.reserve(), 0);
   const runConfig = runConfigJson(config);
   const savedStep = await team.fromLeader(async () => {
-    const aside = await output.begin(first.step, runConfig);
+    const aside = await output.begin(first.step, runConfig, first.unfinishedLine !== null);
     if (aside) emit({ type: "notice", message: `Checkpoints after step ${first.step} were moved to ${aside}.` });
     await writeSynced(join(output.path, "memory.json"), jsonText({ format_version: 1, ...memory }));
     return (await output.checkpointSteps()).at(-1);

@@ -72,9 +72,11 @@ export class StepSampler {
   }
 
   private sources(count: number): Promise<PromptRow[]> {
-    const { prompts, timeline } = this.context;
+    const { prompts, timeline, team } = this.context;
     const first = this.before.promptsTaken + this.taken;
-    return Promise.all(Array.from({ length: count }, (_, offset) => prompts.get(timeline.rowAfter(first + offset))));
+    const sources = Array.from({ length: count }, (_, offset) => prompts.get(timeline.rowAfter(first + offset)));
+    // Every rank reads every prompt, so all of them meet a bad row here.
+    return Promise.all(sources).catch((error) => Promise.reject(team.together(error)));
   }
 
   private start(sources: readonly PromptRow[], firstPlace: number): () => Promise<Rollout[][]> {

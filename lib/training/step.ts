@@ -31,6 +31,7 @@ export function firstProgress(config: RunConfig): Progress {
     generation: null,
     sampledAhead: [],
     entropyBonus: firstEntropyBonus(config),
+    unfinishedLine: config.eval_on_start ? {} : null,
     window: {},
   };
 }

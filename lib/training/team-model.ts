@@ -16,6 +16,7 @@ import type { TensorGroup } from "../cluster/types.js";
 import type { RunConfig } from "../config/index.js";
 import type { RowLoss, TokenRow, TrainingRow } from "../policy/batch.js";
 import { Engine } from "../policy/engine.js";
+import { onAbortDuring } from "../shared/deferred.js";
 import { at } from "../shared/values.js";
 import type { Inputs } from "./inputs.js";
 
@@ -109,9 +110,10 @@ export class TeamModel {
   ): Promise<Result[]> {
     const { trainers, trainerIndex } = this.team;
     const shares = balanceByTokens(rows, trainers);
-    const results = (
-      await this.team.gatherOrStop(trainerIndex === undefined ? [] : work(at(shares, trainerIndex)))
-    ).flat();
+    const mine = trainerIndex === undefined ? Promise.resolve([]) : work(at(shares, trainerIndex));
+    // A large step can outlast the time that a scheduler gives between SIGTERM and SIGKILL.
+    onAbortDuring(mine, this.team.signal, () => this.engine.interrupt());
+    const results = (await this.team.gatherOrStop(mine)).flat();
     const placeOf = new Map(shares.flat().map((row, place) => [row, place]));
     return rows.map((row) => at(results, placeOf.get(row) ?? -1));
   }

@@ -107,8 +107,10 @@ TokenScores Passes::scoreSlices(const HeadInputs& head) const {
 BatchScores Passes::score(const Batch& batch) const {
   BatchScores result{std::vector<float>(batch.tokens.size()), std::vector<float>(batch.tokens.size())};
   const std::vector<Pass> passes = planPasses(batch, limits_.tokens);
-  const int64_t fillers = fillerPasses(std::ssize(passes), weights_.needsLockstep());
+  int64_t left = std::ssize(passes) + fillerPasses(std::ssize(passes), weights_.needsLockstep());
   for (const Pass& pass : passes) {
+    if (*limits_.interrupted) break;
+    --left;
     const TokenScores scores = scoreSlices(headInputs(batch, pass, nullptr));
     const std::vector<float> values = toVector<float>(at::stack({scores.logprob, scores.entropy}, 1));
     for (size_t i = 0; i < pass.scoredTokens.size(); ++i) {
@@ -116,7 +118,7 @@ BatchScores Passes::score(const Batch& batch) const {
       result.entropies[pass.scoredTokens[i]] = values[2 * i + 1];
     }
   }
-  for (int64_t i = 0; i < fillers; ++i) decoder_.forward(weights_, PackedTokens::filler());
+  for (; left > 0 && weights_.needsLockstep(); --left) decoder_.forward(weights_, PackedTokens::filler());
   return result;
 }
 
@@ -163,7 +165,7 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
 
 BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
                                   Gradients& gradients) const {
-  const std::vector<Pass> passes = planPasses(batch, limits_.tokens);
+  std::vector<Pass> passes = planPasses(batch, limits_.tokens);
   // Even a rank with no rows needs one pass in which to add its zeros to the sum.
   const int64_t fillers =
       std::max<int64_t>(fillerPasses(std::ssize(passes), gradients.needsLockstep()), group_ && passes.empty());
@@ -171,10 +173,13 @@ BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets
   const Tensor statistics = at::zeros({batch.rows(), width}, at::dtype(at::kFloat).device(decoder_.device()));
   std::vector<Tensor> results{statistics.flatten()};
   int64_t left = std::ssize(passes) + fillers;
-  for (const Pass& pass : passes) {
+  size_t done = 0;
+  for (; done < passes.size() && !*limits_.interrupted; ++done) {
     gradients.beginPass(--left == 0);
-    results.push_back(backwardPass(batch, pass, targets, settings, statistics, gradients));
+    results.push_back(backwardPass(batch, passes[done], targets, settings, statistics, gradients));
   }
+  passes.resize(done);
+  if (!gradients.needsLockstep()) left = std::min<int64_t>(left, group_ != nullptr);
   while (left > 0) {
     gradients.beginPass(--left == 0);
     Tape tape;

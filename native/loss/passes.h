@@ -1,6 +1,8 @@
 // Scoring a batch and taking its gradient, with the logits of only a slice of positions alive at a time.
 #pragma once
 
+#include <atomic>
+
 #include "native/loss/batch.h"
 #include "native/loss/policy_loss.h"
 
@@ -11,6 +13,8 @@ struct PassLimits {
   /// Positions whose logits exist at once.
   int64_t headSlice = 512;
   bool recompute = false;
+  /// Once another thread sets this, the remaining passes are skipped and the results mean nothing.
+  std::shared_ptr<std::atomic<bool>> interrupted = std::make_shared<std::atomic<bool>>();
 };
 
 /// The numbers that go with a batch in training.

@@ -5,7 +5,8 @@ import { afterEach, describe, expect, it, vi } from "vitest";
 import { OutputFolder } from "../../lib/checkpoint/output-folder.js";
 import { decodeState, encodeState } from "../../lib/checkpoint/state.js";
 import { Engine } from "../../lib/policy/engine.js";
-import { fixture } from "../support/models.js";
+import { dropLinesAfter } from "../../lib/tracking/json-lines.js";
+import { changedModel, fixture } from "../support/models.js";
 import { residue, run } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
 import { distance, readTensors } from "../support/tensors.js";
@@ -83,7 +84,7 @@ it("passes over a checkpoint that is cut, and says so", async () => {
   const folder = await scratchFolder();
   await cp(whole.folder, folder, { recursive: true });
   await rm(join(folder, "finished.json"));
-  await truncate(join(folder, "checkpoint-8/adam_first_moments.safetensors"), 100);
+  await truncate(join(folder, "checkpoint-8/resume/adam_first_moments.safetensors"), 100);
   await truncate(join(folder, "checkpoint-6/state.msgpack"), 100);
   const resumed = await resume(folder);
   expect(resumed.notices.slice(0, 2)).toEqual([
@@ -132,11 +133,52 @@ it("lengthens a finished run", async () => {
 it("keeps only the newest checkpoints, and each loads as a model", async () => {
   const { folder, weights } = await run({ max_steps: 5, save_steps: 1, save_total_limit: 2, save_only_model: true });
   expect(checkpointsIn(folder)).toEqual(["checkpoint-4", "checkpoint-5"]);
-  expect(readdirSync(join(folder, "checkpoint-5")).filter((name) => name.startsWith("adam"))).toEqual([]);
+  expect(readdirSync(join(folder, "checkpoint-5/resume"))).toEqual([]);
   expect((await run({ model: join(folder, "checkpoint-5"), reward: () => 0 })).weights().equals(weights())).toBe(true);
 });
 
+it("makes up an evaluation that was interrupted", async () => {
+  const options = { max_steps: 2, eval_data: [{ prompt: "a" }] };
+  const folder = await interrupted(options, "sample", 3);
+  expectSameRun(await resume(folder, options), await run({ ...BASE, ...options }));
+});
+
+it("saves the tokenizer even when --model has been rotated away", async () => {
+  const folder = await interrupted({});
+  await resume(folder, { model: join(folder, "checkpoint-3"), save_steps: 1, save_total_limit: 1 });
+  expect(checkpointsIn(folder)).toEqual(["checkpoint-8"]);
+  expect(readdirSync(join(folder, "checkpoint-8"))).toContain("tokenizer.json");
+});
+
+it("saves nothing from a model that has diverged", async () => {
+  const folder = await scratchFolder();
+  await expect(run({ learning_rate: 1e30, output_dir: folder })).rejects.toThrow(/logits are not finite/);
+  expect(checkpointsIn(folder)).toEqual([]);
+});
+
+it("cuts a log only at a newline", async () => {
+  const path = join(await scratchFolder(), "log.jsonl");
+  const first = `${JSON.stringify({ step: 1, completion: "a\u2028é" })}\n`;
+  await writeFile(path, `${first}{"step":2}`);
+  await dropLinesAfter(path, 5);
+  expect(await readFile(path, "utf8")).toBe(first);
+});
+
 describe("a run is refused", () => {
+  it("where a named checkpoint would overwrite another run, or a model that no checkpoint has", async () => {
+    const mine = await interrupted({});
+    const named = { resume_from_checkpoint: join(mine, "checkpoint-3"), save_strategy: "no" };
+    await expect(resume((await run({ max_steps: 1 })).folder, named)).rejects.toThrow(/is not part of/);
+    await resume(mine, named);
+    await expect(resume(mine, named)).rejects.toThrow(/step 8 that no checkpoint has/);
+  });
+
+  it.for([{ rope_theta: 7 }, { eos_token_id: 5 }])("when --model's config now has %j", async (change) => {
+    await expect(resume(await interrupted({}), { model: await changedModel("qwen2", change) })).rejects.toThrow(
+      /another architecture/,
+    );
+  });
+
   it("in a folder that is not empty", async () => {
     const folder = await scratchFolder();
     await writeFile(join(folder, "notes.txt"), "mine");

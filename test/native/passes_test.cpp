@@ -72,7 +72,7 @@ TEST("token budget, head slice and recomputation change nothing") {
     const Problem problem = randomProblem(*whole);
     const Tensor expected = statisticsOf(*whole, problem, settings);
     // A budget of 1 gives every row a pass and a copy of its prompt: the plain, unshared computation.
-    for (const PassLimits limits : {PassLimits{1, 512, false}, {45, 7, false}, {4096, 1, true}, {60, 20, true}}) {
+    for (const PassLimits& limits : {PassLimits{1, 512, false}, {45, 7, false}, {4096, 1, true}, {60, 20, true}}) {
       const Context context(limits.tokens, " tokens, slices of ", limits.headSlice);
       EngineOptions options;
       options.passes = limits;
@@ -128,6 +128,15 @@ TEST("an overflow at a live token is reported and kept out of the weights") {
   for (const Part part : {Part::Gradients, Part::FirstMoments, Part::SecondMoments}) {
     EXPECT(!flatten(engine->part(part)).any().item<bool>());
   }
+}
+
+TEST("an interrupted engine skips its passes") {
+  const EngineOptions options;
+  const auto engine = randomEngine(rotarySpec(), options);
+  const Problem problem = randomProblem(*engine);
+  *options.passes.interrupted = true;
+  EXPECT(!statisticsOf(*engine, problem, {}).any().item<bool>());
+  EXPECT(std::ranges::count(engine->score(problem.batch, 1, false).logprobs, 0) == std::ssize(problem.batch.tokens));
 }
 
 TEST("a malformed batch is refused before it is used") {

@@ -1,4 +1,5 @@
 import { execFile } from "node:child_process";
+import { getEventListeners } from "node:events";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { promisify } from "node:util";
@@ -138,4 +139,30 @@ it("runs the custom loop in examples/", async () => {
     "2",
   ]);
   expect(stdout).toMatch(/^step 1: mean reward \d.*\nstep 2: /);
+});
+
+it("runs calls that overlap in the order in which they were made", async () => {
+  await using policy = await load();
+  const [folder, row] = [await scratchFolder(), { prompt: "2+2=", tokens: [19], advantage: 1 }];
+  const options = { temperature: 0, maxTokens: 5 };
+  const before = await policy.sample(["a"], options);
+  const [, sampled, , { gradNorm }, after] = await Promise.all([
+    policy.forwardBackward([row]),
+    policy.sample(["a"], options),
+    policy.save(folder),
+    policy.step({ learningRate: 0.1 }),
+    policy.sample(["a"], options),
+  ]);
+  await using saved = await load(folder);
+  expect(gradNorm).toBeGreaterThan(0);
+  expect([sampled, await saved.sample(["a"], options)]).toEqual([before, before]);
+  expect(after).not.toEqual(before);
+  await expect(policy.save(join(folder, "config.json/x"))).rejects.toThrow(code("RUN_FAILED", /config.json/));
+});
+
+it("puts one listener on a signal that many calls share", async () => {
+  await using policy = await load();
+  const { signal } = new AbortController();
+  await Promise.all(Array.from({ length: 20 }, () => policy.sample(["a"], { maxTokens: 50, signal })));
+  expect(getEventListeners(signal, "abort")).toHaveLength(1);
 });

@@ -1,0 +1,48 @@
+import { expect, it } from "vitest";
+import { Team } from "../../lib/cluster/team.js";
+import { startSampling } from "../../lib/rollout/groups.js";
+import { defer } from "../../lib/shared/deferred.js";
+import { CohortError } from "../../lib/shared/errors.js";
+
+/** Two ranks in this process, each of which counts its exchanges. */
+function twoRanks() {
+  const rounds = [];
+  return [0, 1].map((rank) => ({
+    rank,
+    size: 2,
+    exchanges: 0,
+    allGather(value) {
+      rounds[this.exchanges] ??= [defer(), defer()];
+      const round = rounds[this.exchanges++];
+      round[rank].resolve(value);
+      return Promise.all(round.map(({ promise }) => promise));
+    },
+  }));
+}
+
+it.for([1, 2])("stops every rank at the same exchange when only one has the signal, with %i groups", async (groups) => {
+  const clusters = twoRanks();
+  const row = { tokens: Int32Array.of(1) };
+  const engine = {
+    sample: (parts) => parts.map(({ size }) => Array(size).fill(row)),
+    tokenizer: { decode: async () => "" },
+  };
+  const scorer = { scoreGroup: async (inputs) => inputs.map(() => []) };
+  const outcomes = await Promise.allSettled(
+    clusters.map((cluster) => {
+      const team = new Team(cluster, 0, cluster.rank === 1 ? AbortSignal.abort("SIGTERM") : undefined);
+      return startSampling({ config: {}, team, engine, scorer }, Array(groups).fill({}), 4, () => [])();
+    }),
+  );
+  expect(outcomes.map(({ reason }) => reason)).toEqual(["SIGTERM", "SIGTERM"]);
+  expect(clusters.map(({ exchanges }) => exchanges)).toEqual([1, 1]);
+});
+
+it("gives every rank the leader's refusal", async () => {
+  const teams = twoRanks().map((cluster) => new Team(cluster, 0, undefined));
+  const refuse = () => Promise.reject(new CohortError("BAD_OPTION", "no"));
+  const errors = await Promise.all(teams.map((team) => team.fromLeader(refuse).catch((error) => error)));
+  expect(errors.map((error, rank) => [error.code, teams[rank].stoppedTogetherBy(error)])).toEqual(
+    Array(2).fill(["BAD_OPTION", true]),
+  );
+});
