@@ -55,10 +55,12 @@ void EngineThread::loop(int threads) {
   const auto sampling = [&] { return engine && engine->sampling(); };
   for (int64_t started = 0;;) {
     std::unique_lock lock(mutex_);
+    std::unordered_set<int64_t> aborted;
     std::erase_if(aborts_, [&](const Abort& abort) {
-      if (engine) engine->sampler().abort(abort.request);
+      aborted.insert(abort.request);
       return abort.jobsBefore <= started;
     });
+    if (engine && !aborted.empty()) engine->sampler().abort(aborted);
     wake_.wait(lock, [&] { return stopping_ || !jobs_.empty() || sampling(); });
     if (stopping_) break;
     if (!jobs_.empty() && !(sampling() && (jobs_.front().changesWeights || engine->hasGroup()))) {

@@ -51,15 +51,15 @@ void Scheduler::freeMemory() {
   cache_.clear();
 }
 
-void Scheduler::abort(int64_t request) {
+void Scheduler::abort(const std::unordered_set<int64_t>& requests) {
   std::erase_if(running_, [&](const Running& running) {
-    if (running.group->request.id != request) return false;
+    if (!requests.contains(running.group->request.id)) return false;
     cache_.give(running.slots);
     leave(*running.group, 1);
     return true;
   });
   std::erase_if(waiting_, [&](const std::shared_ptr<Group>& group) {
-    if (group->request.id != request) return false;
+    if (!requests.contains(group->request.id)) return false;
     leave(*group, group->unfinished);
     return true;
   });

@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <memory>
+#include <unordered_set>
 
 #include "native/model/decoder.h"
 #include "native/sampler/decode_graphs.h"
@@ -27,8 +28,8 @@ class Scheduler {
   void setTokenBytes(TokenBytes tokenBytes);
   /// Takes all the requests, or none if one of them is not valid.
   void submit(std::vector<SampleRequest> requests);
-  /// Drops a request's unfinished rows.
-  void abort(int64_t request);
+  /// Drops these requests' unfinished rows.
+  void abort(const std::unordered_set<int64_t>& requests);
   void abortAll();
 
   bool idle() const { return waiting_.empty() && running_.empty(); }

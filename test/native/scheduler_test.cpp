@@ -107,8 +107,7 @@ TEST("rows may join and be aborted in mid-flight") {
     for (Completion& done : engine->advanceSampler()) actual[{done.request, done.member}] = done;
   }
   engine->submit({requests[3], requests[1]});
-  engine->sampler().abort(2);
-  engine->sampler().abort(1);
+  engine->sampler().abort({1, 2});
   for (const auto& [key, completion] : drain(*engine)) {
     EXPECT(key.first == 0 || key.first == 3);
     actual[key] = completion;

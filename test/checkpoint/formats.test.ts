@@ -1,0 +1,47 @@
+// What users stored, and the programs that they wrote, keep working. Add to these fixtures; never remake them.
+import { execFile } from "node:child_process";
+import { readdirSync } from "node:fs";
+import { join } from "node:path";
+import { promisify } from "node:util";
+import { describe, expect, it } from "vitest";
+import { optionNames } from "../../lib/config/schema.js";
+import * as library from "../../lib/index.js";
+import { packageRoot } from "../../lib/shared/paths.js";
+import { fixture, readJson, readLines } from "../support/models.js";
+import { scratchFolder } from "../support/scratch.js";
+import { distance, readTensors } from "../support/tensors.js";
+
+const weightsIn = (...folder) => readTensors(join(...folder, "model.safetensors"));
+
+// Each run was made by the command with its own run_config.json. Checkpoint 1 holds a sampled batch in use, and
+// checkpoint 2 groups sampled ahead.
+describe.for(readdirSync(fixture("formats")).filter((name) => /^v\d+$/.test(name)))("a run of format %s", (version) => {
+  const stored = fixture("formats", version);
+
+  it.for([1, 2])("resumes from checkpoint %i to the weights that it had", async (step) => {
+    const [checkpoint, output] = [join(stored, `checkpoint-${step}`), await scratchFolder()];
+    const flags = [
+      "--config",
+      join(stored, "run_config.json"),
+      "--resume-from-checkpoint",
+      checkpoint,
+      "--output-dir",
+      output,
+    ];
+    await promisify(execFile)(process.execPath, ["bin/train.js", ...flags], { cwd: packageRoot });
+    const expected = weightsIn(stored);
+    expect(distance(expected, weightsIn(output)) / distance(expected, weightsIn(checkpoint))).toBeLessThan(1e-3);
+    expect(Object.keys(readLines(output, "metrics.jsonl").at(-1))).toEqual(
+      expect.arrayContaining(Object.keys(readLines(stored, "metrics.jsonl").at(-1))),
+    );
+  });
+
+  it("still has every option that it recorded", () => {
+    const { format_version, ...options } = readJson(stored, "run_config.json");
+    expect(optionNames).toEqual(expect.arrayContaining(Object.keys(options)));
+  });
+});
+
+it("keeps the library's exports", () => {
+  expect(Object.keys(library)).toEqual(expect.arrayContaining(["CohortError", "loadPolicy", "train"]));
+});
