@@ -2,6 +2,7 @@
 #include "bindings/cluster.h"
 #include "bindings/convert.h"
 #include "bindings/devices.h"
+#include "native/device.h"
 #include "native/engine_thread.h"
 #include "native/memory/host_arena.h"
 
@@ -117,7 +118,9 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
     options.placement.group = groupFrom(info[3]);
     return post(true, [spec = readModelSpec(Fields(info[0])), options, device = placement.text("device"),
                        tf32 = placement.flag("tf32")](std::unique_ptr<Engine>& engine) mutable {
-      options.placement.device = enterDevice(device, tf32);
+      options.placement.device = useDevice(device);
+      // libtorch has this setting only for the whole process.
+      if (options.placement.device.is_cuda()) at::globalContext().setAllowTF32CuBLAS(tf32);
       engine = std::make_unique<Engine>(spec, options);
       return engine->kernels().describe();
     });

@@ -15,15 +15,6 @@ void prepareComputeThreads(int threads) {
   at::parallel_for(0, at::get_num_threads(), 1, [](int64_t, int64_t) { at::Context::setFlushDenormal(true); });
 }
 
-at::Device enterDevice(const std::string& name, bool tf32) {
-  const at::Device device(name);
-  if (!device.is_cuda()) return device;
-  at::globalContext().lazyInitDevice(at::kCUDA);
-  c10::impl::getDeviceGuardImpl(at::kCUDA)->setDevice(device);
-  at::globalContext().setAllowTF32CuBLAS(tf32);
-  return device;
-}
-
 EngineThread::EngineThread(int threads, SamplerListener listener)
     : listener_(std::move(listener)), thread_(&EngineThread::loop, this, threads) {}
 

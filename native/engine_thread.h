@@ -13,9 +13,6 @@ namespace cohort {
 /// Readies the calling thread and its team for engine work. 0 threads leaves libtorch's choice.
 void prepareComputeThreads(int threads);
 
-/// Makes `name` ("cpu", "cuda:1", "mps") the calling thread's current device. `tf32` acts on the whole process.
-at::Device enterDevice(const std::string& name, bool tf32);
-
 class EngineThread {
  public:
   struct Job {
