@@ -97,6 +97,8 @@ export async function findMeeting(
       { cause },
     );
   }
+  // NCCL would otherwise take its buffers at first use, when the model has left it no memory.
+  process.env.NCCL_RUNTIME_CONNECT ??= "0";
   // NCCL listens as well, to set itself up.
   if (isOneHost) process.env.NCCL_SOCKET_IFNAME ??= "lo";
   return {

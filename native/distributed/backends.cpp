@@ -39,7 +39,7 @@ BackendPointer openNccl(const Meeting& meeting, const StorePointer& store, int s
   options->timeout = meeting.libtorchTimeout();
   auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(store, meeting.rank, size, std::move(options));
   backend->setBoundDeviceId(device);
-  // NCCL takes its buffers now, before the model takes the rest.
+  // With NCCL_RUNTIME_CONNECT=0, NCCL takes its buffers now, before the model takes the rest.
   backend->eagerConnectSingleDevice(device);
   return backend;
 }

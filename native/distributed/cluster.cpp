@@ -101,6 +101,14 @@ std::shared_ptr<Group> Cluster::addGroup(int count, at::Device device) {
     BackendPointer backend = watched(*watch_, [&] {
       return openBackend(meeting_, within(c10::str("group/", index), watch_->connect()), count, device);
     });
+    if (device.is_cuda()) {
+      // NCCL's watchdog notes a failure about a minute before it aborts the process.
+      const auto hasFailed = [weak = c10::weak_intrusive_ptr<c10d::Backend>(backend)] {
+        const BackendPointer alive = weak.lock();
+        return alive && alive->getError() != c10d::ErrorType::SUCCESS;
+      };
+      watch_->probe(hasFailed, "an NCCL collective failed or timed out");
+    }
     group = std::make_shared<C10dGroup>(std::move(backend), device, watch_, index);
   }
   watch_->addGroup(isMember);

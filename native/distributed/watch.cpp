@@ -89,6 +89,11 @@ void Watch::cutOff(const std::string& reason) {
   if (!std::exchange(pulse_.cutOff, true)) cutOffReason_ = reason.substr(0, reason.find('\n'));
 }
 
+void Watch::probe(std::function<bool()> hasFailed, std::string reason) {
+  const std::lock_guard lock(mutex_);
+  probes_.emplace_back(std::move(hasFailed), std::move(reason));
+}
+
 void Watch::report(std::string code, std::string cause) {
   const std::lock_guard lock(mutex_);
   // After a failed collective, an error is only its echo.
@@ -155,6 +160,9 @@ std::optional<Fault> Watch::exchangePulses(c10d::Store& lobby, c10d::Store& run)
     if (leaving_) return std::nullopt;
     sinceStoreAnswered_ = 0;
     ++pulse_.beats;
+    for (const auto& [hasFailed, reason] : probes_) {
+      if (!pulse_.cutOff && (pulse_.cutOff = hasFailed())) cutOffReason_ = reason;
+    }
     if (pulse_.cutOff) cutOffFor += seconds;
     if (cutOffFor > kCutOffPatience && !ownFault_) {
       ownFault_ = {meeting_.rank, "RUN_FAILED", "could not exchange data with the other ranks: " + cutOffReason_};

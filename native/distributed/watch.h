@@ -38,6 +38,8 @@ class Watch {
   void countProgress();
   /// A collective has failed. That is taken for the cause only if no better one turns up.
   void cutOff(const std::string& reason);
+  /// For collectives that fail after they have returned, as those on a GPU do. `hasFailed` is asked at every pulse.
+  void probe(std::function<bool()> hasFailed, std::string reason);
   /// Ends the run for every rank.
   void report(std::string code, std::string cause);
   /// For when all ranks have made their last call.
@@ -65,6 +67,7 @@ class Watch {
   std::condition_variable wake_;
   Pulse pulse_;
   std::string cutOffReason_;
+  std::vector<std::pair<std::function<bool()>, std::string>> probes_;
   std::optional<Fault> ownFault_;
   bool leaving_ = false;
   /// What to end with if the parting is cut short.

@@ -85,6 +85,8 @@ void writeRegions(std::span<const Region> regions, const Buckets& buckets, bool 
     if (std::exchange(held, region.bucket) != region.bucket) {
       whole.reset();
       whole = buckets.shardedOver() ? buckets.gather(held)().flat() : buckets.local(held);
+      // A GPU rank that does not write would queue every gather at once, and the last could time out behind the disk.
+      if (!writes) whole.narrow(0, 0, 1).cpu();
     }
     if (!writes || failure) continue;
     try {

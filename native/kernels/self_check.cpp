@@ -78,32 +78,45 @@ Results swiglu(Trial& trial) {
   return {trial.kernels.swiglu(gateUp), trial.kernels.swigluBackward(grad, gateUp)};
 }
 
-Results attention(Trial& trial) {
+Results attentionWith(Trial& trial, int64_t heads, int64_t keyHeads, int64_t size) {
+  const int64_t allHeads = heads + 2 * keyHeads;
+  const HeadFormat format{trial.heads().dtype, size};
   // Two prompts with their completions, as a training pass packs them.
   const AttentionLayout packed{{{}, {{{0, 140}, {0, 140}}}},
                                {{0, 140}, {{{140, 1}, {140, 1}}, {{141, 150}, {141, 150}}}},
                                {{}, {{{291, 2}, {291, 2}}}},
                                {{291, 2}, {{{293, 7}, {293, 7}}}}};
-  const Tensor all = trial.values({300, 10, 64}), grad = trial.values({300, 6, 64});
-  const auto split = [](const Tensor& heads) {
-    return Qkv{heads.narrow(1, 0, 6), heads.narrow(1, 6, 2), heads.narrow(1, 8, 2)};
+  const Tensor all = trial.values({300, allHeads, size}), grad = trial.values({300, heads, size});
+  const auto split = [&](const Tensor& qkv) {
+    return Qkv{qkv.narrow(1, 0, heads), qkv.narrow(1, heads, keyHeads), qkv.narrow(1, heads + keyHeads, keyHeads)};
   };
-  const auto plan = trial.plan(packed);
+  const auto plan = trial.kernels.planAttention(packed, format);
   const Attended attended = plan->forward(split(all));
   const Qkv gradients = split(at::zeros_like(all));
   plan->backward(grad, split(all), attended, gradients);
   Results results{attended.output, attended.logSumExp, gradients.q, gradients.k, gradients.v};
 
-  // Spans of a cache, out of order: a prefill that continues earlier keys, and two decode steps.
-  const Tensor cache = trial.values({4, 900, 64}).transpose(0, 1);
+  // Spans of a cache, out of order: a prefill that continues earlier keys, and decode steps. Flash attention
+  // has separate code for long keys, short keys and a single row.
+  const Tensor cache = trial.values({2 * keyHeads, 900, size}).transpose(0, 1);
   const AttentionLayout cached[] = {
       {{{}, {{{0, 3}, {500, 3}}}}, {{}, {{{3, 2}, {20, 9}}}}},
       {{{800, 70}, {{{0, 1}, {100, 600}}, {{1, 1}, {7, 1}}}}, {{10, 3}, {{{2, 1}, {30, 5}}}}},
+      {{{800, 9}, {{{0, 1}, {50, 40}}, {{1, 1}, {100, 2}}, {{2, 1}, {200, 17}}}}},
       {{{800, 9}, {{{0, 1}, {50, 4}}}}}};
   for (const AttentionLayout& layout : cached) {
-    const Tensor q = trial.values({layout.back().members.back().queries.end(), 10, 64}).narrow(1, 0, 6);
-    const Attended step = trial.plan(layout)->forward({q, cache.narrow(1, 0, 2), cache.narrow(1, 2, 2)});
+    const Tensor q = trial.values({layout.back().members.back().queries.end(), allHeads, size}).narrow(1, 0, heads);
+    const Attended step = trial.kernels.planAttention(layout, format)
+                              ->forward({q, cache.narrow(1, 0, keyHeads), cache.narrow(1, keyHeads, keyHeads)});
     results.insert(results.end(), {step.output, step.logSumExp});
+  }
+  return results;
+}
+
+Results attention(Trial& trial) {
+  Results results;
+  for (const auto& [heads, keyHeads, size] : {std::tuple{6, 2, 64}, {4, 1, 128}, {2, 2, 64}}) {
+    for (const Tensor& result : attentionWith(trial, heads, keyHeads, size)) results.push_back(result);
   }
   return results;
 }

@@ -6,8 +6,8 @@
 namespace cohort::test {
 namespace {
 
-/// Runs `body` on `size` threads, each a rank of one cluster on loopback.
-void onRanks(int size, const std::function<void(Cluster&, int rank)>& body) {
+/// Runs `body` on `size` threads, each a rank of one cluster on loopback. They must end with `fault`, if one is given.
+void onRanks(int size, const std::function<void(Cluster&, int rank)>& body, const std::string& fault = "") {
   const int listener = listenOn("127.0.0.1", 0);
   sockaddr_in bound{};
   socklen_t length = sizeof bound;
@@ -20,8 +20,9 @@ void onRanks(int size, const std::function<void(Cluster&, int rank)>& body) {
     cluster.allGather({});
     body(cluster, rank);
     cluster.allGather({});
-    cluster.watch().leave();
-    EXPECT(!ending.get_future().get().fault);
+    if (fault.empty()) cluster.watch().leave();
+    const std::optional<Fault> found = ending.get_future().get().fault;
+    EXPECT(fault.empty() ? !found : found && found->cause.ends_with(fault));
   };
   std::vector<std::future<void>> ranks;
   for (int rank = 0; rank < size; ++rank) ranks.push_back(std::async(std::launch::async, run, rank));
@@ -98,6 +99,11 @@ TEST("a group of the first ranks leaves the others out") {
     group->allReduce(count)();
     EXPECT(count.item<float>() == 2);
   });
+}
+
+TEST("a failure that only a probe can see ends the run on every rank") {
+  const auto fail = [](Cluster& cluster, int rank) { cluster.watch().probe([rank] { return rank == 1; }, "stuck"); };
+  onRanks(2, fail, "stuck");
 }
 
 TEST("a silent rank is at fault, and sooner once a collective has failed") {
