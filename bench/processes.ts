@@ -1,45 +1,40 @@
-// One process against two, with one thread each, on the same global batch: `npm run bench:processes [ZERO_STAGE]`.
-import { mkdtempSync, rmSync } from "node:fs";
-import { cpus, tmpdir } from "node:os";
+// One process against two, with one thread each, on the same global batch: `npm run bench:processes`.
+import { cpus } from "node:os";
 import { join } from "node:path";
 import { prepareModel, writeRows } from "./peer/inputs.js";
 import { findPython } from "./peer/python.js";
-import { type Run, runCohort } from "./peer/sides.js";
+import { formatSides } from "./peer/report.js";
+import { type Job, type Run, runCohort } from "./peer/sides.js";
 import { summarize } from "./peer/summary.js";
-import { PROMPTS_PER_STEP, workloads } from "./peer/workloads.js";
+import { COMPLETIONS_PER_STEP, PROMPTS_PER_STEP, workloads } from "./peer/workloads.js";
+import { flagParser, runBenchmark, wholeNumber, writeResult } from "./shared/command.js";
 
-const STEPS = 3;
-const ROUNDS = 2;
-const zeroStage = Number(process.argv[2] ?? 1);
-
-const scratch = mkdtempSync(join(tmpdir(), "cohort-bench-"));
-try {
+await runBenchmark((args, scratch) => {
+  const { zeroStage, steps, rounds, json } = flagParser(args, "npm run bench:processes -- [flags]")
+    .options({
+      "zero-stage": { choices: [0, 1, 2, 3], default: 1 },
+      steps: { default: 3, coerce: wholeNumber("steps", 2), describe: "Steps in each run; the first is not counted" },
+      rounds: { default: 2, coerce: wholeNumber("rounds", 1), describe: "Runs of each side, taken in turn" },
+    })
+    .parseSync();
   const workload = workloads["smol-128"];
   const rows = join(scratch, "rows.jsonl");
-  writeRows(rows, workload, STEPS * PROMPTS_PER_STEP, undefined);
+  writeRows(rows, workload, steps * PROMPTS_PER_STEP);
   const python = findPython();
-  const job = {
-    workload,
-    model: prepareModel(workload, python),
-    rows,
-    steps: STEPS,
-    threads: 1,
-    dtype: "float32",
-    python,
-    scratch,
-  };
+  const model = prepareModel(workload, python);
+  const job: Job = { workload, model, rows, steps, threads: 1, dtype: "float32", device: "cpu", python, scratch };
+  const inTwo = { processes: 2, "zero-stage": zeroStage, "per-device-train-batch-size": COMPLETIONS_PER_STEP / 2 };
   const alone: Run[] = [];
   const together: Run[] = [];
-  for (let round = 0; round < ROUNDS; round++) {
+  for (let round = 0; round < rounds; round++) {
     alone.push(runCohort(job));
-    together.push(runCohort(job, { processes: 2, zeroStage }));
+    together.push(runCohort(job, inTwo));
   }
-  const [one, two] = [summarize(alone).secondsPerStep, summarize(together).secondsPerStep];
-  console.log(`smol-128, float32, one thread a process, ZeRO stage ${zeroStage}, ${cpus()[0]?.model}`);
-  for (const [name, { median, min, max }] of Object.entries({ "1 process": one, "2 processes": two })) {
-    console.log(`${name}: ${median.toFixed(1)} s a step (${min.toFixed(1)} to ${max.toFixed(1)})`);
-  }
-  console.log(`Two processes are ${(one.median / two.median).toFixed(2)} times as fast.`);
-} finally {
-  rmSync(scratch, { recursive: true, force: true });
-}
+  const [one, two] = [summarize(alone), summarize(together)];
+  const ratio = one.secondsPerStep.median / two.secondsPerStep.median;
+  const processor = cpus()[0]?.model;
+  console.log(`smol-128, float32, one thread a process, ZeRO stage ${zeroStage}, ${processor}`);
+  console.log(`\n${formatSides({ "1 process": one, "2 processes": two })}\n`);
+  console.log(`Two processes are ${ratio.toFixed(2)} times as fast.`);
+  writeResult({ processor, zeroStage, one, two, ratio }, json);
+});

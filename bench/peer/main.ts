@@ -1,20 +1,21 @@
-import { mkdtempSync, rmSync, writeFileSync } from "node:fs";
-import { tmpdir } from "node:os";
+// Whole steps of Cohort beside TRL's: `npm run bench:peer`.
 import { join } from "node:path";
-import { CohortError } from "../../lib/shared/errors.js";
+import { runBenchmark, writeResult } from "../shared/command.js";
 import { prepareModel, writeRows } from "./inputs.js";
 import { type Options, parseOptions } from "./options.js";
 import { findPython } from "./python.js";
-import { describeMachine, formatTable, speedRatio } from "./report.js";
+import { describeMachine, formatSides, speedRatio } from "./report.js";
 import { type Job, type Run, runCohort, runTrl } from "./sides.js";
 import { summarize } from "./summary.js";
-import { describeSettings, tuneTrl } from "./tuning.js";
+import { describeSettings, type Tuning, tuneTrl } from "./tuning.js";
 import { PROMPTS_PER_STEP, workloads } from "./workloads.js";
 
-function chooseTrlSettings(job: Job, { only, trlMicroBatch, trlContinuousBatching = false }: Options) {
+function chooseTrlSettings(job: Job, machine: object, options: Options): Tuning | undefined {
+  const { only, retune = false, trlMicroBatch: microBatch, trlContinuousBatching } = options;
   if (only === "cohort") return undefined;
-  if (trlMicroBatch === undefined) return tuneTrl(job, console.error);
-  return { settings: { microBatch: trlMicroBatch, continuousBatching: trlContinuousBatching }, trials: [] };
+  if (microBatch === undefined) return tuneTrl(job, machine, retune);
+  const sampler = trlContinuousBatching ? "continuous" : job.device === "cpu" ? "generate" : "vllm";
+  return { settings: { microBatch, sampler }, trials: [] };
 }
 
 function record(runs: Run[], side: string, run: Run): void {
@@ -22,50 +23,47 @@ function record(runs: Run[], side: string, run: Run): void {
   console.error(`${side}, round ${runs.length}: ${run.steps.map((step) => step.seconds.toPrecision(3)).join(", ")} s`);
 }
 
-/** The sides take turns, so that a change in the machine's load falls on both. */
-function race(job: Job, options: Options) {
-  const tuning = chooseTrlSettings(job, options);
-  const ours: Run[] = [];
-  const theirs: Run[] = [];
-  for (let round = 0; round < options.rounds; round++) {
-    if (options.only !== "trl") record(ours, "Cohort", runCohort(job));
+/** The sides take turns, so that a change in the machine's load falls on all of them. */
+function race(job: Job, tuning: Tuning | undefined, { rounds, only, memoryShare }: Options) {
+  const [ours, theirs, limited]: [Run[], Run[], Run[]] = [[], [], []];
+  let limitBytes: number | undefined;
+  for (let round = 0; round < rounds; round++) {
+    if (only !== "trl") record(ours, "Cohort", runCohort(job));
     if (tuning) record(theirs, "TRL", runTrl(job, tuning.settings));
+    if (memoryShare === undefined) continue;
+    limitBytes ??= memoryShare * summarize(theirs).peakBytes;
+    record(limited, "Cohort, limited", runCohort(job, { "memory-limit": limitBytes / 2 ** 30 }));
   }
   const cohort = ours.length > 0 ? summarize(ours) : undefined;
   const trl = tuning && { ...summarize(theirs), ...tuning };
-  return { cohort, trl, ratio: cohort && trl && speedRatio(job.workload, cohort, trl) };
+  const cohortLimited = limitBytes === undefined ? undefined : { ...summarize(limited), limitBytes };
+  return { cohort, trl, cohortLimited, ratio: cohort && trl && speedRatio(job.workload, cohort, trl) };
 }
 
-function benchmark(options: Options, scratch: string): void {
-  const { workload: name, steps, rounds, threads, dtype } = options;
+await runBenchmark((args, scratch) => {
+  const options = parseOptions(args);
+  const { workload: name, steps, rounds, threads, dtype, device } = options;
   const workload = workloads[name];
   const rows = join(scratch, "rows.jsonl");
-  writeRows(rows, workload, steps * PROMPTS_PER_STEP, options.data);
-  const python = findPython();
-  const machine = describeMachine(python);
-  const job = { workload, model: prepareModel(workload, python), rows, steps, threads, dtype, python, scratch };
-  const { cohort, trl, ratio } = race(job, options);
+  writeRows(rows, workload, Math.max(steps, 3) * PROMPTS_PER_STEP, options.data);
+  const python = findPython(device);
+  const machine = describeMachine(python, device);
+  const job = { workload, model: prepareModel(workload, python), rows, steps, threads, dtype, device, python, scratch };
+  const tuning = chooseTrlSettings(job, machine, options);
+  if (options.only === "tuning") return console.log(JSON.stringify(tuning));
+  const outcome = race(job, tuning, options);
 
+  const { cohort, trl, cohortLimited, ratio } = outcome;
   console.log(`${name}, ${dtype}, threads: ${threads}, ${machine.processor}`);
   console.log(Array.from(Object.entries(machine.versions), (entry) => entry.join(" ")).join(", "));
-  console.log(`\n${formatTable({ Cohort: cohort, TRL: trl })}\n`);
+  console.log(`\n${formatSides({ Cohort: cohort, "Cohort, limited": cohortLimited, TRL: trl })}\n`);
   if (trl) console.log(`TRL ran with ${describeSettings(trl.settings)}.`);
   if (ratio) console.log(`Cohort is ${ratio.value.toFixed(2)} times as fast per ${ratio.per}.`);
-
-  const result = { workload: { name, ...workload }, steps, rounds, threads, dtype, ...machine, cohort, trl, ratio };
-  if (options.json) writeFileSync(options.json, `${JSON.stringify(result, null, 2)}\n`);
-  else console.log(JSON.stringify(result));
-}
-
-let scratch: string | undefined;
-try {
-  const options = parseOptions(process.argv.slice(2));
-  scratch = mkdtempSync(join(tmpdir(), "cohort-bench-"));
-  benchmark(options, scratch);
-} catch (error) {
-  if (!(error instanceof CohortError)) throw error;
-  console.error(error.message);
-  process.exitCode = error.code.startsWith("BAD_") ? 2 : 1;
-} finally {
-  if (scratch) rmSync(scratch, { recursive: true, force: true });
-}
+  if (cohort && cohortLimited) {
+    const limit = (cohortLimited.limitBytes / 2 ** 30).toFixed(2);
+    const kept = speedRatio(workload, cohortLimited, cohort).value;
+    console.log(`With --memory-limit ${limit} it keeps ${(100 * kept).toFixed(0)}% of that speed.`);
+  }
+  const settings = { workload: { name, ...workload }, steps, rounds, threads, dtype, device };
+  writeResult({ ...settings, ...machine, ...outcome }, options.json);
+});

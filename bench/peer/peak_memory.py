@@ -7,6 +7,8 @@ import sys
 
 import psutil
 
+RESERVE = 2 * 2**30
+
 
 def resident_bytes(root):
     """Zero if a process ends while it is being read."""
@@ -21,8 +23,13 @@ def main():
     sampled = 0
     while child.returncode is None:
         sampled = max(sampled, resident_bytes(root))
+        if psutil.virtual_memory().available < RESERVE:
+            for process in [*root.children(recursive=True), root]:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            sys.exit(f"Stopped at {sampled / 2**30:.1f} GiB, before the machine ran out of memory.")
         with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(timeout=0.5)
+            child.wait(timeout=0.25)
     if child.returncode < 0:
         sys.exit(f"Killed by signal {-child.returncode}. Signal 9 usually means that memory ran out.")
     if child.returncode > 0:

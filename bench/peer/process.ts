@@ -8,8 +8,7 @@ export function runScript(python: string, script: string, args: string[]): strin
   const result = spawnSync(python, [scriptPath(script), ...args], {
     encoding: "utf8",
     maxBuffer: 2 ** 28,
-    // Hiding the GPUs keeps both sides on the CPU.
-    env: { ...process.env, CUDA_VISIBLE_DEVICES: "", PYTHONPATH: join(packageRoot, "test", "oracles") },
+    env: { ...process.env, PYTHONPATH: join(packageRoot, "test", "oracles") },
   });
   if (result.status === 0) return result.stdout;
   if (result.error) {

@@ -16,8 +16,7 @@ from importlib.metadata import version
 pins = [pin.split("==") for pin in sys.argv[1:]]
 sys.exit(any(version(name).split("+")[0] != wanted for name, wanted in pins))`;
 
-function hasPinnedPackages(python: string): boolean {
-  const pins = readFileSync(requirements, "utf8").match(/^[\w.-]+==\S+/gm) ?? [];
+function hasPackages(python: string, pins: string[]): boolean {
   return spawnSync(python, ["-c", CHECK_PINS, ...pins], { stdio: "ignore" }).status === 0;
 }
 
@@ -30,12 +29,17 @@ function setUp(program: string, args: string[]): void {
 }
 
 /** A Python with TRL: `BENCH_PYTHON`, or a virtual environment in the cache, made or brought up to date first. */
-export function findPython(): string {
+export function findPython(device = "cpu"): string {
   if (process.env.BENCH_PYTHON) return process.env.BENCH_PYTHON;
-  const environment = join(cacheFolder, "oracle");
+  const pins = readFileSync(requirements, "utf8").match(/^[\w.-]+==\S+/gm) ?? [];
+  // vLLM decides its own PyTorch, so it cannot share the oracle's environment.
+  const onGpu = device === "cuda";
+  const wanted = onGpu ? pins.filter((pin) => pin.startsWith("trl==")) : pins;
+  const environment = join(cacheFolder, onGpu ? "peer-cuda" : "oracle");
   const python = join(environment, "bin", "python");
-  if (hasPinnedPackages(python)) return python;
+  if (hasPackages(python, wanted)) return python;
   if (!existsSync(join(environment, "bin", "pip"))) setUp("python3", ["-m", "venv", environment]);
-  setUp(python, ["-m", "pip", "install", "--requirement", requirements]);
+  const packages = onGpu ? [...wanted.map((pin) => pin.replace("==", "[vllm]==")), "psutil"] : ["-r", requirements];
+  setUp(python, ["-m", "pip", "install", ...packages]);
   return python;
 }

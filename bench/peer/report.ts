@@ -3,18 +3,19 @@ import { cpus } from "node:os";
 import { join } from "node:path";
 import { z } from "zod";
 import { packageRoot } from "../../lib/shared/paths.js";
+import { formatTable } from "../shared/table.js";
 import { runScript } from "./process.js";
 import type { Summary } from "./summary.js";
 import type { Workload } from "./workloads.js";
 
-export function describeMachine(python: string) {
+export function describeMachine(python: string, device: string) {
   const manifest = readFileSync(join(packageRoot, "package.json"), "utf8");
   return {
     processor: cpus()[0]?.model ?? "unknown",
     versions: {
       cohort: z.object({ version: z.string() }).parse(JSON.parse(manifest)).version,
       node: process.versions.node,
-      ...z.record(z.string(), z.string()).parse(JSON.parse(runScript(python, "versions.py", []))),
+      ...z.record(z.string(), z.string()).parse(JSON.parse(runScript(python, "versions.py", [device]))),
     },
   };
 }
@@ -36,11 +37,9 @@ function cells({ secondsPerStep: seconds, sampledTokensPerStep, secondsPerSample
   ];
 }
 
-/** A Markdown table, with a row for each side that ran. */
-export function formatTable(sides: Record<string, Summary | undefined>): string {
+/** A row for each side that ran. */
+export function formatSides(sides: Record<string, Summary | undefined>): string {
   const header = ["Trainer", "Median s/step", "Fastest to slowest", "Sampled tokens/step", "ms/token", "Peak GiB"];
   const rows = Object.entries(sides).flatMap(([name, summary]) => (summary ? [[name, ...cells(summary)]] : []));
-  return [header, header.map((title) => "-".repeat(title.length)), ...rows]
-    .map((row) => `| ${row.map((cell, column) => cell.padEnd(header[column]?.length ?? 0)).join(" | ")} |`)
-    .join("\n");
+  return formatTable(header, rows);
 }

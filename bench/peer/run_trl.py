@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import math
+import os
 import time
 from pathlib import Path
 
@@ -28,6 +29,8 @@ class WholeStepLog(TrainerCallback):
         self.began = time.perf_counter()
 
     def on_step_end(self, *_, **__):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self.seconds = time.perf_counter() - self.began
 
     def on_log(self, *_, logs, **__):
@@ -38,7 +41,7 @@ class WholeStepLog(TrainerCallback):
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name in ["model", "data", "dtype", "sampler", "output-dir"]:
+    for name in ["model", "data", "dtype", "device", "sampler", "output-dir"]:
         parser.add_argument(f"--{name}", required=True)
     sizes = ["num-generations", "per-device-train-batch-size", "gradient-accumulation-steps"]
     for name in [*sizes, "max-completion-length", "max-steps", "threads"]:
@@ -46,14 +49,28 @@ def parse_arguments():
     return parser.parse_args()
 
 
-def continuous_batching(args, prompts):
-    """A cache that holds every row of a step at full length. Left alone, it would take half the machine's memory."""
+def longest_row(args, prompts):
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     if isinstance(prompts[0], str):
         encoded = tokenizer(prompts)
     else:
         encoded = tokenizer.apply_chat_template(prompts, add_generation_prompt=True)
-    longest = max(map(len, encoded["input_ids"])) + args.max_completion_length
+    return max(map(len, encoded["input_ids"])) + args.max_completion_length
+
+
+def colocated_vllm(args, prompts):
+    """Without the correction, which Cohort's side does not run either, and which costs TRL a pass."""
+    return {
+        "use_vllm": True,
+        "vllm_mode": "colocate",
+        "vllm_max_model_length": longest_row(args, prompts),
+        "vllm_importance_sampling_correction": False,
+    }
+
+
+def continuous_batching(args, prompts):
+    """A cache that holds every row of a step at full length. Left alone, it would take half the machine's memory."""
+    longest = longest_row(args, prompts)
     rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
     page = 256
     # Twice the need, because the scheduler admits no row once the cache is nearly full.
@@ -63,14 +80,18 @@ def continuous_batching(args, prompts):
 
 def main():
     args = parse_arguments()
+    # One GPU at most, as on Cohort's side.
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ["CUDA_VISIBLE_DEVICES"] = first_gpu if args.device == "cuda" else ""
     torch.set_num_threads(args.threads)
     prompts = [json.loads(line)["prompt"] for line in Path(args.data).read_bytes().splitlines()]
     config = GRPOConfig(
         **{name: value for name, value in vars(args).items() if name in GRPOConfig.__dataclass_fields__},
         **(continuous_batching(args, prompts) if args.sampler == "continuous" else {}),
+        **(colocated_vllm(args, prompts) if args.sampler == "vllm" else {}),
         model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
         bf16=args.dtype == "bfloat16",
-        use_cpu=True,
+        use_cpu=args.device == "cpu",
         activation_checkpointing=False,
         optim="adamw_torch_fused",
         shuffle_dataset=False,

@@ -15,17 +15,18 @@ export interface Job {
   steps: number;
   threads: number;
   dtype: string;
+  device: "cpu" | "cuda";
   python: string;
   scratch: string;
 }
 
-export interface TrlSettings {
-  microBatch: number;
-  continuousBatching: boolean;
-}
+export const trlSettings = z.object({ microBatch: z.number(), sampler: z.enum(["generate", "continuous", "vllm"]) });
+export type TrlSettings = z.output<typeof trlSettings>;
+
+type Flags = Record<string, string | number>;
 
 export interface Run {
-  /** Without the first, which pays for warming up. */
+  /** Without the first, which pays for warming up, unless it is the only one. */
   steps: { seconds: number; sampledTokens: number }[];
   peakBytes: number;
 }
@@ -52,10 +53,10 @@ function readSteps(job: Job, side: string, file: string): Run["steps"] {
     }
     return { seconds: step.step_time, sampledTokens: Math.round(completion * COMPLETIONS_PER_STEP) };
   });
-  return steps.slice(1);
+  return steps.slice(steps.length > 1 ? 1 : 0);
 }
 
-function measure(job: Job, side: string, command: string[], ownFlags: Record<string, string | number>): Run {
+function measure(job: Job, side: string, command: string[], ownFlags: Flags): Run {
   const output = mkdtempSync(join(job.scratch, "run-"));
   const flags = {
     model: job.model,
@@ -65,6 +66,7 @@ function measure(job: Job, side: string, command: string[], ownFlags: Record<str
     "max-steps": job.steps,
     threads: job.threads,
     dtype: job.dtype,
+    device: job.device,
     "output-dir": output,
     ...ownFlags,
   };
@@ -77,24 +79,23 @@ function measure(job: Job, side: string, command: string[], ownFlags: Record<str
   }
 }
 
-export function runCohort(job: Job, { processes, zeroStage } = { processes: 1, zeroStage: 0 }): Run {
+export function runCohort(job: Job, flags: Flags = {}): Run {
   return measure(job, "Cohort", [process.execPath, join(packageRoot, "bin", "train.js")], {
     reward: fileURLToPath(new URL("./reward.js", import.meta.url)),
-    "per-device-train-batch-size": COMPLETIONS_PER_STEP / processes,
-    processes,
-    "zero-stage": zeroStage,
-    device: "cpu",
+    "per-device-train-batch-size": COMPLETIONS_PER_STEP,
+    processes: 1,
     "logging-steps": 1,
     "save-strategy": "no",
     // Real questions differ in length, so both sides take them in the file's order.
     ...(job.workload.kind === "natural" && { "shuffle-dataset": "false" }),
+    ...flags,
   });
 }
 
-export function runTrl(job: Job, { microBatch, continuousBatching }: TrlSettings): Run {
+export function runTrl(job: Job, { microBatch, sampler }: TrlSettings): Run {
   return measure(job, "TRL", [job.python, scriptPath("run_trl.py")], {
     "per-device-train-batch-size": microBatch,
     "gradient-accumulation-steps": COMPLETIONS_PER_STEP / microBatch,
-    sampler: continuousBatching ? "continuous" : "generate",
+    sampler,
   });
 }

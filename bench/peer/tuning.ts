@@ -1,25 +1,39 @@
+// Finds TRL's fastest settings for a job. A search takes many of TRL's steps, so its outcome is kept in the cache.
+import { createHash } from "node:crypto";
+import { existsSync, mkdirSync, readFileSync, writeFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { z } from "zod";
 import { CohortError, messageOf } from "../../lib/shared/errors.js";
 import { TRL_MICRO_BATCHES } from "./options.js";
-import { type Job, runTrl, type TrlSettings } from "./sides.js";
+import { cacheFolder } from "./python.js";
+import { type Job, runTrl, type TrlSettings, trlSettings } from "./sides.js";
 import { summarize } from "./summary.js";
 
-export interface Trial {
-  settings: TrlSettings;
-  secondsPerSampledToken?: number;
-  failure?: string;
+const trial = z.object({
+  settings: trlSettings,
+  secondsPerSampledToken: z.number().optional(),
+  failure: z.string().optional(),
+});
+const tuning = z.object({ settings: trlSettings, trials: z.array(trial) });
+
+type Trial = z.output<typeof trial>;
+export type Tuning = z.output<typeof tuning>;
+
+const SAMPLERS = { generate: "plain generate", continuous: "continuous batching", vllm: "colocated vLLM" };
+
+export function describeSettings({ microBatch, sampler }: TrlSettings): string {
+  return `micro-batch ${microBatch}, ${SAMPLERS[sampler]}`;
 }
 
-export function describeSettings({ microBatch, continuousBatching }: TrlSettings): string {
-  return `micro-batch ${microBatch}, ${continuousBatching ? "continuous batching" : "plain generate"}`;
-}
-
-function attempt(job: Job, settings: TrlSettings, say: (line: string) => void): Trial {
+function attempt(job: Job, settings: TrlSettings): Trial {
   try {
-    const { secondsPerSampledToken, secondsPerStep } = summarize([runTrl({ ...job, steps: 2 }, settings)]);
-    say(`Tuning TRL, ${describeSettings(settings)}: ${secondsPerStep.median.toPrecision(3)} s a step`);
+    // On a CPU, warming up is lost in a step of a minute. On a GPU it would be most of one.
+    const steps = job.device === "cpu" ? 1 : 3;
+    const { secondsPerSampledToken, secondsPerStep } = summarize([runTrl({ ...job, steps }, settings)]);
+    console.error(`Tuning TRL, ${describeSettings(settings)}: ${secondsPerStep.median.toPrecision(3)} s a step`);
     return { settings, secondsPerSampledToken };
   } catch (error) {
-    say(`Tuning TRL, ${describeSettings(settings)}: failed, passed over\n${messageOf(error)}`);
+    console.error(`Tuning TRL, ${describeSettings(settings)}: failed, passed over\n${messageOf(error)}`);
     return { settings, failure: messageOf(error) };
   }
 }
@@ -33,8 +47,27 @@ function fastest(trials: Trial[]): TrlSettings {
 }
 
 /** The micro-batch size affects only the update and the sampler only sampling, so they are chosen one after the other. */
-export function tuneTrl(job: Job, say: (line: string) => void): { settings: TrlSettings; trials: Trial[] } {
-  const trials = TRL_MICRO_BATCHES.map((microBatch) => attempt(job, { microBatch, continuousBatching: false }, say));
-  trials.push(attempt(job, { ...fastest(trials), continuousBatching: true }, say));
+function search(job: Job): Tuning {
+  const sampler = job.device === "cpu" ? "generate" : "vllm";
+  const trials: Trial[] = [];
+  for (const microBatch of TRL_MICRO_BATCHES) {
+    const tried = attempt(job, { microBatch, sampler });
+    trials.push(tried);
+    // Past the best size, larger ones only get slower or run out of memory.
+    if (fastest(trials) !== tried.settings) break;
+  }
+  if (job.device === "cpu") trials.push(attempt(job, { ...fastest(trials), sampler: "continuous" }));
   return { settings: fastest(trials), trials };
+}
+
+/** `machine` holds whatever else the outcome depends on. */
+export function tuneTrl(job: Job, machine: object, afresh: boolean): Tuning {
+  const subject = JSON.stringify([machine, job.workload, job.device, job.dtype, job.threads]);
+  const key = createHash("sha256").update(subject).digest("hex").slice(0, 12);
+  const file = join(cacheFolder, "bench", `trl-settings-${key}.json`);
+  if (existsSync(file) && !afresh) return tuning.parse(JSON.parse(readFileSync(file, "utf8")));
+  const found = search(job);
+  mkdirSync(dirname(file), { recursive: true });
+  writeFileSync(file, JSON.stringify(found));
+  return found;
 }

@@ -1,8 +1,15 @@
-"""Prints the versions on TRL's side as JSON."""
+"""versions.py DEVICE: prints the versions on TRL's side as JSON."""
 
 import json
 import platform
+import sys
 from importlib.metadata import version
 
-packages = {name: version(name) for name in ["trl", "transformers", "torch"]}
-print(json.dumps({"python": platform.python_version(), **packages}))
+found = {name: version(name) for name in ["trl", "transformers", "torch"]}
+if sys.argv[1] == "cuda":
+    import torch
+
+    if not torch.cuda.is_available():
+        sys.exit("--device cuda is not available: PyTorch finds no GPU.")
+    found |= {"vllm": version("vllm"), "gpu": torch.cuda.get_device_name()}
+print(json.dumps({"python": platform.python_version(), **found}))

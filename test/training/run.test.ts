@@ -48,6 +48,12 @@ it("logs log-probs over the whole vocabulary at the run's temperature, whatever 
   ).toBeLessThan(1e-4);
 });
 
+it("corrects nothing under top-p, top-k or min-p when sampler and trainer have the same weights", async () => {
+  const filters = { top_p: 0.7, top_k: 9, min_p: 0.1, vllm_importance_sampling_correction: true };
+  const [line] = (await run({ ...filters, max_steps: 1 })).metrics();
+  for (const end of ["min", "max"]) expect(line[`sampling/importance_sampling_ratio/${end}`]).toBeCloseTo(1, 3);
+});
+
 it("gives the same samples and weights however a step is divided", async () => {
   const whole = await run({ per_device_train_batch_size: 16 });
   const cut = await run({

@@ -1,0 +1,17 @@
+import { at } from "../../lib/shared/values.js";
+
+export interface Spread {
+  median: number;
+  min: number;
+  max: number;
+}
+
+export function spreadOf(values: readonly number[]): Spread {
+  const sorted = values.toSorted((a, b) => a - b);
+  const middle = (sorted.length - 1) / 2;
+  return {
+    median: (at(sorted, Math.floor(middle)) + at(sorted, Math.ceil(middle))) / 2,
+    min: at(sorted, 0),
+    max: at(sorted, sorted.length - 1),
+  };
+}
