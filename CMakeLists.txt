@@ -81,4 +81,5 @@ file(GLOB_RECURSE TEST_SOURCES CONFIGURE_DEPENDS test/native/*.cpp)
 add_engine_program(native_tests native_test_objects ${TEST_SOURCES})
 add_test(NAME native COMMAND native_tests)
 
-add_engine_program(native_bench native_bench_objects bench/native/main.cpp)
+file(GLOB BENCH_SOURCES CONFIGURE_DEPENDS bench/native/*.cpp)
+add_engine_program(native_bench native_bench_objects ${BENCH_SOURCES})

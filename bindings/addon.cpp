@@ -42,6 +42,8 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
          InstanceMethod<&NativeEngine::score>("score"),
          InstanceMethod<&NativeEngine::forwardBackward>("forwardBackward"), InstanceMethod<&NativeEngine::step>("step"),
          InstanceMethod<&NativeEngine::mixReference>("mixReference"),
+         InstanceMethod<&NativeEngine::startProfile>("startProfile"),
+         InstanceMethod<&NativeEngine::takeProfile>("takeProfile"),
          InstanceMethod<&NativeEngine::keepAlive>("keepAlive"), InstanceMethod<&NativeEngine::unload>("unload"),
          InstanceMethod<&NativeEngine::close>("close")});
   }
@@ -192,6 +194,15 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
     return call([share = Fields(info[0]).number("share")](Engine& engine) { engine.mixReference(share); });
   }
 
+  Napi::Value startProfile(const Napi::CallbackInfo&) {
+    return call([this](Engine& engine) { profile_.start(engine.device()); });
+  }
+
+  /// Goes by way of the engine's thread, so that the calls before it have ended their phases.
+  Napi::Value takeProfile(const Napi::CallbackInfo&) {
+    return call([this](Engine&) { return profile_.take(); });
+  }
+
   void keepAlive(const Napi::CallbackInfo& info) {
     if (!thread_) return;
     info[0].ToBoolean() ? mailbox_.Ref(Env()) : mailbox_.Unref(Env());
@@ -209,6 +220,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   void close(const Napi::CallbackInfo&) { stop(); }
 
   Mailbox mailbox_;
+  Profile profile_;
   std::shared_ptr<std::atomic<bool>> interrupted_ = std::make_shared<std::atomic<bool>>();
   std::unique_ptr<EngineThread> thread_;
 };

@@ -41,7 +41,8 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
   options.placement.float32Head = placement.flag("float32Head");
   options.placement.zeroStage = plan.integer("zeroStage");
   options.placement.offload = placement.flag("offload");
-  options.sampler = {plan.integer("decodeRows"), plan.integer("cacheTokens"), plan.integer("passTokens")};
+  options.sampler = {plan.integer("decodeRows"), plan.integer("cacheTokens"), plan.integer("passTokens"),
+                     plan.integer("keptTokens"), plan.flag("recompute")};
   options.passes = {plan.integer("passTokens"), plan.integer("headSlice"), plan.flag("recompute")};
   options.trains = placement.flag("trains");
   options.gatherForSampling = plan.flag("gatherForSampling");
@@ -75,7 +76,8 @@ SampleRequest readSampleRequest(const Napi::Value& value, const char*) {
           .filters = {single("temperature"), fields.integer("topK"), single("topP"), single("minP"),
                       single("repetitionPenalty")},
           .stopTokens = fields.array<int32_t>("stopTokens"),
-          .stopStrings = fields.list("stopStrings", Fields::toText)};
+          .stopStrings = fields.list("stopStrings", Fields::toText),
+          .keepsActivations = fields.flag("keepsActivations")};
 }
 
 Batch readBatch(const Fields& fields) {
@@ -133,6 +135,8 @@ Napi::Value toValue(Napi::Env env, const BatchLoss& loss) {
   Napi::Object object = Napi::Object::New(env);
   object.Set("statistics", toTypedArray(env, loss.statistics));
   object.Set("logprobs", toTypedArray(env, loss.logprobs));
+  object.Set("tokens", static_cast<double>(loss.tokens));
+  object.Set("reusedTokens", static_cast<double>(loss.reusedTokens));
   return object;
 }
 
@@ -156,6 +160,19 @@ Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions) {
     object.Set("logprobs", toTypedArray(env, completion.logprobs));
     object.Set("entropies", toTypedArray(env, completion.entropies));
     object.Set("stopped", completion.stopped);
+    list.Set(list.Length(), object);
+  }
+  return list;
+}
+
+Napi::Value toValue(Napi::Env env, const std::vector<TimedPhase>& phases) {
+  Napi::Array list = Napi::Array::New(env);
+  for (const auto& [name, start, end, own] : phases) {
+    Napi::Object object = Napi::Object::New(env);
+    object.Set("name", name);
+    object.Set("start", start);
+    object.Set("end", end);
+    object.Set("own", own);
     list.Set(list.Length(), object);
   }
   return list;

@@ -3,6 +3,7 @@
 
 #include "bindings/fields.h"
 #include "native/engine.h"
+#include "native/profile.h"
 
 namespace cohort::bindings {
 
@@ -21,6 +22,7 @@ Napi::Value toValue(Napi::Env env, const std::string& text);
 Napi::Value toValue(Napi::Env env, const BatchLoss& loss);
 Napi::Value toValue(Napi::Env env, const HeldBytes& held);
 Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions);
+Napi::Value toValue(Napi::Env env, const std::vector<TimedPhase>& phases);
 Napi::Value toValue(Napi::Env env, const BatchScores& scores);
 Napi::Value toValue(Napi::Env env, const StepResult& result);
 /// A RangeError for a mistake of the caller's, an Error otherwise.

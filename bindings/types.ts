@@ -29,6 +29,8 @@ export interface WorkPlan {
   cacheTokens: number;
   passTokens: number;
   headSlice: number;
+  /** Tokens whose activations are kept from sampling; under `recompute`, only each layer's input. */
+  keptTokens: number;
   recompute: boolean;
   zeroStage: number;
   gatherForSampling: boolean;
@@ -89,6 +91,7 @@ export interface SampleRequest extends SamplingSettings {
   key: readonly number[];
   maxTokens: number;
   stopTokens: Int32Array;
+  keepsActivations: boolean;
 }
 
 export interface TokenScores {
@@ -159,6 +162,15 @@ export const ROW_STATISTICS = [
 export interface BatchLoss {
   statistics: Float32Array;
   logprobs: Float32Array;
+  tokens: number;
+  reusedTokens: number;
+}
+
+export interface TimedPhase {
+  name: string;
+  start: number;
+  end: number;
+  own: number;
 }
 
 export interface StepSettings {
@@ -193,6 +205,8 @@ export interface NativeEngine {
   forwardBackward(batch: Batch & LossTargets, loss: LossSettings): Promise<BatchLoss>;
   step(settings: StepSettings): Promise<StepResult>;
   mixReference(mix: { share: number }): Promise<void>;
+  startProfile(): Promise<void>;
+  takeProfile(): Promise<TimedPhase[]>;
   /** Whether the engine keeps the process from exiting. */
   keepAlive(on: boolean): void;
   unload(): Promise<void>;

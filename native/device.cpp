@@ -1,5 +1,6 @@
 #include "native/device.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/headeronly/version.h>
 
 #if defined(COHORT_CUDA)
@@ -105,6 +106,10 @@ at::Device useDevice(const std::string& name) {
     throw std::invalid_argument("'" + name + "' is no device: use cpu, cuda, cuda:N or mps");
   }
   return useGpu(name, std::stoi(index));
+}
+
+void waitForDevice(at::Device device) {
+  if (device.is_cuda() || device.is_mps()) c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
 }
 
 }  // namespace cohort

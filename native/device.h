@@ -32,4 +32,7 @@ Devices describeDevices();
 /// it is not there. A GPU becomes the calling thread's current one, so that nothing strays onto GPU 0.
 at::Device useDevice(const std::string& name);
 
+/// Returns when all the work that has been queued on `device` is done.
+void waitForDevice(at::Device device);
+
 }  // namespace cohort

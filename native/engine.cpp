@@ -1,6 +1,7 @@
 #include "native/engine.h"
 
 #include "native/model/lockstep.h"
+#include "native/profile.h"
 
 namespace cohort {
 namespace {
@@ -60,6 +61,7 @@ HeldBytes Engine::reserve() {
 }
 
 void Engine::publishWeights() {
+  scheduler_.forgetActivations();
   const Buckets& masters = part(Part::Weights);
   Pending previous = [] {};
   for (int64_t bucket = 0; bucket < masters.count(); ++bucket) {
@@ -80,6 +82,7 @@ void Engine::read(Part which, std::span<const Region> regions) {
 }
 
 void Engine::write(Part which, std::span<const Region> regions) {
+  const Phase phase("writing tensors");
   const Buckets& stored = part(which);
   // At stage 1 only a rank's own shard of the gradient has been summed.
   Group* shardedOver = which == Part::Gradients ? part(Part::Weights).shardedOver() : stored.shardedOver();
@@ -87,6 +90,8 @@ void Engine::write(Part which, std::span<const Region> regions) {
 }
 
 void Engine::broadcastWeights(Group& everyone) {
+  const Phase phase("sending weights");
+  scheduler_.forgetActivations();
   for (int64_t bucket = 0; bucket < weights_.count(); ++bucket) {
     // Padding depends on the number of trainers. They receive too, but only what they already hold.
     everyone.broadcast(weights_.gather(bucket)().flat().narrow(0, 0, layouts_[bucket].unpaddedSize()), 0)();
@@ -139,10 +144,14 @@ BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets
   Gradients gradients(part(Part::Gradients), placement());
   const Passes passes(decoder_, weights, placement().group.get(), options_.passes, temperature);
   gradientsAreSummed_ = hasGroup() && placement().zeroStage < 2;
-  return passes.forwardBackward(batch, targets, settings, gradients);
+  return passes.forwardBackward(batch, targets, settings, gradients, scheduler_.kept(),
+                                [this] { scheduler_.forgetActivations(); });
 }
 
 StepResult Engine::step(const StepSettings& settings) {
+  const Phase phase("optimizer");
+  // Even if the step is not applied: a resumed run would not have them.
+  scheduler_.forgetActivations();
   const StepResult result = adamwStep(
       {*kernels_, *hostKernels_}, placement().device,
       {part(Part::Weights), part(Part::Gradients), part(Part::FirstMoments), part(Part::SecondMoments)}, settings);

@@ -35,6 +35,7 @@ class Engine {
   Engine(const ModelSpec& spec, const EngineOptions& options);
 
   const Kernels& kernels() const { return *kernels_; }
+  at::Device device() const { return placement().device; }
   bool hasGroup() const { return placement().group != nullptr; }
 
   /// All but the weights are allocated when first asked for. After changing the weights, call `publishWeights`.

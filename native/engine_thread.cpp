@@ -3,6 +3,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include "native/memory/host_arena.h"
+#include "native/profile.h"
 
 namespace cohort {
 
@@ -59,6 +60,7 @@ void EngineThread::loop(int threads) {
       jobs_.pop_front();
       ++started;
       lock.unlock();
+      const Phase phase("engine, other");
       job.run(engine);
     } else {
       lock.unlock();
@@ -71,6 +73,7 @@ void EngineThread::loop(int threads) {
 
 void EngineThread::advanceSampler(Engine& engine) {
   try {
+    const Phase phase("engine, other");
     std::vector<Completion> finished = engine.advanceSampler();
     if (!finished.empty()) listener_.finished(std::move(finished));
   } catch (...) {

@@ -1,98 +1,107 @@
-// Decode and training speed of the tuned kernels beside the portable ones, on a model with random weights.
+// Microbenchmarks of the engine. They need no Node, so they also run on a box that has only PyTorch.
 #include <ATen/core/grad_mode.h>
 
-#include <chrono>
-#include <cmath>
 #include <cstdio>
+#include <fstream>
 
+#include "bench/native/bench.h"
 #include "native/device.h"
 #include "native/engine_thread.h"
 
-namespace cohort {
+namespace cohort::bench {
 namespace {
 
-struct Workload {
-  int64_t layers, vocabulary, prompts, rowsPerPrompt, promptTokens, completionTokens;
-};
+constexpr char kUsage[] = "usage: native_bench [cpu|cuda|cuda:N|mps] [float32|bfloat16] [JSON_FILE] [NAME_PART]";
 
-// The layers are those of Qwen2.5-0.5B. A GPU gets all of that model.
-constexpr Workload kForGpu{24, 151936, 4, 8, 256, 64}, kForOthers{2, 8192, 2, 4, 32, 16};
-
-ModelSpec specOf(const Workload& work) {
+ModelSpec specFor(at::Device device) {
   ModelSpec spec;
-  spec.vocabulary = work.vocabulary, spec.layers = work.layers, spec.context = 4096;
-  spec.width = 896, spec.mlpWidth = 4864, spec.heads = 14, spec.keyHeads = 2, spec.headSize = 64;
-  spec.qkvBias = spec.tiedHead = true;
+  if (device.is_cuda()) {
+    spec.vocabulary = 151936, spec.layers = 24, spec.width = 896, spec.mlpWidth = 4864;
+    spec.heads = 14, spec.keyHeads = 2, spec.qkvBias = true;
+  } else {
+    spec.vocabulary = 49152, spec.layers = 30, spec.width = 576, spec.mlpWidth = 1536;
+    spec.heads = 9, spec.keyHeads = 3;
+  }
+  spec.context = 4096, spec.headSize = 64, spec.tiedHead = true;
   for (int pair = 0; pair < 32; ++pair) spec.frequencies.push_back(std::pow(1e6f, -pair / 32.0f));
   return spec;
 }
 
-Batch sample(Engine& engine, const Workload& work) {
-  Batch batch;
-  batch.offsets = batch.promptOffsets = {0};
-  std::vector<SampleRequest> requests(work.prompts);
-  for (int64_t id = 0; id < work.prompts; ++id) {
-    SampleRequest& request = requests[id];
-    request.id = id, request.key = {id}, request.members = {0, work.rowsPerPrompt};
-    request.maxTokens = work.completionTokens;
-    request.prompt = toVector<int32_t>(at::randint(work.vocabulary, {work.promptTokens}));
-    std::ranges::copy(request.prompt, std::back_inserter(batch.promptTokens));
-    batch.promptOffsets.push_back(batch.promptTokens.size());
+/// A row's speed in the terms of whichever limit binds it.
+struct Rating {
+  double rate, share;
+  const char* unit;
+
+  Rating(const Row& row, const Limits& limits) {
+    const double flopLimit = row.isAgainstLargeProduct ? limits.largeProductFlops : limits.flops;
+    const double arithmetic = row.work.flops / flopLimit;
+    const double memory = row.work.bytes / (row.work.writes ? limits.updates : limits.reads);
+    rate = (arithmetic > memory ? row.work.flops : row.work.bytes) / row.seconds / 1e9;
+    share = std::max(arithmetic, memory) / row.seconds;
+    unit = arithmetic > memory ? "GFLOP/s" : "GB/s";
   }
-  for (engine.submit(std::move(requests)); engine.sampling();) {
-    for (const Completion& row : engine.advanceSampler()) {
-      std::ranges::copy(row.tokens, std::back_inserter(batch.tokens));
-      batch.offsets.push_back(batch.tokens.size());
-      batch.promptOfRow.push_back(row.request);
-    }
+};
+
+void printTable(const Bench& bench, const Limits& limits) {
+  std::printf("Limits: %.0f GFLOP/s (best large product %.0f), %.1f GB/s reading, %.1f GB/s reading and writing\n\n",
+              limits.flops / 1e9, limits.largeProductFlops / 1e9, limits.reads / 1e9, limits.updates / 1e9);
+  std::printf("| %-44s | %15s | %14s | %8s |\n|---|--:|--:|--:|\n", "Work", "Speed", "Times libtorch", "Of limit");
+  for (const Row& row : bench.rows) {
+    const Rating rating(row, limits);
+    char ratio[16] = "";
+    if (row.plainSeconds) std::snprintf(ratio, sizeof ratio, "%.1f", *row.plainSeconds / row.seconds);
+    std::printf("| %-44s | %7.1f %-7s | %14s | %7.0f%% |\n", row.name.c_str(), rating.rate, rating.unit, ratio,
+                100 * rating.share);
   }
-  return batch;
+  std::printf("\nAn update's limit is the best large product. Collectives are libtorch's own.\n");
 }
 
-/// Of a second run. Both kinds of work end with a read from the device, so nothing is still queued.
-double secondsOf(const std::function<void()>& work) {
-  work();
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+void writeJson(const Bench& bench, const Limits& limits, std::ostream& out) {
+  out << R"({"kernels":")" << bench.tuned->describe() << R"(","threads":)" << at::get_num_threads()
+      << R"(,"limits":{"flops":)" << limits.flops << R"(,"largeProductFlops":)" << limits.largeProductFlops
+      << R"(,"readBytesPerSecond":)" << limits.reads << R"(,"updateBytesPerSecond":)" << limits.updates
+      << R"(},"rows":[)";
+  for (const Row& row : bench.rows) {
+    const Rating rating(row, limits);
+    out << (&row == bench.rows.data() ? "" : ",") << R"({"name":")" << row.name << R"(","seconds":)" << row.seconds
+        << R"(,"rate":)" << rating.rate << R"(,"unit":")" << rating.unit << R"(","shareOfLimit":)" << rating.share
+        << R"(,"timesLibtorch":)" << (row.plainSeconds ? c10::str(*row.plainSeconds / row.seconds) : "null") << "}";
+  }
+  out << "]}\n";
 }
 
-void measure(const EngineOptions& options) {
-  const Workload& work = options.placement.device.is_cuda() ? kForGpu : kForOthers;
-  Engine engine(specOf(work), options);
-  const Buckets& weights = engine.part(Part::Weights);
-  for (int64_t bucket = 0; bucket < weights.count(); ++bucket) weights.local(bucket).normal_(0, 0.02);
-  engine.publishWeights();
-
-  Batch batch;
-  const double sampling = secondsOf([&] { batch = sample(engine, work); });
-  LossTargets targets;
-  targets.advantages.assign(batch.rows(), 1);
-  targets.weights = targets.advantages;
-  const double training = secondsOf([&] { engine.forwardBackward(batch, targets, {}, 1); });
-  std::printf("%15.0f %17.0f  %s\n", batch.tokens.size() / sampling,
-              (batch.promptTokens.size() + batch.tokens.size()) / training, engine.kernels().describe().c_str());
-}
-
-void run(const std::string& deviceName, const std::string& dtype) {
-  require(dtype == "float32" || dtype == "bfloat16", "usage: native_bench [cpu|cuda|cuda:N|mps] [float32|bfloat16]");
+void run(const std::string& deviceName, const std::string& dtype, const std::string& jsonFile,
+         const std::string& only) {
+  require(dtype == "float32" || dtype == "bfloat16", kUsage);
+  std::ofstream json(jsonFile);
+  require(jsonFile.empty() || json.good(), "the JSON file cannot be written");
   prepareComputeThreads(0);
   const at::NoGradGuard noGrad;
-  EngineOptions options;
-  options.placement.device = useDevice(deviceName);
-  options.placement.dtype = dtype == "float32" ? at::kFloat : at::kBFloat16;
-  std::printf("%s, %s\ndecode tokens/s training tokens/s  kernels\n", deviceName.c_str(), dtype.c_str());
-  measure(options);
-  options.kernels = std::make_shared<Kernels>();
-  measure(options);
+  Placement placement;
+  placement.device = useDevice(deviceName);
+  placement.dtype = dtype == "float32" ? at::kFloat : at::kBFloat16;
+  Bench bench{placement, specFor(placement.device), kernelsFor(placement.device), std::make_shared<Kernels>(), only};
+  std::printf("%s, %s, %d threads, kernels: %s\n", deviceName.c_str(), dtype.c_str(), at::get_num_threads(),
+              bench.tuned->describe().c_str());
+  std::fflush(stdout);
+
+  const Limits limits = measureLimits(bench);
+  for (const auto measure :
+       {measureProducts, measureAttention, measureSweeps, measureCollectives, measureDecode, measureUpdate}) {
+    measure(bench);
+  }
+  require(!bench.rows.empty(), "no benchmark has that in its name");
+  printTable(bench, limits);
+  writeJson(bench, limits, json);
 }
 
 }  // namespace
-}  // namespace cohort
+}  // namespace cohort::bench
 
 int main(int argc, char** argv) {
+  const auto argument = [&](int index, const char* fallback) { return index < argc ? argv[index] : fallback; };
   try {
-    cohort::run(argc > 1 ? argv[1] : "cpu", argc > 2 ? argv[2] : "float32");
+    cohort::bench::run(argument(1, "cpu"), argument(2, "float32"), argument(3, ""), argument(4, ""));
   } catch (const std::invalid_argument& mistake) {
     std::fprintf(stderr, "%s\n", mistake.what());
     return 2;

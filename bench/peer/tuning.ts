@@ -19,6 +19,8 @@ const tuning = z.object({ settings: trlSettings, trials: z.array(trial) });
 type Trial = z.output<typeof trial>;
 export type Tuning = z.output<typeof tuning>;
 
+/** Two trials of the same settings can differ by this factor. */
+const NOISE = 1.1;
 const SAMPLERS = { generate: "plain generate", continuous: "continuous batching", vllm: "colocated vLLM" };
 
 export function describeSettings({ microBatch, sampler }: TrlSettings): string {
@@ -38,11 +40,11 @@ function attempt(job: Job, settings: TrlSettings): Trial {
   }
 }
 
+const costOf = (tried: Trial) => tried.secondsPerSampledToken ?? Number.POSITIVE_INFINITY;
+
 function fastest(trials: Trial[]): TrlSettings {
-  const [best] = trials
-    .flatMap(({ settings, secondsPerSampledToken: cost }) => (cost === undefined ? [] : [{ settings, cost }]))
-    .sort((a, b) => a.cost - b.cost);
-  if (!best) throw new CohortError("RUN_FAILED", "TRL failed with every micro-batch size; the reasons are above.");
+  const [best] = trials.filter(({ failure }) => !failure).sort((a, b) => costOf(a) - costOf(b));
+  if (!best) throw new CohortError("RUN_FAILED", "TRL failed with its smallest micro-batch; the reason is above.");
   return best.settings;
 }
 
@@ -53,8 +55,8 @@ function search(job: Job): Tuning {
   for (const microBatch of TRL_MICRO_BATCHES) {
     const tried = attempt(job, { microBatch, sampler });
     trials.push(tried);
-    // Past the best size, larger ones only get slower or run out of memory.
-    if (fastest(trials) !== tried.settings) break;
+    // Well past the best size, larger ones only get slower or run out of memory.
+    if (costOf(tried) > NOISE * Math.min(...trials.map(costOf)) || tried.failure) break;
   }
   if (job.device === "cpu") trials.push(attempt(job, { ...fastest(trials), sampler: "continuous" }));
   return { settings: fastest(trials), trials };

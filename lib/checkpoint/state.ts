@@ -71,6 +71,7 @@ const checkpointState = z.object({
     cacheTokens: count,
     passTokens: count,
     headSlice: count,
+    keptTokens: count.default(0),
     recompute: z.boolean(),
     zeroStage: count,
     gatherForSampling: z.boolean(),
@@ -79,8 +80,9 @@ const checkpointState = z.object({
   files: z.record(z.string(), count),
 });
 
-export type BufferedRow = z.infer<typeof bufferedRow>;
-export type Generation = z.infer<typeof generation>;
+/** `sampledBy` matters only in the step that sampled the row, so it is not read back. */
+export type BufferedRow = z.infer<typeof bufferedRow> & { sampledBy?: number };
+export type Generation = Omit<z.infer<typeof generation>, "rows"> & { rows: BufferedRow[] };
 export type Progress = z.infer<typeof progress>;
 export type CheckpointState = z.infer<typeof checkpointState>;
 

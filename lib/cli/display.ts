@@ -4,6 +4,7 @@ import { mean } from "../objective/statistics.js";
 import { counted, formatBytes } from "../shared/units.js";
 import { sum } from "../shared/values.js";
 import type { RunEvent, RunSummary } from "../training/events.js";
+import { profileText } from "./profile-text.js";
 import { summaryText } from "./summary.js";
 import { excerpt, formatDuration, formatNumber, printable, progressBar } from "./text.js";
 
@@ -70,6 +71,7 @@ export class Display {
     else if (event.type === "step") this.showStep(event);
     else if (event.type === "completions") this.showCompletions(event);
     else if (event.type === "evaluation") this.print(evaluationText(event, this.summary));
+    else if (event.type === "profile") this.print(profileText(event));
     else if (event.type === "saved") this.print(`saved the ${event.what} in ${event.folder}`);
     else {
       this.summary = event.summary;

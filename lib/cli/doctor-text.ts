@@ -5,6 +5,7 @@ import { type Parts, total } from "../policy/memory-sizes.js";
 import { counted, formatBytes } from "../shared/units.js";
 import type { Examination } from "./doctor-machine.js";
 import type { RunReport } from "./doctor-run.js";
+import { passText } from "./summary.js";
 
 type Line = [name: string, value: string];
 
@@ -64,7 +65,7 @@ function planLines({ plan, samplers }: RunReport): Line[] {
   const gathering = plan.gatherForSampling ? ", gathering the weights to sample" : ", sampling from shards";
   return [
     ["sharding", `stage ${plan.zeroStage}${shards ? gathering : ""}`],
-    ["each pass", `up to ${counted(plan.passTokens, "token")}${plan.recompute ? ", recomputing activations" : ""}`],
+    ["each pass", passText(plan)],
     [
       "decoding",
       `up to ${counted(plan.decodeRows, "row")}, with a cache of up to ${counted(plan.cacheTokens, "token")}`,

@@ -1,3 +1,4 @@
+import type { WorkPlan } from "../../bindings/types.js";
 import { type RunConfig, trainerCount } from "../config/index.js";
 import { counted, formatBytes } from "../shared/units.js";
 import type { RunSummary } from "../training/events.js";
@@ -17,6 +18,12 @@ function processesLine({ config, plan, training }: RunSummary): string {
   const ahead = config.max_staleness > 0 ? " a step ahead" : "";
   const samplers = config.sampler_processes > 0 ? `, ${config.sampler_processes} sampling${ahead}` : "";
   return `${trainerCount(config)} training (ZeRO stage ${plan.zeroStage}${config.offload ? ", offloaded" : ""})${samplers}`;
+}
+
+export function passText({ passTokens, recompute, keptTokens }: WorkPlan): string {
+  const reusing =
+    keptTokens > 0 ? `; sampling is the forward pass for up to ${counted(keptTokens, "token")} a step` : "";
+  return `up to ${counted(passTokens, "token")}${recompute ? ", recomputing activations" : ""}${reusing}`;
 }
 
 export function summaryText(summary: RunSummary): string {
@@ -46,7 +53,7 @@ export function summaryText(summary: RunSummary): string {
         `${algorithm}, learning rate ${config.learning_rate.toExponential()}, ${counted(training.totalSteps, "step")}${resumed}`,
       ],
       ["each step", batchLine(config)],
-      ["each pass", `up to ${counted(plan.passTokens, "token")}${plan.recompute ? ", recomputing activations" : ""}`],
+      ["each pass", passText(plan)],
       ["memory", held.map(([part, bytes]) => `${part} ${formatBytes(bytes)}`).join(", ")],
     );
   } else {

@@ -1,5 +1,5 @@
 // Dividing work among ranks. Every rank computes the same division, so none has to be told its share.
-import { sum } from "../shared/values.js";
+import { at, sum } from "../shared/values.js";
 
 interface Row {
   prompt: ArrayLike<number>;
@@ -37,6 +37,62 @@ export function balanceByTokens<T extends Row>(rows: readonly T[], ranks: number
   }
   const shares = fill(ordered, enough);
   return Array.from({ length: ranks }, (_, rank) => shares[rank] ?? []);
+}
+
+export interface Homed {
+  /** The rank that sampled the row, and so has already taken it forward. */
+  home?: number;
+}
+
+/** In forward passes of one token. */
+const COST = { atHome: 2, elsewhere: 3 };
+
+/** One rank's rows, and the work that they are. */
+class Share<T extends Row & Homed> {
+  readonly rows = new Set<T>();
+  load = 0;
+  /** Rows at home and rows from elsewhere go in separate passes, each with the prompt. */
+  private readonly rowsOfPrompt = { atHome: new Map<unknown, number>(), elsewhere: new Map<unknown, number>() };
+
+  constructor(private readonly rank: number) {}
+
+  /** The change in load if `row` comes (1) or goes (-1). */
+  change(row: T, direction: 1 | -1): number {
+    const kind = this.kindOf(row);
+    const others = (this.rowsOfPrompt[kind].get(row.prompt) ?? 0) - Number(direction < 0);
+    return direction * COST[kind] * (row.tokens.length + (others === 0 ? row.prompt.length : 0));
+  }
+
+  apply(row: T, direction: 1 | -1): void {
+    this.load += this.change(row, direction);
+    const counts = this.rowsOfPrompt[this.kindOf(row)];
+    counts.set(row.prompt, (counts.get(row.prompt) ?? 0) + direction);
+    if (direction > 0) this.rows.add(row);
+    else this.rows.delete(row);
+  }
+
+  private kindOf({ home }: T): keyof typeof COST {
+    return home === this.rank ? "atHome" : "elsewhere";
+  }
+}
+
+/** Leaves rows at home, but moves them from the busiest rank to the idlest for as long as that ends the step sooner. */
+export function balanceFromHomes<T extends Row & Homed>(rows: readonly T[], ranks: number): T[][] {
+  const shares = Array.from({ length: ranks }, (_, rank) => new Share<T>(rank));
+  for (const row of rows) at(shares, row.home ?? 0).apply(row, 1);
+  for (;;) {
+    const busiest = shares.reduce((a, b) => (b.load > a.load ? b : a));
+    const idlest = shares.reduce((a, b) => (b.load < a.load ? b : a));
+    let best: { row: T; waste: number } | undefined;
+    for (const row of busiest.rows) {
+      const [added, saved] = [idlest.change(row, 1), -busiest.change(row, -1)];
+      if (saved === 0 || idlest.load + added >= busiest.load) continue;
+      if (!best || added / saved < best.waste) best = { row, waste: added / saved };
+    }
+    if (!best) return shares.map((share) => [...share.rows]);
+    busiest.apply(best.row, -1);
+    idlest.apply(best.row, 1);
+  }
 }
 
 /** Some members of one group. */

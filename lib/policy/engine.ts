@@ -12,6 +12,7 @@ import type {
   SamplingSettings,
   StepResult,
   StepSettings,
+  TimedPhase,
   TokenScores,
   WorkPlan,
 } from "../../bindings/types.js";
@@ -42,6 +43,8 @@ export interface GroupRequest {
 export interface SampleSettings extends SamplingSettings {
   /** A completion also ends where the model's context does. */
   maxTokens: number;
+  /** For rows that will be trained on before the weights change. It needs room in the plan. */
+  keepsActivations?: boolean;
 }
 
 export interface SampledRow extends TokenScores {
@@ -69,6 +72,8 @@ function explained(cause: unknown): CohortError {
 export class Engine {
   /** Names the kernels that run on this machine. */
   kernels = "";
+  /** Tokens that have gone backward, and those of them whose forward pass was the sampler's. */
+  trainedTokens = { all: 0, reused: 0 };
   private readonly native: NativeEngine;
   private readonly stopTokens: Int32Array;
   /** For each request in flight, its rows that have not finished. */
@@ -122,6 +127,7 @@ export class Engine {
       members: size,
       maxTokens: Math.min(settings.maxTokens, this.model.spec.context - prompt.length),
       stopTokens: this.stopTokens,
+      keepsActivations: settings.keepsActivations ?? false,
     }));
     const rows = requests.map(({ id, firstMember, members }) => {
       const waiting = Array.from({ length: members }, () => defer<SampledRow>());
@@ -147,7 +153,10 @@ export class Engine {
   /** Adds the rows' gradient to what has gathered since the last step. */
   async forwardBackward(rows: readonly TrainingRow[], loss: LossSettings): Promise<RowLoss[]> {
     const batch = { ...packRows(rows), ...packTargets(rows) };
-    return unpackLosses(await this.call((native) => native.forwardBackward(batch, loss)), batch.offsets);
+    const result = await this.call((native) => native.forwardBackward(batch, loss));
+    const { all, reused } = this.trainedTokens;
+    this.trainedTokens = { all: all + result.tokens, reused: reused + result.reusedTokens };
+    return unpackLosses(result, batch.offsets);
   }
 
   step(settings: StepSettings): Promise<StepResult> {
@@ -180,6 +189,15 @@ export class Engine {
 
   write(part: Part, regions: Region[]): Promise<void> {
     return this.call((native) => native.write({ part, regions }));
+  }
+
+  startProfile(): Promise<void> {
+    return this.call((native) => native.startProfile());
+  }
+
+  /** The phases that have ended since the last call. */
+  takeProfile(): Promise<TimedPhase[]> {
+    return this.call((native) => native.takeProfile());
   }
 
   /** Rejects the rows still being sampled, lets other calls finish, and gives the memory back. */

@@ -57,13 +57,20 @@ export function rowsDecoded({ work, options }: Job, decodeRows: number): number 
   return Math.min(decodeRows, unit * Math.ceil(rows / unit / samplers));
 }
 
+function keptBytes(job: Job, { keptTokens, recompute }: WorkPlan): number {
+  return keptTokens * bytesPerToken(job)[recompute ? "keptInputs" : "kept"];
+}
+
 export function trainingBytes(job: Job, plan: WorkPlan) {
   const copies = passCopyBytes(job, plan.zeroStage);
   const tokens = Math.max(longestRow(job), Math.min(plan.passTokens, tokensIn(job, rowsTrained(job))));
+  const perToken = bytesPerToken(job);
+  // What sampling kept is used first, and freed before a pass that has to go forward.
+  const reusing = plan.keptTokens > 0 ? keptBytes(job, plan) + tokens * perToken.recalled : 0;
   return {
     "gathered weights": copies.weights,
     "unsharded gradients": copies.gradients,
-    activations: tokens * bytesPerToken(job)[plan.recompute ? "recomputed" : "kept"],
+    activations: Math.max(reusing, tokens * perToken[plan.recompute ? "recomputed" : "taped"]),
     logits: logitBytes(job, Math.min(plan.headSlice, tokens)) + headGradientBytes(job),
   };
 }
@@ -76,7 +83,7 @@ function samplingBytes(job: Job, plan: WorkPlan, isSharded: boolean): Parts {
   return {
     "gathered weights": isSharded ? gathered : 0,
     cache: perToken.cached * Math.max(longestRow(job), Math.min(plan.cacheTokens, tokensIn(job, rows))),
-    activations: perToken.forward * prefilled,
+    activations: perToken.forward * prefilled + keptBytes(job, plan),
     logits: logitBytes(job, rows),
   };
 }

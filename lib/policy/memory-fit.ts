@@ -11,7 +11,7 @@ import {
   trainingBytes,
 } from "./memory-estimate.js";
 import { type Job, onGpu } from "./memory-job.js";
-import { bytesPerToken, isScattered, logitBytes, total } from "./memory-sizes.js";
+import { bytesPerToken, fetchesWeights, isScattered, logitBytes, total } from "./memory-sizes.js";
 
 /**
  * Products are at full speed with `fastPass` tokens, and nothing is gained beyond `amplePass`, except to keep a group
@@ -24,6 +24,8 @@ const APPETITE = {
 const LEAST_SLICE = 32;
 /** Of the room for the cache, the rest is left for growing it and for the gaps that finished rows leave. */
 const CACHE_SHARE = 0.75;
+/** Kept activations fill memory up to here. They are a luxury, so they leave a margin for the estimate's error. */
+const KEPT_SHARE = 0.9;
 
 const appetiteOf = (job: Job) => APPETITE[onGpu(job) ? "gpu" : "cpu"];
 
@@ -51,7 +53,15 @@ function withSlice(job: Job, headSlice: number) {
 /** One row at a time. */
 function leastPlan(job: Job, zeroStage: number, recompute: boolean, gatherForSampling: boolean): WorkPlan {
   const passTokens = job.options.max_tokens_per_pass ?? 1;
-  return { ...withSlice(job, LEAST_SLICE), passTokens, recompute, cacheTokens: 0, zeroStage, gatherForSampling };
+  return {
+    ...withSlice(job, LEAST_SLICE),
+    passTokens,
+    recompute,
+    cacheTokens: 0,
+    keptTokens: 0,
+    zeroStage,
+    gatherForSampling,
+  };
 }
 
 /** Logits get up to a quarter of the memory that is left. */
@@ -78,7 +88,7 @@ function passBudget(job: Job, least: WorkPlan): number {
   if (work.trains) {
     const { activations: _, ...others } = trainingBytes(job, { ...least, passTokens: useful });
     const room = hardware.memory - total(trainer.held) - total(others);
-    tokens = Math.min(tokens, room / perToken[least.recompute ? "recomputed" : "kept"]);
+    tokens = Math.min(tokens, room / perToken[least.recompute ? "recomputed" : "taped"]);
   }
   const budget = Math.max(1, Math.floor(Math.min(useful, tokens)));
   // Passes are packed with whole groups. At full length a remainder would be planned for and never used.
@@ -92,6 +102,30 @@ function widen(job: Job, least: WorkPlan): WorkPlan {
   const { trainer, sampler = trainer } = estimateMemory(job, plan);
   const spare = job.hardware.memory - total(sampler.held) - total(sampler.sampling);
   return { ...plan, cacheTokens: longestRow(job) + Math.floor((CACHE_SHARE * spare) / bytesPerToken(job).cached) };
+}
+
+/** Rows are worth keeping if the process that samples them trains on them all in the same step. */
+function canReuse(job: Job, plan: WorkPlan): boolean {
+  const { work, options } = job;
+  const wanted = options.reuse_activations ?? job.hardware.device === "cpu";
+  const trainsAll = rowsTrained(job) * options.processes >= options.generation_batch_size;
+  const isUseful = options.reuse_activations === true || trainsAll;
+  return wanted && isUseful && work.trains && options.sampler_processes === 0 && !fetchesWeights(job, plan.zeroStage);
+}
+
+/** Spends the memory that is left on activations from sampling. */
+function keepActivations(job: Job, plan: WorkPlan): WorkPlan {
+  if (!canReuse(job, plan)) return plan;
+  const rows = rowsDecoded(job, Number.POSITIVE_INFINITY);
+  const memory = KEPT_SHARE * job.hardware.memory;
+  let [enough, tooMany] = [0, tokensIn(job, Math.max(rows, rowsTrained(job))) + 1];
+  const allowed = Math.max(memory, judge(job, plan).needs.device);
+  while (tooMany - enough > 1) {
+    const keptTokens = Math.floor((enough + tooMany) / 2);
+    if (judge(job, { ...plan, keptTokens }).needs.device <= allowed) enough = keptTokens;
+    else tooMany = keptTokens;
+  }
+  return enough >= longestRow(job) - 1 ? { ...plan, keptTokens: enough } : plan;
 }
 
 function passesAreFast(job: Job, { passTokens }: WorkPlan): boolean {
@@ -138,6 +172,6 @@ export function bestFit(job: Job): Fit {
     fast.find((plan) => decodingIsFast(job, plan)) ??
     fast.toSorted((a, b) => b.cacheTokens - a.cacheTokens)[0] ??
     roomiest;
-  if (plan !== undefined) return judge(job, plan);
+  if (plan !== undefined) return judge(job, keepActivations(job, plan));
   return least.reduce((best, fit) => (fit.needs.device < best.needs.device ? fit : best));
 }

@@ -13,9 +13,10 @@ export interface Workload {
   groupSize: number;
 }
 
-/** One process, with every choice left to the plan, and batches of any size. */
+/** One process, with batches of any size that need not be trained on, and every other choice left to the plan. */
 export const OPEN_OPTIONS = {
   gradient_checkpointing: null,
+  reuse_activations: false,
   max_tokens_per_pass: null,
   max_decode_rows: null,
   zero_stage: null,

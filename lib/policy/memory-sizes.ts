@@ -85,8 +85,13 @@ export function bytesPerToken(job: Job) {
   const layer = 2 * spec.width + 2 * queries + 2 * keys + up + (spec.queryKeyNorm ? queries + keys : 0);
   const temporaries = up + spec.mlpWidth + 6 * spec.width;
   return {
-    kept: element * (spec.layers * layer + temporaries),
+    taped: element * (spec.layers * layer + temporaries),
     recomputed: element * (spec.layers * spec.width + layer + temporaries),
+    /** From sampling, for the training pass: everything, or each layer's input. */
+    kept: element * (spec.layers * layer + spec.width) + FLOAT * spec.layers * spec.heads,
+    keptInputs: element * (spec.layers + 1) * spec.width,
+    /** In a pass over kept activations, which holds one layer's at a time. */
+    recalled: element * (layer + temporaries),
     /** In a pass that has no backward. */
     forward: element * (layer + spec.mlpWidth + spec.width),
     cached: element * spec.layers * 2 * keys,

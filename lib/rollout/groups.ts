@@ -13,6 +13,8 @@ import type { PromptRow } from "./prompt-set.js";
 export interface Rollout extends SampledRow {
   text: string;
   results: Score[];
+  /** The rank that may still hold its activations. A checkpoint does not keep this. */
+  sampledBy?: number;
 }
 
 export interface Episode extends Rollout {
@@ -66,15 +68,25 @@ async function scoreGroup(
   return sampled.map((row, member) => ({ ...row, results: at(results, member) }));
 }
 
+function withSampler<Row extends SampledRow>(rows: readonly Row[], rank: number): Row[] {
+  return rows.map((row) => ({ ...row, sampledBy: rank }));
+}
+
+export interface GroupSettings {
+  size: number;
+  /** Names a group's randomness; see `GroupRequest`. */
+  keyOf(place: number): number[];
+  trainsNext: boolean;
+}
+
 /**
  * Starts this rank's share of the sampling. The function that it returns waits for all ranks, and gives each of them
- * every group's rollouts. `keyOf` names a group's randomness; see `GroupRequest`.
+ * every group's rollouts.
  */
 export function startSampling(
   context: RolloutContext,
   sources: readonly PromptRow[],
-  size: number,
-  keyOf: (place: number) => number[],
+  { size, keyOf, trainsNext }: GroupSettings,
 ): () => Promise<Rollout[][]> {
   const { config, engine, team } = context;
   const { samplers, samplerIndex, signal } = team;
@@ -92,6 +104,7 @@ export function startSampling(
     minP: config.min_p ?? 0,
     repetitionPenalty: config.repetition_penalty,
     stopStrings: config.stop_strings,
+    keepsActivations: trainsNext,
   };
   // A sampler with no share still takes part: the others may need its shards of the weights.
   const rows = samplerIndex === undefined ? [] : engine.sample(requests, settings, signal);
@@ -115,7 +128,7 @@ export function startSampling(
 
   /** A reward may need its whole group, so a group that spans ranks is put together first, and one rank scores it. */
   function scoreSpanningGroups(sampled: SampledRow[][]) {
-    const groups = chunks(sampled.flat(), size);
+    const groups = chunks(sampled.flatMap(withSampler), size);
     const mine = samplerIndex !== undefined && samplerIndex < groups.length ? [samplerIndex] : [];
     return scoreAll(
       mine,
@@ -125,7 +138,9 @@ export function startSampling(
 
   return async () => {
     const scored = scoring ?? scoreSpanningGroups(await team.gatherOrStop(Promise.all(rows.flat())));
-    const all = (await team.gatherOrStop(scored)).flat();
+    const all = (await team.gatherOrStop(scored)).flatMap((groups, rank) =>
+      groups.map(({ place, rollouts }) => ({ place, rollouts: scoring ? withSampler(rollouts, rank) : rollouts })),
+    );
     return all.sort((a, b) => a.place - b.place).map(({ rollouts }) => rollouts);
   };
 }

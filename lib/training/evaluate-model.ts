@@ -7,6 +7,7 @@ import { jsonText, writeSynced } from "../shared/files.js";
 import { evaluate } from "./evaluation.js";
 import type { RunHooks } from "./events.js";
 import { openInputs, planFor, Resources, summarize, teamFor } from "./inputs.js";
+import { withProfile } from "./profiler.js";
 import { TeamModel } from "./team-model.js";
 
 export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise<void> {
@@ -25,7 +26,10 @@ export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise
   await team.fromLeader(() => output.begin(0, runConfigJson(config)));
   emit({ type: "start", summary: summarize(config, inputs, engine.kernels, plan) });
 
-  const metrics = await evaluate({ config, engine, scorer, team }, data.prompts, 0, output.log("completions"), emit);
+  const context = { config, engine, scorer, team };
+  const metrics = await withProfile(context, emit, (profiled) =>
+    evaluate(context, data.prompts, 0, output.log("completions"), profiled.emit),
+  );
   const sizes = { rows: data.prompts.length, num_generations: config.num_generations_eval };
   await team.fromLeader(() =>
     writeSynced(

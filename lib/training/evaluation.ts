@@ -48,10 +48,8 @@ export async function evaluate(
     emit({ type: "activity", activity: `evaluating, ${done} of ${prompts.length} rows done` });
     const length = Math.min(promptsAtOnce, prompts.length - done);
     const sources = await Promise.all(Array.from({ length }, (_, offset) => prompts.get(done + offset)));
-    const rollouts = await startSampling(context, sources, size, (place) => [
-      EVALUATION_KEY,
-      at(sources, place).index,
-    ])();
+    const keyOf = (place: number) => [EVALUATION_KEY, at(sources, place).index];
+    const rollouts = await startSampling(context, sources, { size, keyOf, trainsNext: false })();
     const groups = sources.map((source, place) => groupOf(context.config, source, at(rollouts, place)));
     const records = groups.map((group, offset) => completionRecords(step, done + offset, group, names));
     if (logFile && context.team.leads) await appendLines(logFile, records.flat());

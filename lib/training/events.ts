@@ -21,6 +21,21 @@ export interface RunSummary {
   training?: { firstStep: number; totalSteps: number; resumedFrom?: string; memory: HeldBytes };
 }
 
+/** As in profile.json. */
+export interface RankProfile {
+  seconds: number;
+  /** Seconds by phase. They add up to the whole. */
+  phases: Record<string, number>;
+  trained_tokens: number;
+  reused_tokens: number;
+}
+
+export interface ProfileReport {
+  ranks: RankProfile[];
+  trace: string;
+  traceIsCut: boolean;
+}
+
 export type RunEvent =
   | { type: "notice"; message: string }
   | ({ type: "download" } & DownloadProgress)
@@ -31,6 +46,7 @@ export type RunEvent =
   | { type: "completions"; records: CompletionRecord[] }
   /** `examples` holds the first completion of the first few rows. */
   | { type: "evaluation"; step: number; rows: number; metrics: Metrics; examples: CompletionRecord[] }
+  | ({ type: "profile" } & ProfileReport)
   | { type: "saved"; what: "checkpoint" | "model" | "evaluation"; folder: string };
 
 export interface RunHooks {

@@ -50,9 +50,9 @@ export async function makeBatch(
   const groups = sampled.filter((group) => chosen.has(group));
 
   const rows = groups.flatMap(({ episodes }, prompt) =>
-    episodes.map(({ tokens, logprobs, entropies, finishReason }): BufferedRow => {
+    episodes.map(({ tokens, logprobs, entropies, finishReason, sampledBy }): BufferedRow => {
       const carriesLoss = finishReason === "stop" || !config.mask_truncated_completions;
-      return { prompt, tokens, logprobs, entropies, old: null, reference: null, advantage: 0, carriesLoss };
+      return { prompt, tokens, logprobs, entropies, old: null, reference: null, advantage: 0, carriesLoss, sampledBy };
     }),
   );
   const generation = { firstUsedAfterSteps: progress.step, prompts: groups.map(({ source }) => source.ids), rows };

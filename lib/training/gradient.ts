@@ -2,6 +2,7 @@
 // so that the rows of a group share their prompt again.
 import type { LossSettings } from "../../bindings/types.js";
 import type { BufferedRow, Generation, Progress } from "../checkpoint/state.js";
+import type { Homed } from "../cluster/team-shares.js";
 import { usesEntropyBonus } from "../objective/entropy-bonus.js";
 import { lossWeights } from "../objective/loss-weights.js";
 import { quantile } from "../objective/statistics.js";
@@ -27,7 +28,7 @@ export interface RowReport extends RowStatistics {
 
 interface Entry {
   source: BufferedRow;
-  row: TrainingRow;
+  row: TrainingRow & Homed;
   /** Under the current weights, where anything depends on them. */
   entropies: Float32Array;
 }
@@ -58,6 +59,7 @@ function entriesOf(
       old: onPolicy ? undefined : (source.old ?? source.logprobs),
       sampler: algorithm.loss.correction === "none" ? undefined : source.logprobs,
       reference: source.reference ?? undefined,
+      home: onPolicy ? source.sampledBy : undefined,
     },
   }));
 }

@@ -10,14 +10,13 @@ import { completionRecords } from "../tracking/completions.js";
 import { appendLines } from "../tracking/json-lines.js";
 import { meansOf, withMetrics } from "../tracking/window.js";
 import { evaluate } from "./evaluation.js";
-import type { RunHooks } from "./events.js";
+import type { Profiled } from "./profiler.js";
 import type { TrainingContext } from "./sampling.js";
 import { type StepReport, trainStep } from "./step.js";
 
-export interface LoopContext extends TrainingContext {
+export interface LoopContext extends TrainingContext, Profiled {
   output: OutputFolder;
   evalPrompts: PromptSet | undefined;
-  emit: RunHooks["emit"];
   saveCheckpoint(progress: Progress): Promise<void>;
 }
 
@@ -41,7 +40,10 @@ export class TrainingLoop {
     const { timeline, team } = this.context;
     try {
       await this.finishLine();
-      while (this.progress.step < timeline.totalSteps) await this.advance();
+      while (this.progress.step < timeline.totalSteps) {
+        await this.advance();
+        await this.context.collectProfile();
+      }
     } catch (error) {
       if (!team.stoppedTogetherBy(error)) throw error;
       if (team.isStopping) await this.save();

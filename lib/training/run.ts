@@ -14,6 +14,7 @@ import { at } from "../shared/values.js";
 import type { RunHooks } from "./events.js";
 import { openInputs, planFor, Resources, summarize, teamFor } from "./inputs.js";
 import { TrainingLoop } from "./loop.js";
+import { withProfile } from "./profiler.js";
 import { alreadyFinished, checkDiskSpace, checkResume, findCheckpoint, resumeParts } from "./resume.js";
 import { firstProgress } from "./step.js";
 import { TeamModel } from "./team-model.js";
@@ -32,6 +33,7 @@ const PLAN_OPTIONS = [
   "gradient_checkpointing",
   "max_tokens_per_pass",
   "max_decode_rows",
+  "reuse_activations",
   "processes",
   "sampler_processes",
   "offload",
@@ -41,13 +43,14 @@ const PLAN_OPTIONS = [
 function resumedPlan(config: RunConfig, { state }: Checkpoint, fresh: WorkPlan): WorkPlan {
   const saved: Record<string, unknown> = JSON.parse(state.config);
   const sameOptions =
-    PLAN_OPTIONS.every((name) => saved[name] === config[name]) && state.plan.zeroStage === fresh.zeroStage;
+    PLAN_OPTIONS.every((name) => (saved[name] ?? null) === config[name]) && state.plan.zeroStage === fresh.zeroStage;
   const fits = state.plan.passTokens <= fresh.passTokens && (state.plan.recompute || !fresh.recompute);
   return sameOptions && fits
     ? {
         ...state.plan,
         gatherForSampling: fresh.gatherForSampling,
         cacheTokens: Math.min(state.plan.cacheTokens, fresh.cacheTokens),
+        keptTokens: Math.min(state.plan.keptTokens, fresh.keptTokens),
       }
     : fresh;
 }
@@ -101,7 +104,7 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
   const training = { firstStep: first.step, totalSteps: timeline.totalSteps, resumedFrom: resumeFolder, memory };
   emit({ type: "start", summary: { ...summarize(config, inputs, engine.kernels, plan), training } });
 
-  async function save(progress: Progress): Promise<void> {
+  async function save(progress: Progress, emit: RunHooks["emit"]): Promise<void> {
     emit({ type: "activity", activity: "saving a checkpoint" });
     const folder = output.checkpoint(progress.step);
     const parts = config.save_only_model ? [] : resumeParts(config);
@@ -113,19 +116,23 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
   }
   const samplerIsExact =
     hardware.dtype === "float32" && config.max_staleness === 0 && !config.vllm_importance_sampling_correction;
-  const context = { config, team, model, engine, scorer, emit, output, timeline, samplerIsExact };
-  const loop = new TrainingLoop(
-    {
-      ...context,
-      algorithm: algorithmFor(config),
-      prompts: data.prompts,
-      evalPrompts: evalData?.prompts,
-      saveCheckpoint: save,
-    },
-    first,
-    savedStep,
-  );
-  await loop.run();
+  const context = { config, team, model, engine, scorer, output, timeline, samplerIsExact };
+  const metrics = await withProfile(context, emit, async (profiled) => {
+    const loop = new TrainingLoop(
+      {
+        ...context,
+        ...profiled,
+        algorithm: algorithmFor(config),
+        prompts: data.prompts,
+        evalPrompts: evalData?.prompts,
+        saveCheckpoint: (progress) => save(progress, profiled.emit),
+      },
+      first,
+      savedStep,
+    );
+    await loop.run();
+    return loop.lastLine;
+  });
 
   emit({ type: "activity", activity: "saving the model" });
   const step = Math.max(first.step, timeline.totalSteps);
@@ -134,5 +141,5 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
     await output.markFinished(step);
   });
   emit({ type: "saved", what: "model", folder: output.path });
-  return { outputDir: output.path, step, metrics: loop.lastLine };
+  return { outputDir: output.path, step, metrics };
 }

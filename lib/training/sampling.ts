@@ -81,6 +81,6 @@ export class StepSampler {
 
   private start(sources: readonly PromptRow[], firstPlace: number): () => Promise<Rollout[][]> {
     const keyOf = (place: number) => [this.before.step + 1, firstPlace + place];
-    return startSampling(this.context, sources, this.context.config.num_generations, keyOf);
+    return startSampling(this.context, sources, { size: this.context.config.num_generations, keyOf, trainsNext: true });
   }
 }

@@ -11,7 +11,7 @@ import type {
 } from "../../bindings/types.js";
 import type { MovePart } from "../checkpoint/checkpoint.js";
 import type { Team } from "../cluster/team.js";
-import { balanceByTokens } from "../cluster/team-shares.js";
+import { balanceByTokens, balanceFromHomes, type Homed } from "../cluster/team-shares.js";
 import type { TensorGroup } from "../cluster/types.js";
 import type { RunConfig } from "../config/index.js";
 import type { RowLoss, TokenRow, TrainingRow } from "../policy/batch.js";
@@ -27,6 +27,7 @@ export class TeamModel {
     private readonly team: Team,
     /** Trainers and dedicated samplers together, if there are any of those. */
     private readonly everyone: TensorGroup | undefined,
+    private readonly reusesActivations: boolean,
   ) {}
 
   /** The weights are zero until they are read. */
@@ -48,7 +49,12 @@ export class TeamModel {
       float32Head: config.cast_lm_head_to_fp32,
       tf32: config.tf32 ?? false,
     };
-    return new TeamModel(await Engine.open(model, tokenizer, plan, placement, group), team, everyone);
+    return new TeamModel(
+      await Engine.open(model, tokenizer, plan, placement, group),
+      team,
+      everyone,
+      plan.keptTokens > 0,
+    );
   }
 
   /** A dedicated sampler holds only the weights. */
@@ -62,11 +68,14 @@ export class TeamModel {
   }
 
   score(rows: readonly TokenRow[], temperature: number, reference = false): Promise<TokenScores[]> {
-    return this.divide(rows, (share) => this.engine.score(share, temperature, reference));
+    return this.divide(rows, balanceByTokens, (share) => this.engine.score(share, temperature, reference));
   }
 
-  forwardBackward(rows: readonly TrainingRow[], loss: LossSettings): Promise<RowLoss[]> {
-    return this.divide(rows, (share) => this.engine.forwardBackward(share, loss));
+  forwardBackward(rows: readonly (TrainingRow & Homed)[], loss: LossSettings): Promise<RowLoss[]> {
+    const staysHome = this.reusesActivations && rows.every(({ home }) => home !== undefined);
+    return this.divide(rows, staysHome ? balanceFromHomes : balanceByTokens, (share) =>
+      this.engine.forwardBackward(share, loss),
+    );
   }
 
   /** Dedicated samplers have the new weights when this returns. */
@@ -103,13 +112,14 @@ export class TeamModel {
     return this.engine.close();
   }
 
-  /** Gives each trainer about as many tokens, and puts the results back in the order of `rows`. */
+  /** Gives each trainer about as much work, and puts the results back in the order of `rows`. */
   private async divide<Row extends TokenRow, Result>(
     rows: readonly Row[],
+    balance: (rows: readonly Row[], ranks: number) => Row[][],
     work: (share: Row[]) => Promise<Result[]>,
   ): Promise<Result[]> {
     const { trainers, trainerIndex } = this.team;
-    const shares = balanceByTokens(rows, trainers);
+    const shares = balance(rows, trainers);
     const mine = trainerIndex === undefined ? Promise.resolve([]) : work(at(shares, trainerIndex));
     // A large step can outlast the time that a scheduler gives between SIGTERM and SIGKILL.
     onAbortDuring(mine, this.team.signal, () => this.engine.interrupt());

@@ -107,6 +107,9 @@ class Kernels {
   virtual Tensor swiglu(const Tensor& gateUp) const;
   virtual Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const;
 
+  /// pool[slots[i]] = rows[i]. Of rows with the same slot, any mixture may be left there.
+  virtual void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const;
+
   virtual Attended attend(const Qkv& inputs, const AttentionLayout& layout) const;
   /// Adds to `gradients`, which are shaped like `inputs`.
   virtual void attendBackward(const Tensor& gradOutput, const Qkv& inputs, const Attended& attended,

@@ -10,7 +10,15 @@ struct Piece {
   int64_t prompt;
   std::vector<int64_t> rows;
   int64_t tokens;
+  bool isKept;
 };
+
+/// For each row, where its activations lie if they are to be used.
+using Places = std::vector<std::optional<KeptActivations::Place>>;
+
+std::span<const int32_t> part(const std::vector<int32_t>& tokens, Span span) {
+  return std::span(tokens).subspan(span.start, span.length);
+}
 
 /// How many of a row's tokens are inputs: those before its last scored one. -1 if none is scored.
 int64_t inputLength(const Batch& batch, int64_t row) {
@@ -20,16 +28,36 @@ int64_t inputLength(const Batch& batch, int64_t row) {
   return last;
 }
 
-std::vector<Piece> cutIntoPieces(const Batch& batch, int64_t tokenBudget) {
+Places findKept(const Batch& batch, const KeptActivations& kept) {
+  Places places;
+  std::vector<int64_t> keptTokens(batch.promptOffsets.size());
+  std::vector<bool> isSplit(batch.promptOffsets.size());
+  for (int64_t row = 0; row < batch.rows(); ++row) {
+    const int64_t prompt = batch.promptOfRow[row];
+    places.push_back(
+        kept.find(part(batch.promptTokens, batch.promptSpan(prompt)), part(batch.tokens, batch.rowSpan(row))));
+    if (places.back()) keptTokens[prompt] += batch.rowSpan(row).length;
+    if (!places.back()) isSplit[prompt] = true;
+  }
+  // A split group takes its prompt backward twice, and a backward pass costs two forward ones.
+  for (int64_t row = 0; row < batch.rows(); ++row) {
+    const int64_t prompt = batch.promptOfRow[row];
+    if (isSplit[prompt] && keptTokens[prompt] < 2 * batch.promptSpan(prompt).length) places[row].reset();
+  }
+  return places;
+}
+
+std::vector<Piece> cutIntoPieces(const Batch& batch, int64_t tokenBudget, const Places& places) {
   std::vector<Piece> pieces;
-  std::vector<int64_t> openPiece(batch.promptOffsets.size(), -1);
+  std::vector<std::array<int64_t, 2>> openPiece(batch.promptOffsets.size(), {-1, -1});
   for (int64_t row = 0; row < batch.rows(); ++row) {
     const int64_t length = inputLength(batch, row), prompt = batch.promptOfRow[row];
     if (length < 0) continue;
-    int64_t& open = openPiece[prompt];
+    const bool isKept = places[row].has_value();
+    int64_t& open = openPiece[prompt][isKept];
     if (open < 0 || pieces[open].tokens + length > tokenBudget) {
       open = std::ssize(pieces);
-      pieces.push_back({prompt, {}, batch.promptSpan(prompt).length});
+      pieces.push_back({prompt, {}, batch.promptSpan(prompt).length, isKept});
     }
     pieces[open].rows.push_back(row);
     pieces[open].tokens += length;
@@ -37,15 +65,18 @@ std::vector<Piece> cutIntoPieces(const Batch& batch, int64_t tokenBudget) {
   return pieces;
 }
 
-void appendPiece(Pass& pass, const Batch& batch, const Piece& piece) {
-  const Span source = batch.promptSpan(piece.prompt);
-  const Span prompt = pass.tokens.append(std::span(batch.promptTokens).subspan(source.start, source.length), 0);
+void appendPiece(Pass& pass, const Batch& batch, const Piece& piece, const Places& places) {
+  const auto recallFrom = [&](int64_t firstSlot, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) pass.tokens.keptSlots.push_back(firstSlot + i);
+  };
+  const Span prompt = pass.tokens.append(part(batch.promptTokens, batch.promptSpan(piece.prompt)), 0);
+  if (piece.isKept) recallFrom(places[piece.rows.front()]->prompt, prompt.length);
   pass.tokens.layout.push_back({{}, {{prompt, prompt}}});
   AttentionGroup group{prompt, {}};
   for (const int64_t row : piece.rows) {
     const int64_t first = batch.offsets[row];
-    const Span inputs =
-        pass.tokens.append(std::span(batch.tokens).subspan(first, inputLength(batch, row)), prompt.length);
+    const Span inputs = pass.tokens.append(part(batch.tokens, {first, inputLength(batch, row)}), prompt.length);
+    if (piece.isKept) recallFrom(places[row]->row, inputs.length);
     if (inputs.length > 0) group.members.push_back({inputs, inputs});
     for (int64_t i = 0; i <= inputs.length; ++i) {
       if (!batch.scored(first + i)) continue;
@@ -74,14 +105,19 @@ void Batch::validate(const ModelSpec& spec) const {
   }
 }
 
-std::vector<Pass> planPasses(const Batch& batch, int64_t tokenBudget) {
-  std::vector<Piece> pieces = cutIntoPieces(batch, tokenBudget);
-  std::ranges::stable_sort(pieces, std::greater(), &Piece::tokens);
+std::vector<Pass> planPasses(const Batch& batch, int64_t tokenBudget, KeptActivations* kept) {
+  const Places places = kept ? findKept(batch, *kept) : Places(batch.rows());
+  std::vector<Piece> pieces = cutIntoPieces(batch, tokenBudget, places);
+  std::ranges::stable_sort(pieces, std::greater(), [](const Piece& p) { return std::pair(p.isKept, p.tokens); });
   std::vector<Pass> passes;
   for (const Piece& piece : pieces) {
-    const auto room = std::ranges::find_if(
-        passes, [&](const Pass& pass) { return std::ssize(pass.tokens.ids) + piece.tokens <= tokenBudget; });
-    appendPiece(room == passes.end() ? passes.emplace_back() : *room, batch, piece);
+    KeptActivations* source = piece.isKept ? kept : nullptr;
+    const auto room = std::ranges::find_if(passes, [&](const Pass& pass) {
+      return pass.tokens.kept == source && std::ssize(pass.tokens.ids) + piece.tokens <= tokenBudget;
+    });
+    Pass& pass = room == passes.end() ? passes.emplace_back() : *room;
+    pass.tokens.kept = source;
+    appendPiece(pass, batch, piece, places);
   }
   return passes;
 }

@@ -1,6 +1,7 @@
 #include "native/loss/passes.h"
 
 #include "native/model/lockstep.h"
+#include "native/profile.h"
 
 namespace cohort {
 namespace {
@@ -88,8 +89,10 @@ int64_t Passes::fillerPasses(int64_t own, bool inLockstep) const {
 Passes::HeadInputs Passes::HeadInputs::slice(Span span) const { return {part(hidden, span), part(targets, span)}; }
 
 Passes::HeadInputs Passes::headInputs(const Batch& batch, const Pass& pass, Tape* tape) const {
-  return {decoder_.forward(weights_, pass.tokens, tape),
-          gather<int64_t>(batch.tokens, pass.scoredTokens, decoder_.device())};
+  const Phase phase(tape ? "forward" : "scoring");
+  return {
+      pass.tokens.kept ? decoder_.recall(weights_, pass.tokens, *tape) : decoder_.forward(weights_, pass.tokens, tape),
+      gather<int64_t>(batch.tokens, pass.scoredTokens, decoder_.device())};
 }
 
 TokenScores Passes::scoreSlices(const HeadInputs& head) const {
@@ -111,6 +114,7 @@ BatchScores Passes::score(const Batch& batch) const {
   for (const Pass& pass : passes) {
     if (*limits_.interrupted) break;
     --left;
+    const Phase phase("scoring");
     const TokenScores scores = scoreSlices(headInputs(batch, pass, nullptr));
     const std::vector<float> values = toVector<float>(at::stack({scores.logprob, scores.entropy}, 1));
     for (size_t i = 0; i < pass.scoredTokens.size(); ++i) {
@@ -151,6 +155,7 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
   std::vector<Tensor> logprobs;
   for (const Span span : settings.couplesTokens() ? wholeRows(pass.scoredRows, limits_.headSlice)
                                                   : evenSlices(head.targets.size(0), limits_.headSlice)) {
+    const Phase phase("head and loss");
     const auto lossOf = [&](const TokenScores& scores) {
       LossOutputs loss = policyLoss(settings, narrowed(inputs, span, scores));
       statistics.index_add_(0, part(inputs.row, span), loss.statistics);
@@ -159,13 +164,16 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
     };
     backwardBlock(head.slice(span), lossOf, part(gradHidden, span), gradients);
   }
+  const Phase phase("backward");
   decoder_.backward(weights_, tape, gradHidden, gradients);
   return at::cat(logprobs);
 }
 
 BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
-                                  Gradients& gradients) const {
-  std::vector<Pass> passes = planPasses(batch, limits_.tokens);
+                                  Gradients& gradients, KeptActivations& kept,
+                                  const std::function<void()>& release) const {
+  // With sharded weights every rank has to take part in every forward pass.
+  std::vector<Pass> passes = planPasses(batch, limits_.tokens, weights_.needsLockstep() ? nullptr : &kept);
   // Even a rank with no rows needs one pass in which to add its zeros to the sum.
   const int64_t fillers =
       std::max<int64_t>(fillerPasses(std::ssize(passes), gradients.needsLockstep()), group_ && passes.empty());
@@ -175,6 +183,7 @@ BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets
   int64_t left = std::ssize(passes) + fillers;
   size_t done = 0;
   for (; done < passes.size() && !*limits_.interrupted; ++done) {
+    if (!passes[done].tokens.kept) release();
     gradients.beginPass(--left == 0);
     results.push_back(backwardPass(batch, passes[done], targets, settings, statistics, gradients));
   }
@@ -193,6 +202,8 @@ BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets
   BatchLoss loss{{values.begin(), next}, std::vector<float>(batch.tokens.size())};
   for (const Pass& pass : passes) {
     for (const int64_t token : pass.scoredTokens) loss.logprobs[token] = *next++;
+    loss.tokens += std::ssize(pass.tokens.ids);
+    loss.reusedTokens += std::ssize(pass.tokens.keptSlots);
   }
   return loss;
 }

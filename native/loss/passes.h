@@ -37,6 +37,8 @@ struct BatchLoss {
   std::vector<float> statistics;
   /// Per token, and 0 where the mask is.
   std::vector<float> logprobs;
+  /// Tokens that went backward, and how many of them sampling had already taken forward.
+  int64_t tokens = 0, reusedTokens = 0;
 };
 
 /// Batches and targets must have been validated.
@@ -45,9 +47,10 @@ class Passes {
   Passes(const Decoder& decoder, Weights& weights, Group* group, PassLimits limits, double temperature);
 
   BatchScores score(const Batch& batch) const;
-  /// Adds the batch's gradient to `gradients`.
+  /// Adds the batch's gradient to `gradients`. Rows in `kept` skip the forward pass; `release` is called before
+  /// any pass that needs memory for activations of its own.
   BatchLoss forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
-                            Gradients& gradients) const;
+                            Gradients& gradients, KeptActivations& kept, const std::function<void()>& release) const;
 
  private:
   /// Positions that the head handles together.

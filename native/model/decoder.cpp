@@ -8,6 +8,12 @@ Tensor forHead(const Tensor& hidden, const Weights& weights) {
   return weights.head().scalar_type() == at::kFloat ? hidden.to(at::kFloat) : hidden;
 }
 
+LayerActivations onlyInput(const Tensor& input) {
+  LayerActivations activations;
+  activations.input = input;
+  return activations;
+}
+
 }  // namespace
 
 Span PackedTokens::append(std::span<const int32_t> tokens, int64_t position) {
@@ -34,12 +40,31 @@ Decoder::Decoder(ModelSpec spec, const Kernels& kernels, at::Device device, at::
       activationType_(activationType),
       frequencies_(toTensor(spec_.frequencies, device)) {}
 
+PlacedTokens Decoder::place(const PackedTokens& tokens) const {
+  return {toTensor(tokens.ids, device_),
+          toTensor(tokens.positions, device_),
+          toTensor(tokens.outputs, device_),
+          {kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.throughCache},
+          tokens.kept,
+          tokens.kept ? toTensor(tokens.keptSlots, device_) : Tensor()};
+}
+
+void Decoder::addRotation(PlacedTokens& tokens) const {
+  if (!spec_.rotary()) return;
+  const Tensor angles = at::outer(tokens.positions.to(at::kFloat), frequencies_);
+  tokens.positioned.cos = angles.cos() * spec_.rotaryScale;
+  tokens.positioned.sin = angles.sin() * spec_.rotaryScale;
+}
+
 Tensor Decoder::forward(Weights& weights, const PackedTokens& tokens, Tape* tape) const {
-  const Positioned positioned{kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.throughCache};
-  return forward(weights,
-                 PlacedTokens{toTensor(tokens.ids, device_), toTensor(tokens.positions, device_),
-                              toTensor(tokens.outputs, device_), positioned},
-                 tape);
+  return forward(weights, place(tokens), tape);
+}
+
+Tensor Decoder::recall(const Weights& weights, const PackedTokens& tokens, Tape& tape) const {
+  static_cast<PlacedTokens&>(tape) = place(tokens);
+  addRotation(tape);
+  tape.beforeFinalNorm = tape.kept->load(spec_.layers, tape.keptSlots.index_select(0, tape.outputs)).input;
+  return finalNorm().forward(weights.outer(), tape.beforeFinalNorm);
 }
 
 Tensor Decoder::forward(Weights& weights, const PlacedTokens& tokens, Tape* tape) const {
@@ -50,23 +75,18 @@ Tensor Decoder::forward(Weights& weights, const PlacedTokens& tokens, Tape* tape
 
   const Bucket& outer = weights.outer();
   Tensor x = outer[Slot::Embedding].index_select(0, pass.ids).to(activationType_);
-  if (spec_.rotary()) {
-    const Tensor angles = at::outer(pass.positions.to(at::kFloat), frequencies_);
-    pass.positioned.cos = angles.cos() * spec_.rotaryScale;
-    pass.positioned.sin = angles.sin() * spec_.rotaryScale;
-  } else {
-    x.add_(outer[Slot::Positions].index_select(0, pass.positions));
-  }
+  if (!spec_.rotary()) x.add_(outer[Slot::Positions].index_select(0, pass.positions));
+  addRotation(pass);
 
   for (int64_t index = 0; index < spec_.layers; ++index) {
     const Bucket bucket = weights.layer(index, index + 1);
     const Layer layer(spec_, kernels_, bucket, pass.positioned, index);
     LayerActivations kept = layer.activations(x);
+    if (pass.kept) pass.kept->store(index, pass.keptSlots, kept);
     x = layer.output(kept);
-    if (!tape) continue;
-    pass.layers.emplace_back().input = kept.input;
-    if (!pass.recompute) pass.layers.back() = std::move(kept);
+    if (tape) pass.layers.push_back(pass.recompute ? onlyInput(kept.input) : std::move(kept));
   }
+  if (pass.kept) pass.kept->store(spec_.layers, pass.keptSlots, onlyInput(x));
   pass.beforeFinalNorm = x.index_select(0, pass.outputs);
   return finalNorm().forward(outer, pass.beforeFinalNorm);
 }
@@ -78,10 +98,9 @@ void Decoder::backward(Weights& weights, Tape& tape, const Tensor& gradHidden, G
   for (int64_t index = spec_.layers - 1; index >= 0; --index) {
     const Bucket bucket = weights.layer(index, index - 1), gradient = gradients.openLayer(index);
     const Layer layer(spec_, kernels_, bucket, tape.positioned, index);
-    const LayerActivations& kept = tape.layers.back();
-    grad = layer.backward(tape.recompute ? layer.activations(kept.input) : kept, grad, gradient);
+    const LayerActivations kept = tape.kept ? tape.kept->load(index, tape.keptSlots) : std::move(tape.layers[index]);
+    grad = layer.backward(kept.qkv.defined() ? kept : layer.activations(kept.input), grad, gradient);
     gradients.closeLayer(index, gradient);
-    tape.layers.pop_back();
   }
 
   grad = grad.to(at::kFloat);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "native/model/gradients.h"
-#include "native/model/layer.h"
+#include "native/model/kept_activations.h"
 #include "native/model/weights.h"
 
 namespace cohort {
@@ -14,6 +14,9 @@ struct PackedTokens {
   /// The tokens whose hidden states are wanted; one may come several times.
   std::vector<int64_t> outputs;
   decltype(Positioned::throughCache) throughCache;
+  /// If not null, each token's activations go there, or in `recall` come from there, at its entry of `keptSlots`.
+  KeptActivations* kept = nullptr;
+  std::vector<int64_t> keptSlots;
 
   /// Appends `tokens`, the first at `position`, and returns where they lie.
   Span append(std::span<const int32_t> tokens, int64_t position);
@@ -26,12 +29,15 @@ struct PlacedTokens {
   Tensor ids, positions, outputs;
   /// The forward pass fills in cos and sin.
   Positioned positioned;
+  KeptActivations* kept = nullptr;
+  Tensor keptSlots = {};
 };
 
 /// What a forward pass leaves for the backward pass.
 struct Tape : PlacedTokens {
   /// Keep only each layer's input, and redo the layer on the way back.
   bool recompute = false;
+  /// Empty if the activations are in `kept`.
   std::vector<LayerActivations> layers;
   Tensor beforeFinalNorm;
 };
@@ -49,6 +55,8 @@ class Decoder {
   Tensor forward(Weights& weights, const PackedTokens& tokens, Tape* tape = nullptr) const;
   /// With all layers held, this copies nothing to or from the host, and so can be recorded.
   Tensor forward(Weights& weights, const PlacedTokens& tokens, Tape* tape = nullptr) const;
+  /// The same result and tape as `forward`, for tokens whose activations were kept. It runs no layer.
+  Tensor recall(const Weights& weights, const PackedTokens& tokens, Tape& tape) const;
   /// Adds to `gradients`, freeing the tape as it goes.
   void backward(Weights& weights, Tape& tape, const Tensor& gradHidden, Gradients& gradients) const;
 
@@ -58,6 +66,8 @@ class Decoder {
                         Gradients& gradients) const;
 
  private:
+  PlacedTokens place(const PackedTokens& tokens) const;
+  void addRotation(PlacedTokens& tokens) const;
   Norm finalNorm() const { return {spec_, kernels_, Slot::FinalNorm, Slot::FinalNormBias}; }
 
   ModelSpec spec_;

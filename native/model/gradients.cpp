@@ -1,5 +1,7 @@
 #include "native/model/gradients.h"
 
+#include "native/profile.h"
+
 namespace cohort {
 
 Gradients::Gradients(const Buckets& stored, const Placement& placement)
@@ -35,6 +37,7 @@ Pending Gradients::reduce(int64_t bucket, const Tensor& whole) const {
 }
 
 void Gradients::finish() {
+  const Phase phase("summing gradients");
   close(0, outer_);
   std::exchange(inFlight_, [] {})();
 }

@@ -48,7 +48,7 @@ LayerActivations Layer::activations(const Tensor& input) const {
     const auto normalize = [&](const Tensor& part, Slot slot) {
       const Tensor rows = headRows(part);
       part.copy_(kernels_.rmsNorm(rows, weights_[slot], spec_.normEpsilon).view(part.sizes()));
-      return rows;
+      return rows.view(part.sizes());
     };
     kept.unnormedQueries = normalize(heads.q, Slot::QueryNorm);
     kept.unnormedKeys = normalize(heads.k, Slot::KeyNorm);
@@ -87,9 +87,10 @@ Tensor Layer::attentionBackward(const LayerActivations& kept, const Tensor& grad
   rotate(gradQkv, true);
   if (spec_.queryKeyNorm) {
     const auto throughNorm = [&](const Tensor& grad, const Tensor& unnormed, Slot slot) {
-      grad.copy_(
-          kernels_.rmsNormBackward(headRows(grad), unnormed, weights_[slot], spec_.normEpsilon, gradients[slot], {})
-              .view(grad.sizes()));
+      grad.copy_(kernels_
+                     .rmsNormBackward(headRows(grad), unnormed.flatten(0, 1), weights_[slot], spec_.normEpsilon,
+                                      gradients[slot], {})
+                     .view(grad.sizes()));
     };
     throughNorm(gradHeads.q, kept.unnormedQueries, Slot::QueryNorm);
     throughNorm(gradHeads.k, kept.unnormedKeys, Slot::KeyNorm);

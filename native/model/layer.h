@@ -21,6 +21,7 @@ struct Positioned {
 };
 
 struct LayerActivations {
+  /// Each tensor's first dimension is the tokens.
   Tensor input;
   /// The rest is undefined where a pass recomputes it.
   Tensor qkv, unnormedQueries, unnormedKeys;

@@ -28,8 +28,10 @@ std::optional<Span> KvCache::take(int64_t length) {
 }
 
 Qkv KvCache::store(int64_t layer, const Tensor& slots, const Qkv& fresh) const {
-  return {fresh.q, pools_[2 * layer].index_copy_(0, slots, fresh.k),
-          pools_[2 * layer + 1].index_copy_(0, slots, fresh.v)};
+  const Qkv cached{fresh.q, pools_[2 * layer], pools_[2 * layer + 1]};
+  kernels_.scatterRows(cached.k, slots, fresh.k);
+  kernels_.scatterRows(cached.v, slots, fresh.v);
+  return cached;
 }
 
 }  // namespace cohort

@@ -11,7 +11,8 @@ namespace cohort {
 /// One pool of key and value slots. A prompt takes a span once for its whole group, and each row a span of its own.
 class KvCache {
  public:
-  KvCache(const ModelSpec& spec, at::TensorOptions options) : spec_(spec), options_(options) {}
+  KvCache(const ModelSpec& spec, const Kernels& kernels, at::TensorOptions options)
+      : spec_(spec), kernels_(kernels), options_(options) {}
 
   int64_t capacity() const { return capacity_; }
   const std::vector<Tensor>& pools() const { return pools_; }
@@ -28,6 +29,7 @@ class KvCache {
 
  private:
   const ModelSpec& spec_;
+  const Kernels& kernels_;
   at::TensorOptions options_;
   int64_t capacity_ = 0;
   FreeList free_;

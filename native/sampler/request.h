@@ -21,6 +21,8 @@ struct SampleRequest {
   std::vector<int32_t> stopTokens;
   /// A completion ends with the token that completes one of these.
   std::vector<std::string> stopStrings;
+  /// Whether the rows are to be trained on next, so that their activations are worth keeping.
+  bool keepsActivations = false;
 };
 
 struct Completion {

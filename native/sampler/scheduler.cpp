@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "native/model/token_ids.h"
+#include "native/profile.h"
 
 namespace cohort {
 namespace {
@@ -11,7 +12,22 @@ namespace {
 /// A row's last token is never fed back, so it needs no slot.
 int64_t slotsPerRow(const SampleRequest& request) { return request.maxTokens - 1; }
 
+/// Sends the next of `tokens` to `part` of `slots`, if they have any.
+void keep(PackedTokens& tokens, KeptActivations& kept, const std::optional<Span>& slots, Span part) {
+  if (slots) tokens.kept = &kept;
+  for (int64_t i = part.start; i < part.end(); ++i) {
+    tokens.keptSlots.push_back(slots ? slots->start + i : KeptActivations::kSpareSlot);
+  }
+}
+
 }  // namespace
+
+Scheduler::Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits)
+    : decoder_(decoder),
+      limits_(limits),
+      cache_(decoder.spec(), decoder.kernels(), cacheOptions),
+      kept_(decoder.kernels(), decoder.spec().layers, limits.keptTokens, limits.keepsOnlyInputs),
+      graphs_(decoder, cache_) {}
 
 void Scheduler::setTokenBytes(TokenBytes tokenBytes) {
   const auto& [bytes, offsets] = tokenBytes;
@@ -46,6 +62,24 @@ void Scheduler::leave(Group& group, int64_t rows) {
   if (group.unfinished == 0 && group.promptSlots) cache_.give(*group.promptSlots);
 }
 
+Completion Scheduler::finish(Running& running) {
+  Completion& completion = running.row.completion();
+  if (const std::optional<Span>& slots = running.keptSlots) {
+    const int64_t used = std::ssize(completion.tokens) - 1;
+    kept_.give({slots->start + used, slots->length - used});
+    kept_.remember(running.group->request.prompt, completion.tokens, {running.group->keptSlots->start, slots->start});
+  }
+  cache_.give(running.slots);
+  leave(*running.group, 1);
+  return std::move(completion);
+}
+
+void Scheduler::forgetActivations() {
+  kept_.clear();
+  for (Running& running : running_) running.keptSlots = running.group->keptSlots = std::nullopt;
+  for (const std::shared_ptr<Group>& group : waiting_) group->keptSlots.reset();
+}
+
 void Scheduler::freeMemory() {
   graphs_.clear();
   cache_.clear();
@@ -69,6 +103,7 @@ void Scheduler::abort(const std::unordered_set<int64_t>& requests) {
 void Scheduler::abortAll() {
   running_.clear();
   waiting_.clear();
+  kept_.clear();
   freeMemory();
 }
 
@@ -81,6 +116,7 @@ std::vector<Completion> Scheduler::advance(Weights& weights) {
   prefill(weights, joined);
   for (const Running& running : joined) hidden.push_back(running.group->hidden);
 
+  const Phase phase("head and draw");
   std::vector<DrawRequest> requests;
   for (const Running& running : running_) requests.push_back(running.row.nextDraw());
   const std::vector<Draw> draws = decoder_.kernels().draw(decoder_.logits(weights, at::cat(hidden)), requests);
@@ -91,9 +127,7 @@ std::vector<Completion> Scheduler::advance(Weights& weights) {
     if (!std::isfinite(draws[i].logprob)) throw std::runtime_error("the model's logits are not finite");
     Running& running = running_[i];
     if (running.row.append(draws[i], tokenBytes_)) {
-      finished.push_back(std::move(running.row.completion()));
-      cache_.give(running.slots);
-      leave(*running.group, 1);
+      finished.push_back(finish(running));
     } else {
       unfinished.push_back(std::move(running));
     }
@@ -104,6 +138,7 @@ std::vector<Completion> Scheduler::advance(Weights& weights) {
 }
 
 Tensor Scheduler::decode(Weights& weights) {
+  const Phase phase("decode");
   PackedTokens tokens;
   std::vector<int64_t> slots;
   const Group* previous = nullptr;
@@ -118,8 +153,11 @@ Tensor Scheduler::decode(Weights& weights) {
     tokens.outputs.push_back(query.start);
     slots.push_back(keys.end() - 1);
     mostOwnKeys = std::max(mostOwnKeys, running.slots.length);
+    keep(tokens, kept_, running.keptSlots, {keys.length - 1, 1});
   }
-  if (graphs_.prepare(weights, mostOwnKeys)) return graphs_.decode(weights, std::move(tokens), std::move(slots));
+  if (!tokens.kept && graphs_.prepare(weights, mostOwnKeys)) {
+    return graphs_.decode(weights, std::move(tokens), std::move(slots));
+  }
   return forwardThroughCache(weights, std::move(tokens), slots);
 }
 
@@ -130,7 +168,8 @@ void Scheduler::admit() {
     if (!group->promptSlots) group->promptSlots = takeSlots(std::ssize(request.prompt));
     const std::optional<Span> slots = group->promptSlots ? takeSlots(slotsPerRow(request)) : std::nullopt;
     if (!slots) return;
-    running_.push_back({group, *slots, SampledRow(request, request.members.start + group->admitted)});
+    running_.push_back(
+        {group, *slots, SampledRow(request, request.members.start + group->admitted), takeKeptSlots(*group)});
     if (++group->admitted == request.members.length) waiting_.pop_front();
   }
 }
@@ -153,6 +192,17 @@ std::optional<Span> Scheduler::takeSlots(int64_t length) {
   return cache_.take(length);
 }
 
+std::optional<Span> Scheduler::takeKeptSlots(Group& group) {
+  if (!group.request.keepsActivations) return std::nullopt;
+  const int64_t promptLength = std::ssize(group.request.prompt), rowLength = slotsPerRow(group.request);
+  if (group.admitted > 0) return group.keptSlots ? kept_.take(rowLength) : std::nullopt;
+  // A prompt is of no use without a row.
+  const std::optional<Span> both = kept_.take(promptLength + rowLength);
+  if (!both) return std::nullopt;
+  group.keptSlots = Span{both->start, promptLength};
+  return Span{group.keptSlots->end(), rowLength};
+}
+
 void Scheduler::prefill(Weights& weights, std::span<Running> rows) {
   std::vector<Group*> groups;
   for (const Running& running : rows) {
@@ -160,6 +210,7 @@ void Scheduler::prefill(Weights& weights, std::span<Running> rows) {
     if (!group->hidden.defined() && (groups.empty() || groups.back() != group)) groups.push_back(group);
   }
   for (size_t first = 0, next = 0; first < groups.size(); first = next) {
+    const Phase phase("prefill");
     PackedTokens tokens;
     std::vector<int64_t> slots;
     for (; next < groups.size(); ++next) {
@@ -169,6 +220,7 @@ void Scheduler::prefill(Weights& weights, std::span<Running> rows) {
       tokens.layout.push_back({{}, {{queries, keys}}});
       tokens.outputs.push_back(queries.end() - 1);
       for (int64_t slot = keys.start; slot < keys.end(); ++slot) slots.push_back(slot);
+      keep(tokens, kept_, groups[next]->keptSlots, {0, keys.length});
     }
     prefilledTokens_ += std::ssize(slots);
     const Tensor hidden = forwardThroughCache(weights, std::move(tokens), slots);

@@ -18,12 +18,14 @@ struct SamplerLimits {
   int64_t cacheTokens = 1 << 16;
   /// Exceeded only by a single longer prompt.
   int64_t prefillTokens = 2048;
+  /// Room for activations. A row that does not fit at its full length is not kept.
+  int64_t keptTokens = 0;
+  bool keepsOnlyInputs = false;
 };
 
 class Scheduler {
  public:
-  Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits)
-      : decoder_(decoder), limits_(limits), cache_(decoder.spec(), cacheOptions), graphs_(decoder, cache_) {}
+  Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits);
 
   void setTokenBytes(TokenBytes tokenBytes);
   /// Takes all the requests, or none if one of them is not valid.
@@ -36,6 +38,10 @@ class Scheduler {
   /// Draws one token for every row in the batch, and returns those that finished.
   std::vector<Completion> advance(Weights& weights);
 
+  KeptActivations& kept() { return kept_; }
+  /// Rows in flight go on, but are no longer kept.
+  void forgetActivations();
+
   /// Prompt tokens computed so far.
   int64_t prefilledTokens() const { return prefilledTokens_; }
 
@@ -43,7 +49,7 @@ class Scheduler {
   struct Group {
     SampleRequest request;
     int64_t admitted = 0;
-    std::optional<Span> promptSlots;
+    std::optional<Span> promptSlots, keptSlots;
     /// Of the prompt's last token; every member draws its first token from it.
     Tensor hidden;
     int64_t unfinished = 0;
@@ -53,20 +59,24 @@ class Scheduler {
     std::shared_ptr<Group> group;
     Span slots;
     SampledRow row;
+    std::optional<Span> keptSlots;
   };
 
   void validate(const SampleRequest& request) const;
   Tensor decode(Weights& weights);
   void admit();
   std::optional<Span> takeSlots(int64_t length);
+  std::optional<Span> takeKeptSlots(Group& group);
   void prefill(Weights& weights, std::span<Running> rows);
   Tensor forwardThroughCache(Weights& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const;
+  Completion finish(Running& running);
   void leave(Group& group, int64_t rows);
   void freeMemory();
 
   const Decoder& decoder_;
   SamplerLimits limits_;
   KvCache cache_;
+  KeptActivations kept_;
   DecodeGraphs graphs_;
   TokenBytes tokenBytes_;
   std::deque<std::shared_ptr<Group>> waiting_;

@@ -20,6 +20,7 @@ double distance(const Tensor& actual, const Tensor& expected) {
 SampleRequest requestOf(int64_t id, int64_t promptLength, int64_t rows, int64_t maxTokens) {
   SampleRequest request;
   request.id = id, request.members = {0, rows}, request.key = {id}, request.maxTokens = maxTokens;
+  request.keepsActivations = true;
   for (int64_t i = 0; i < promptLength; ++i) request.prompt.push_back((7 * i + id) % 53);
   return request;
 }
@@ -46,11 +47,11 @@ struct Rollout {
   }
 };
 
-void train(Engine& engine, const Batch& batch) {
+BatchLoss train(Engine& engine, const Batch& batch) {
   LossTargets targets;
   for (int64_t row = 0; row < batch.rows(); ++row) targets.advantages.push_back(row % 3 - 0.7f);
   targets.weights.assign(batch.rows(), 0.1f);
-  engine.forwardBackward(batch, targets, {}, 1);
+  return engine.forwardBackward(batch, targets, {}, 1);
 }
 
 void checkSavesAndLoads(Engine& engine, const ModelSpec& spec, const EngineOptions& options, const Batch& batch) {
@@ -92,7 +93,7 @@ void checkAgainstCpu(const ModelSpec& spec, const EngineOptions& options) {
   check(sampled < (exact ? 1e-5 : 0.02), c10::str("the sampler's log-probs are off by ", sampled));
 
   const int64_t readsBefore = traffic().reads;
-  train(*engine, batch);
+  EXPECT((train(*engine, batch).reusedTokens > 0) == (options.sampler.keptTokens > 0));
   train(*cpu, batch);
   // Statistics and log-probs together; offloading also sends each bucket's gradient home.
   if (counted) EXPECT(traffic().reads - readsBefore == 1 + placement.offload * (spec.layers + 1));
@@ -121,6 +122,9 @@ void checkEveryPlacement(at::Device device, bool tuned) {
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
     EngineOptions options = optionsOn(device, dtype, tuned);
     checkAgainstCpu(rotarySpec(), options);
+    EngineOptions reusing = options;
+    reusing.sampler.keptTokens = 200;
+    checkAgainstCpu(rotarySpec(), reusing);
     options.placement.float32Head = options.passes.recompute = true;
     checkAgainstCpu(learnedPositionSpec(), options);
     options.placement.zeroStage = 3, options.placement.offload = true;

@@ -1,32 +1,14 @@
-#include <arpa/inet.h>
-
-#include "native/distributed/cluster.h"
 #include "test/native/check.h"
+#include "test/native/ranks.h"
 
 namespace cohort::test {
 namespace {
 
 /// Runs `body` on `size` threads, each a rank of one cluster on loopback. They must end with `fault`, if one is given.
 void onRanks(int size, const std::function<void(Cluster&, int rank)>& body, const std::string& fault = "") {
-  const int listener = listenOn("127.0.0.1", 0);
-  sockaddr_in bound{};
-  socklen_t length = sizeof bound;
-  getsockname(listener, reinterpret_cast<sockaddr*>(&bound), &length);
-  const auto run = [&](int rank) {
-    const Meeting meeting{rank, size,        "127.0.0.1", ntohs(bound.sin_port), rank == 0 ? listener : -1,
-                          {},   "127.0.0.1", 30};
-    std::promise<Ending> ending;
-    Cluster cluster(meeting, [&](Ending how) { ending.set_value(std::move(how)); });
-    cluster.allGather({});
-    body(cluster, rank);
-    cluster.allGather({});
-    if (fault.empty()) cluster.watch().leave();
-    const std::optional<Fault> found = ending.get_future().get().fault;
-    EXPECT(fault.empty() ? !found : found && found->cause.ends_with(fault));
-  };
-  std::vector<std::future<void>> ranks;
-  for (int rank = 0; rank < size; ++rank) ranks.push_back(std::async(std::launch::async, run, rank));
-  for (auto& rank : ranks) rank.get();
+  for (const Ending& ending : onLoopback(size, body, fault.empty())) {
+    EXPECT(fault.empty() ? !ending.fault : ending.fault && ending.fault->cause.ends_with(fault));
+  }
 }
 
 /// Shows a judge a pulse from every rank each second, and gives its first verdict and when it came.

@@ -95,6 +95,22 @@ TEST("norm, rotation and SwiGLU match, forward and backward") {
   });
 }
 
+TEST("scattered rows land where index_copy puts them, whatever the strides") {
+  forEachTuned([](const Kernels& tuned) {
+    const Tensor slots = at::randperm(500).narrow(0, 0, 300);
+    const std::pair<Tensor, Tensor> cases[] = {
+        {at::randn({500, 77}), at::randn({300, 77})},
+        {at::randn({500, 7}), at::randn({7, 300}).t()},
+        {at::randn({3, 500, 16}).transpose(0, 1), at::randn({300, 9, 16}).narrow(1, 4, 3)}};
+    for (const auto& [pool, rows] : cases) {
+      const Tensor expected = pool.clone();
+      tuned.scatterRows(pool, slots, rows);
+      plain.scatterRows(expected, slots, rows);
+      EXPECT(at::equal(pool, expected));
+    }
+  });
+}
+
 /// Groups with and without a prompt; members with one query or many, and with or without cached keys.
 AttentionLayout randomLayout(std::mt19937& random, int64_t& queries, int64_t& keys) {
   const auto upTo = [&](int64_t most) { return static_cast<int64_t>(random() % (most + 1)); };

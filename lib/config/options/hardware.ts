@@ -24,6 +24,11 @@ export const hardwareOptions = {
     null,
     "Recompute activations in the backward pass to save memory. Unset, it is chosen from the memory.",
   ),
+  reuse_activations: option(
+    nullable(boolean),
+    null,
+    "Keep what sampling computed, as far as memory allows, in place of training's forward pass. Unset, only on a CPU.",
+  ),
   max_tokens_per_pass: option(
     nullable(count),
     null,

@@ -63,6 +63,7 @@ export const outputOptions = {
     null,
     "Most completions to print with log_completions.",
   ),
+  profile: option(boolean, false, "Print the time by phase, and write profile.json and a trace.json for Perfetto."),
   save_strategy: option(strategy, "steps", "When to save a checkpoint."),
   save_steps: option(interval, 500, "Steps between checkpoints. Below 1, a share of the run."),
   save_total_limit: option(nullable(count), null, "Keep only this many of the newest checkpoints."),

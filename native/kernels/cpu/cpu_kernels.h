@@ -31,6 +31,7 @@ class CpuKernels final : public Kernels {
   void rotate(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const override;
   Tensor swiglu(const Tensor& gateUp) const override;
   Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const override;
+  void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const override;
 
   Attended attend(const Qkv& inputs, const AttentionLayout& layout) const override;
   void attendBackward(const Tensor& gradOutput, const Qkv& inputs, const Attended& attended,

@@ -15,8 +15,9 @@ std::vector<const Routines*> supportedRoutines() {
 
 LargeProducts fastestLargeProducts() {
 #if defined(__x86_64__)
-  // libtorch's BLAS on x86 is MKL, which keeps its best code for Intel's processors.
-  if (!__builtin_cpu_is("intel") && at::hasMKLDNN()) return LargeProducts::OneDnn;
+  // libtorch's BLAS on x86 is MKL, which uses AVX-512 only on Intel's processors. With AVX2 it beats oneDNN.
+  const bool blasIsHeldBack = !__builtin_cpu_is("intel") && __builtin_cpu_supports("avx512f");
+  if (blasIsHeldBack && at::hasMKLDNN()) return LargeProducts::OneDnn;
 #endif
   return LargeProducts::Blas;
 }

@@ -82,6 +82,21 @@ Tensor CpuKernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp
   return gradGateUp;
 }
 
+void CpuKernels::scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const {
+  if (rows.stride(-1) != 1) return Kernels::scatterRows(pool, slots, rows);
+  // A row is one run of floats, or one for each head.
+  const int64_t runs = rows.dim() == 3 ? rows.size(1) : 1, length = rows.size(-1);
+  const int64_t toRow = pool.stride(0), toRun = pool.stride(1), fromRow = rows.stride(0), fromRun = rows.stride(1);
+  const int64_t* slot = slots.const_data_ptr<int64_t>();
+  const float* from = rows.const_data_ptr<float>();
+  float* to = pool.data_ptr<float>();
+  forEachRow(rows.size(0), runs * length, [&](int64_t row) {
+    for (int64_t run = 0; run < runs; ++run) {
+      std::copy_n(from + row * fromRow + run * fromRun, length, to + slot[row] * toRow + run * toRun);
+    }
+  });
+}
+
 TokenScores CpuKernels::scoreTokens(const Tensor& logits, const Tensor& targets, double temperature) const {
   const int64_t rows = logits.size(0), vocabulary = logits.size(1);
   const Tensor scores = at::empty({3, rows}, logits.options());

@@ -61,4 +61,8 @@ Tensor Kernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) c
   return at::cat({at::silu_backward(gradOutput * halves[1], halves[0]), gradOutput * at::silu(halves[0])}, -1);
 }
 
+void Kernels::scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const {
+  pool.index_copy_(0, slots, rows);
+}
+
 }  // namespace cohort

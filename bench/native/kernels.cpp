@@ -1,0 +1,127 @@
+// One kernel at a time, at the sizes that a step gives it.
+#include "bench/native/bench.h"
+
+namespace cohort::bench {
+namespace {
+
+constexpr int64_t kPrompt = 128, kGroup = 8, kLargeVocabulary = 151936;
+
+/// So many copies of something that going through all of them defeats the caches.
+int64_t copiesOf(int64_t bytes) { return std::max<int64_t>(1, kUncachedBytes / bytes); }
+
+void measureDecodeAttention(Bench& bench) {
+  const ModelSpec& spec = bench.spec;
+  constexpr int64_t kRows = 16, kOwn = 256, kGroupKeys = kPrompt + kGroup * kOwn, kKeys = kRows / kGroup * kGroupKeys;
+  AttentionLayout layout;
+  for (int64_t row = 0; row < kRows; ++row) {
+    if (row % kGroup == 0) layout.push_back({{row / kGroup * kGroupKeys, kPrompt}, {}});
+    layout.back().members.push_back({{row, 1}, {layout.back().sharedKeys.end() + row % kGroup * kOwn, kOwn}});
+  }
+  const Tensor q = bench.values({kRows, spec.heads, spec.headSize});
+  const int64_t layers = copiesOf(2 * kKeys * spec.keyHeads * spec.headSize * q.element_size());
+  const Tensor cache = bench.values({layers, 2, spec.keyHeads, kKeys, spec.headSize}).transpose(2, 3);
+  const Work work{4.0 * layers * q.numel() * (kPrompt + kOwn), static_cast<double>(cache.nbytes())};
+  bench.compare("attention, decode, 16 rows, 128 + 256 keys", work, [&](const Kernels& kernels) {
+    const auto attention = kernels.planAttention(layout, {q.scalar_type(), spec.headSize});
+    for (int64_t layer = 0; layer < layers; ++layer) attention->forward({q, cache[layer][0], cache[layer][1]});
+  });
+}
+
+void measureTrainingAttention(Bench& bench) {
+  const ModelSpec& spec = bench.spec;
+  constexpr int64_t kShared = 512, kOwn = 256, kTokens = kShared + kGroup * kOwn;
+  AttentionLayout layout{{{}, {{{0, kShared}, {0, kShared}}}}, {{0, kShared}, {}}};
+  for (int64_t at = kShared; at < kTokens; at += kOwn) layout.back().members.push_back({{at, kOwn}, {at, kOwn}});
+  const auto heads = [&](const Tensor& all) {
+    const auto parts = all.split_with_sizes({spec.heads, spec.keyHeads, spec.keyHeads}, 1);
+    return Qkv{parts[0], parts[1], parts[2]};
+  };
+  const Tensor all = bench.values({kTokens, spec.heads + 2 * spec.keyHeads, spec.headSize});
+  const Tensor grad = bench.values({kTokens, spec.heads, spec.headSize});
+  const Qkv inputs = heads(all), gradients = heads(at::zeros_like(all));
+  const HeadFormat format{all.scalar_type(), spec.headSize};
+  const double pairs = kShared * kShared / 2 + kGroup * kOwn * (kShared + kOwn / 2);
+  const double oneProduct = 2 * pairs * spec.heads * spec.headSize;
+  bench.compare("attention, forward, 512 + 8 x 256", {2 * oneProduct},
+                [&](const Kernels& kernels) { kernels.planAttention(layout, format)->forward(inputs); });
+  const Attended attended = bench.tuned->planAttention(layout, format)->forward(inputs);
+  bench.compare("attention, backward, 512 + 8 x 256", {5 * oneProduct}, [&](const Kernels& kernels) {
+    kernels.planAttention(layout, format)->backward(grad, inputs, attended, gradients);
+  });
+}
+
+void measureVocabulary(Bench& bench) {
+  constexpr int64_t kSlice = 220, kRows = 16;
+  const int64_t width = bench.spec.width;
+  const Tensor hidden = bench.values({kSlice, width}), head = bench.weights({kLargeVocabulary, width}) * 0.1;
+  const Tensor targets = at::randint(kLargeVocabulary, {kSlice}, hidden.options().dtype(at::kLong));
+  const Tensor grad = bench.random({kSlice}, at::kFloat), gradHead = bench.random(head.sizes(), at::kFloat);
+  const double oneProduct = 2.0 * kSlice * head.numel();
+  bench.compare("log-probs of a slice, forward", {oneProduct},
+                [&](const Kernels& kernels) { kernels.scoreTokens(kernels.linear(hidden, head, {}, {}), targets, 1); });
+  bench.compare("log-probs of a slice, forward and backward", {3 * oneProduct}, [&](const Kernels& kernels) {
+    const Tensor logits = kernels.linear(hidden, head, {}, {});
+    const TokenScores scores = kernels.scoreTokens(logits, targets, 1);
+    const Tensor gradLogits = kernels.scoreTokensBackward(logits, targets, 1, scores, grad, {});
+    kernels.addLinearWeightGradient(gradHead, gradLogits, hidden, head.scalar_type());
+    kernels.linearInputGradient(gradLogits, head);
+  });
+
+  const Tensor logits = bench.values({kRows, kLargeVocabulary}) * 3;
+  for (const bool filters : {false, true}) {
+    std::vector<DrawRequest> requests;
+    for (uint64_t row = 0; row < kRows; ++row) requests.push_back({{1, filters ? 50 : 0, filters ? 0.9f : 1}, row});
+    bench.compare(filters ? "sampler, with top-k and top-p" : "sampler, 16 x 151,936",
+                  {0, static_cast<double>(logits.nbytes())},
+                  [&](const Kernels& kernels) { kernels.draw(logits, requests); });
+  }
+}
+
+}  // namespace
+
+void measureProducts(Bench& bench) {
+  const int64_t depth = bench.spec.width, outputs = 2 * bench.spec.mlpWidth;
+  const Tensor w = bench.weights({outputs, depth});
+  const Tensor all = bench.weights({copiesOf(w.nbytes()), outputs, depth});
+  for (const int64_t rows : {1, 8, 16, 64}) {
+    const Tensor x = bench.values({rows, depth});
+    const Work work{2.0 * rows * all.numel(), static_cast<double>(all.nbytes())};
+    bench.compare(c10::str("thin product, ", rows, rows == 1 ? " row" : " rows"), work, [&](const Kernels& kernels) {
+      for (const Tensor& one : all.unbind()) kernels.linear(x, one, {}, {});
+    });
+  }
+
+  const int64_t tokens = bench.placement.device.is_cpu() ? 1152 : 8192;
+  const Tensor x = bench.values({tokens, depth}), grad = bench.values({tokens, outputs});
+  const Tensor gradW = bench.random(w.sizes(), at::kFloat);
+  const Work work{2.0 * tokens * w.numel()};
+  bench.compare("large product, forward", work, [&](const Kernels& kernels) { kernels.linear(x, w, {}, {}); });
+  bench.compare("large product, input gradient", work,
+                [&](const Kernels& kernels) { kernels.linearInputGradient(grad, w); });
+  bench.compare("large product, weight gradient", work,
+                [&](const Kernels& kernels) { kernels.addLinearWeightGradient(gradW, grad, x, w.scalar_type()); });
+}
+
+void measureAttention(Bench& bench) {
+  measureDecodeAttention(bench);
+  measureTrainingAttention(bench);
+}
+
+void measureSweeps(Bench& bench) {
+  measureVocabulary(bench);
+
+  const int64_t width = bench.spec.width;
+  const Tensor x = bench.values({kUncachedBytes / 8 / width, width}), grad = x.flip(0), w = bench.weights({width});
+  const Tensor gradW = bench.random({width}, at::kFloat);
+  bench.compare("norm, forward", {0, 2.0 * x.nbytes(), true},
+                [&](const Kernels& kernels) { kernels.rmsNorm(x, w, 1e-6); });
+  bench.compare("norm, backward", {0, 3.0 * x.nbytes(), true},
+                [&](const Kernels& kernels) { kernels.rmsNormBackward(grad, x, w, 1e-6, gradW, {}); });
+
+  const Tensor state = bench.random({4, kUncachedBytes / 16}, at::kFloat).abs_();
+  bench.compare("AdamW", {0, 2.0 * state.nbytes(), true}, [&](const Kernels& kernels) {
+    kernels.adamw({state[0], state[1], state[2], state[3]}, {.learningRate = 1e-6});
+  });
+}
+
+}  // namespace cohort::bench

@@ -1,0 +1,70 @@
+#include "native/model/kept_activations.h"
+
+namespace cohort {
+namespace {
+
+/// In the same order for any two. The input comes first.
+auto tensorsOf(auto& kept) {
+  return std::array{&kept.input,           &kept.qkv,
+                    &kept.unnormedQueries, &kept.unnormedKeys,
+                    &kept.attended.output, &kept.attended.logSumExp,
+                    &kept.afterAttention,  &kept.up};
+}
+
+}  // namespace
+
+KeptActivations::KeptActivations(const Kernels& kernels, int64_t layers, int64_t tokens, bool inputsOnly)
+    : kernels_(kernels), layers_(layers), tokens_(tokens), inputsOnly_(inputsOnly) {
+  clear();
+}
+
+void KeptActivations::clear() {
+  pools_.assign(layers_ + 1, {});
+  prompts_.clear();
+  free_ = {};
+  free_.give(kSpareSlot + 1, tokens_);
+}
+
+std::optional<Span> KeptActivations::take(int64_t length) {
+  if (length == 0) return Span{};
+  const std::optional<int64_t> start = free_.take(length);
+  return start ? std::optional(Span{*start, length}) : std::nullopt;
+}
+
+void KeptActivations::store(int64_t layer, const Tensor& slots, LayerActivations activations) {
+  const auto fresh = tensorsOf(activations), pools = tensorsOf(pools_[layer]);
+  for (size_t i = 0; i < (inputsOnly_ ? 1 : fresh.size()); ++i) {
+    if (!fresh[i]->defined()) continue;
+    if (!pools[i]->defined()) {
+      std::vector<int64_t> shape = fresh[i]->sizes().vec();
+      shape[0] = tokens_ + 1;
+      *pools[i] = at::empty(shape, fresh[i]->options());
+    }
+    kernels_.scatterRows(*pools[i], slots, *fresh[i]);
+  }
+}
+
+LayerActivations KeptActivations::load(int64_t layer, const Tensor& slots) const {
+  LayerActivations loaded = pools_[layer];
+  for (Tensor* tensor : tensorsOf(loaded)) {
+    if (tensor->defined()) *tensor = tensor->index_select(0, slots);
+  }
+  return loaded;
+}
+
+void KeptActivations::remember(const std::vector<int32_t>& prompt, const std::vector<int32_t>& completion,
+                               Place place) {
+  prompts_.try_emplace(prompt, Prompt{place.prompt, {}}).first->second.rows.try_emplace(completion, place.row);
+}
+
+std::optional<KeptActivations::Place> KeptActivations::find(std::span<const int32_t> prompt,
+                                                            std::span<const int32_t> completion) const {
+  if (prompts_.empty()) return std::nullopt;
+  const auto group = prompts_.find({prompt.begin(), prompt.end()});
+  if (group == prompts_.end()) return std::nullopt;
+  const auto row = group->second.rows.find({completion.begin(), completion.end()});
+  if (row == group->second.rows.end()) return std::nullopt;
+  return Place{group->second.start, row->second};
+}
+
+}  // namespace cohort

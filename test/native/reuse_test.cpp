@@ -1,0 +1,115 @@
+// Training from the activations that sampling kept, against training that goes forward itself.
+#include "test/native/check.h"
+#include "test/native/models.h"
+
+namespace cohort::test {
+namespace {
+
+/// The last repeats the first one's prompt. Stop tokens make the lengths uneven, down to a single token.
+std::vector<SampleRequest> requestsOf(bool keeps = true) {
+  at::manual_seed(9);
+  std::vector<SampleRequest> requests;
+  for (const auto& [promptLength, maxTokens] : {std::pair{7, 40}, {1, 1}, {30, 25}, {7, 70}}) {
+    SampleRequest& request = requests.emplace_back();
+    request.id = std::ssize(requests) - 1, request.key = {request.id}, request.members = {0, 5};
+    request.prompt = request.id == 3 ? requests[0].prompt : randomTokens(promptLength);
+    request.maxTokens = maxTokens, request.stopTokens = {3, 4}, request.filters.temperature = 1.5;
+    request.keepsActivations = keeps;
+  }
+  return requests;
+}
+
+/// `between` runs after each token.
+Batch sample(Engine& engine, const std::vector<SampleRequest>& requests, const std::function<void()>& between = [] {}) {
+  std::vector<std::vector<std::vector<int32_t>>> rows(requests.size());
+  for (engine.submit(requests); engine.sampling(); between()) {
+    for (const Completion& row : engine.advanceSampler()) rows[row.request].push_back(row.tokens);
+  }
+  Batch batch;
+  for (const SampleRequest& request : requests) addPrompt(batch, request.prompt, rows[request.id]);
+  return batch;
+}
+
+BatchLoss train(Engine& engine, const Batch& batch) {
+  LossTargets targets;
+  for (int64_t row = 0; row < batch.rows(); ++row) targets.advantages.push_back(row % 3 - 0.7f);
+  targets.weights.assign(batch.rows(), 0.1f);
+  targets.entropyWeights.assign(batch.tokens.size(), 0.01f);
+  return engine.forwardBackward(batch, targets, {}, 1.5);
+}
+
+std::unique_ptr<Engine> keepingEngine(const ModelSpec& spec, SamplerLimits limits, int64_t passTokens = 4096) {
+  EngineOptions options;
+  options.sampler = limits;
+  options.passes.tokens = passTokens;
+  return randomEngine(spec, options);
+}
+
+/// Returns the share of the tokens that were reused.
+double checkAgainstPlain(Engine& engine, const ModelSpec& spec, const Batch& batch) {
+  const auto plain = randomEngine(spec);
+  const BatchLoss actual = train(engine, batch), expected = train(*plain, batch);
+  checkClose(toTensor(actual.logprobs, at::kCPU), toTensor(expected.logprobs, at::kCPU));
+  checkClose(flatten(engine.part(Part::Gradients)), flatten(plain->part(Part::Gradients)), 1e-4);
+  EXPECT(expected.reusedTokens == 0);
+  return static_cast<double>(actual.reusedTokens) / actual.tokens;
+}
+
+TEST("kept activations give the gradient of a forward pass, whole or as inputs, in passes of any size") {
+  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec()}) {
+    for (const auto& [rows, passTokens, onlyInputs] : {std::tuple{256, 4096, false}, {3, 50, false}, {7, 1, true}}) {
+      const Context context(rows, " rows, passes of ", passTokens);
+      const auto engine =
+          keepingEngine(spec, {.rows = rows, .keptTokens = 800, .keepsOnlyInputs = onlyInputs}, passTokens);
+      Batch batch = sample(*engine, requestsOf());
+      batch.mask = toVector<uint8_t>(at::rand({std::ssize(batch.tokens)}) < 0.8);
+      EXPECT(checkAgainstPlain(*engine, spec, batch) == 1);
+    }
+  }
+}
+
+TEST("with any amount of room, the rows that do not fit go forward as usual") {
+  int partlyReused = 0;
+  for (int64_t room = 0; room < 600; room += 47) {
+    const Context context("room for ", room);
+    const auto engine = keepingEngine(rotarySpec(), {.rows = 4 + room % 13, .keptTokens = room});
+    const double share = checkAgainstPlain(*engine, rotarySpec(), sample(*engine, requestsOf()));
+    partlyReused += share > 0 && share < 1;
+  }
+  EXPECT(partlyReused >= 3);
+}
+
+TEST("a row that was changed after sampling is not taken for the one that was kept") {
+  const auto engine = keepingEngine(rotarySpec(), {.keptTokens = 800});
+  Batch batch = sample(*engine, requestsOf());
+  batch.tokens[0] = (batch.tokens[0] + 1) % 53;
+  batch.promptTokens[batch.promptOffsets[2]] = (batch.promptTokens[batch.promptOffsets[2]] + 1) % 53;
+  const double share = checkAgainstPlain(*engine, rotarySpec(), batch);
+  EXPECT(share > 0 && share < 1);
+}
+
+TEST("activations are kept only on request, and not past a change of the weights") {
+  const auto engine = keepingEngine(rotarySpec(), {.keptTokens = 800});
+  EXPECT(train(*engine, sample(*engine, requestsOf(false))).reusedTokens == 0);
+  const std::function<void()> changes[] = {[&] { engine->step({.update = {.learningRate = 0.1}}); },
+                                           [&] { engine->publishWeights(); }};
+  for (const auto& change : changes) {
+    const Batch batch = sample(*engine, requestsOf());
+    EXPECT(train(*engine, batch).reusedTokens > 0);
+    change();
+    EXPECT(train(*engine, batch).reusedTokens == 0);
+  }
+}
+
+TEST("rows in flight when the activations are freed are not reused") {
+  const auto engine = keepingEngine(rotarySpec(), {.rows = 7, .keptTokens = 800});
+  int steps = 0;
+  const Batch batch = sample(*engine, requestsOf(), [&] {
+    if (++steps == 3) engine->sampler().forgetActivations();
+  });
+  const double share = checkAgainstPlain(*engine, rotarySpec(), batch);
+  EXPECT(share > 0 && share < 1);
+}
+
+}  // namespace
+}  // namespace cohort::test
