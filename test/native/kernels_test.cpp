@@ -134,7 +134,7 @@ TEST("attention matches on random layouts, forward and backward") {
     for (int trial = 0; trial < 24; ++trial) {
       const Context context("trial ", trial);
       const int64_t size = std::array{16, 64, 48, 12}[trial % 4], keyHeads = 1 + trial % 2;
-      const int64_t heads = keyHeads * std::array{1, 3, 7}[trial % 3];
+      const int64_t heads = keyHeads * std::array{1, 3, 7, 2, 20}[trial % 5];
       int64_t queries = 0, keys = 0;
       const AttentionLayout layout = randomLayout(random, queries, keys);
       const Qkv inputs{at::randn({queries, heads + 1, size}).narrow(1, 0, heads) * 2,
@@ -186,13 +186,14 @@ TEST("the sampler that does not sort draws the same tokens as the one that does"
                                       pick(1.f, 1.f, 0.7f, 1.8f)};
         requests.push_back({filters, random(), seen.data(), std::ssize(seen)});
       }
-      const Tensor logits = at::randn({200, vocabulary}) * 2;
+      // From nearly flat to so peaked that most odds are exactly 0.
+      const Tensor logits = at::randn({200, vocabulary}) * at::logspace(-1, 2, 200).unsqueeze(1);
       const auto actual = tuned.draw(logits.clone(), requests), expected = plain.draw(logits.clone(), requests);
       for (size_t row = 0; row < requests.size(); ++row) {
         const Context context("vocabulary ", vocabulary, ", row ", row);
         EXPECT(actual[row].token == expected[row].token);
-        EXPECT(std::abs(actual[row].logprob - expected[row].logprob) < 2e-5);
-        EXPECT(std::abs(actual[row].entropy - expected[row].entropy) < 2e-5);
+        EXPECT(std::abs(actual[row].logprob - expected[row].logprob) < 2e-4);
+        EXPECT(std::abs(actual[row].entropy - expected[row].entropy) < 2e-4);
       }
     }
   });

@@ -47,7 +47,12 @@ Attended CpuKernels::attend(const Qkv& inputs, const AttentionLayout& layout) co
   for (const AttentionGroup& group : layout) {
     for (int64_t head = 0; head < inputs.k.size(1); ++head) {
       const AttentionTask task = makeTask(inputs, result, group.sharedKeys, group.members, head);
-      forEachTile(task, plenty ? routines_.queryTile : routines_.lanes, [&](Span s) { tiles.emplace_back(task, s); });
+      int64_t tile = plenty ? routines_.queryTile : routines_.lanes;
+      // A token split over two tiles has its own keys read twice. Where those are many, spare lanes cost less.
+      const auto [queries, ownKeys] = group.members.front();
+      const bool staysWhole = queries.length == 1 && ownKeys.length > group.sharedKeys.length;
+      if (staysWhole && task.headsPerKey <= tile) tile -= tile % task.headsPerKey;
+      forEachTile(task, tile, [&](Span s) { tiles.emplace_back(task, s); });
     }
   }
   forEachTask(std::ssize(tiles), [&](int64_t i) { routines_.attend(tiles[i].first, tiles[i].second); });

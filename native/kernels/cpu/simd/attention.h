@@ -4,7 +4,7 @@
 // own keys. Keys and values are read where they lie, and the softmax needs no reduction across lanes.
 #pragma once
 
-#include "native/kernels/cpu/simd/products.h"
+#include "native/kernels/cpu/simd/decode_attention.h"
 
 namespace cohort::cpu {
 namespace {
@@ -19,6 +19,8 @@ struct KeyBlock {
   const float* visible;
   int64_t offset;
   bool shared;
+  /// The length of the span's next block, or 0.
+  int64_t keysAfter;
 };
 
 class QueryTile {
@@ -41,30 +43,41 @@ class QueryTile {
     transpose(rows, size, count_, size, columns, kPanel);
   }
 
+  /// Calls `visit(member, begin, end)` with the lanes of each member that has any.
   template <typename Visit>
-  void forEachKeyBlock(Visit visit) const {
+  void forEachMember(Visit visit) const {
+    const int64_t heads = task_.headsPerKey;
+    for (int64_t m = 0; m < task_.memberCount; ++m) {
+      const Span queries = task_.members[m].queries;
+      const int64_t begin = larger<int64_t>(queries.start * heads - first_, 0);
+      const int64_t end = smaller((queries.start + queries.length) * heads - first_, count_);
+      if (begin < end) visit(task_.members[m], begin, end);
+    }
+  }
+
+  /// Leaves out the own keys of members with fewer than `leastQueries`.
+  template <typename Visit>
+  void forEachKeyBlock(int64_t leastQueries, Visit visit) const {
     alignas(64) float visible[kPanel];
     const auto visitSpan = [&](int64_t firstKey, int64_t keys, int64_t begin, int64_t end, bool shared) {
       const int64_t firstLane = begin / kLanes * kLanes;
       for (int64_t offset = 0; offset < keys; offset += kKeyBlock) {
         visit(KeyBlock{firstKey + offset, smaller(kKeyBlock, keys - offset), firstLane, vectorsFor(end - firstLane),
-                       visible, offset, shared});
+                       visible, offset, shared, larger<int64_t>(0, smaller(kKeyBlock, keys - offset - kKeyBlock))});
       }
     };
     for (int64_t lane = 0; lane < kPanel; ++lane) visible[lane] = lane < count_ ? kInfinity : 0;
     visitSpan(task_.sharedKeys.start, task_.sharedKeys.length, 0, count_, true);
 
     const int64_t heads = task_.headsPerKey;
-    for (int64_t m = 0; m < task_.memberCount; ++m) {
-      const auto [queries, keys] = task_.members[m];
-      const int64_t begin = larger<int64_t>(queries.start * heads - first_, 0);
-      const int64_t end = smaller((queries.start + queries.length) * heads - first_, count_);
-      if (begin >= end) continue;
+    forEachMember([&](const AttentionMember& member, int64_t begin, int64_t end) {
+      const auto [queries, keys] = member;
+      if (queries.length < leastQueries) return;
       const int64_t past = keys.length - queries.length;
       for (int64_t lane = 0; lane < kPanel; ++lane) visible[lane] = 0;
       for (int64_t lane = begin; lane < end; ++lane) visible[lane] = past + (first_ + lane) / heads - queries.start + 1;
       visitSpan(keys.start, static_cast<int64_t>(visible[end - 1]), begin, end, false);
-    }
+    });
   }
 
  private:
@@ -88,7 +101,7 @@ void addWeightedKeys(const KeyHead& head, const KeyBlock& block, int64_t size, c
 
 void prefetchKeys(const KeyHead& head, int64_t firstKey, int64_t count, int64_t size) {
   for (int64_t key = firstKey; key < firstKey + count; ++key) {
-    for (int64_t e = 0; e < size; e += 16) __builtin_prefetch(head.data + key * head.token + e, 0, 2);
+    for (int64_t e = 0; e < size; e += kLineFloats) __builtin_prefetch(head.data + key * head.token + e, 0, 2);
   }
 }
 
@@ -97,12 +110,13 @@ void attend(const AttentionTask& task, Span queries) {
   const int64_t size = task.headSize;
   alignas(64) float rows[kPanel * kMaxHeadSize], q[kMaxHeadSize * kPanel], sums[kMaxHeadSize * kPanel];
   alignas(64) float scores[kKeyBlock * kPanel], most[kPanel], total[kPanel];
+  prefetchKeys(task.k, task.sharedKeys.start, smaller(kKeyBlock, task.sharedKeys.length), size);
   tile.gather(task.q, 1 / __builtin_sqrtf(size), rows, q);
   __builtin_memset(sums, 0, size * kPanel * sizeof(float));
   // Finite, so that a lane that has seen no key yet does not meet inf - inf.
   for (int lane = 0; lane < kPanel; ++lane) most[lane] = -1e30f, total[lane] = 0;
 
-  tile.forEachKeyBlock([&](const KeyBlock& block) {
+  tile.forEachKeyBlock(2, [&](const KeyBlock& block) {
     prefetchKeys(task.v, block.firstKey, block.keyCount, size);
     dotWithKeys(task.k, block, size, q, scores);
     for (int64_t lane = block.firstLane; lane < block.firstLane + block.vectors * kLanes; lane += kLanes) {
@@ -127,14 +141,22 @@ void attend(const AttentionTask& task, Span queries) {
       store(total + lane, sum);
       for (int64_t e = 0; e < size; ++e) store(sums + e * kPanel + lane, load(sums + e * kPanel + lane) * shrink);
     }
+    prefetchKeys(task.k, block.firstKey + block.keyCount, block.keysAfter, size);
     addWeightedKeys(task.v, block, size, scores, sums);
   });
 
-  transpose(sums, kPanel, size, queries.length, rows, size);
+  // The transposed queries have done their work, so the upright sums take their memory.
+  float* const upright = q;
+  transpose(sums, kPanel, size, queries.length, upright, size);
+  tile.forEachMember([&](const AttentionMember& member, int64_t begin, int64_t end) {
+    if (member.queries.length > 1) return;
+    addOwnKeys({rows + begin * size, upright + begin * size, most + begin, total + begin, end - begin}, task,
+               member.keys);
+  });
   for (int64_t lane = 0; lane < queries.length; ++lane) {
     float* output = tile.at(task.output, lane);
     const float inverse = 1 / total[lane];
-    for (int64_t e = 0; e < size; e += kLanes) store(output + e, load(rows + lane * size + e) * inverse);
+    for (int64_t e = 0; e < size; e += kLanes) store(output + e, load(upright + lane * size + e) * inverse);
     *tile.at(task.logSumExp, lane) = most[lane] + __builtin_logf(total[lane]);
   }
 }
@@ -158,7 +180,7 @@ void attendBackward(const AttentionTask& task, const AttentionGradients& gradien
     logSumExp[lane] = *tile.at(task.logSumExp, lane);
   }
 
-  tile.forEachKeyBlock([&](const KeyBlock& block) {
+  tile.forEachKeyBlock(1, [&](const KeyBlock& block) {
     dotWithKeys(task.k, block, size, q, weights);
     dotWithKeys(task.v, block, size, grad, gradScores);
     const int64_t endLane = block.firstLane + block.vectors * kLanes;

@@ -24,6 +24,7 @@ enum class Mode {
   Overwrite,
   Accumulate,
   /// Overwrite, and fetch the rows of `a` that come next: they are contiguous weights, still in main memory.
+  /// `b` is one packed panel.
   Stream,
 };
 
@@ -43,21 +44,28 @@ __attribute__((noinline)) void multiplyTile(const Product& product, int64_t row,
       sums[i][j] = kMode == Mode::Accumulate ? load(c + i * cRow + j * kLanes) : Floats{};
     }
   }
-  for (int64_t k = 0; k < depth; ++k, a += aDepth, b += bDepth) {
-    if constexpr (kMode == Mode::Stream) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      ahead += kRows * sizeof(float);
-    }
-    Floats right[kVectors];
+  const auto addProducts = [&sums, stride = aRow](const float* column, const float* row)
+                               __attribute__((always_inline)) {
+                                 Floats right[kVectors];
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) right[j] = load(b + j * kLanes);
+                                 for (int j = 0; j < kVectors; ++j) right[j] = load(row + j * kLanes);
 #pragma GCC unroll 8
-    for (int i = 0; i < kRows; ++i) {
-      const Floats left = splat(a[i * aRow]);
+                                 for (int i = 0; i < kRows; ++i) {
+                                   const Floats left = splat(column[i * stride]);
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) sums[i][j] += left * right[j];
+                                   for (int j = 0; j < kVectors; ++j) sums[i][j] += left * right[j];
+                                 }
+                               };
+  int64_t k = 0;
+  if constexpr (kMode == Mode::Stream) {
+    // Both strides are known here. Two steps use no more than a line of the weights.
+    for (; k + 2 <= depth; k += 2, a += 2, b += 2 * kVectors * kLanes, ahead += 2 * kRows * sizeof(float)) {
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
+      addProducts(a, b);
+      addProducts(a + 1, b + kVectors * kLanes);
     }
   }
+  for (; k < depth; ++k, a += aDepth, b += bDepth) addProducts(a, b);
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
@@ -126,26 +134,25 @@ void multiplyWeights(const ThinProduct& product, int64_t first, int64_t count, c
 }
 
 void thinProduct(const ThinProduct& product, Span outputs, float* widened) {
-  const auto [packed, w, bias, residual, output, rows, depth, outputCount] = product;
+  const int64_t rows = product.rows;
   alignas(64) float transposed[kThinBlock * kPanel];
-  alignas(64) float upright[kPanel * kThinBlock];
   for (int64_t done = 0; done < outputs.length; done += kThinBlock) {
     const int64_t first = outputs.start + done;
     const int64_t columns = smaller(kThinBlock, outputs.length - done);
     for (int64_t row = 0; row < rows; row += kPanel) {
       const int64_t count = smaller<int64_t>(kPanel, rows - row);
       const int64_t width = vectorsFor(count) * kLanes;
-      multiplyWeights(product, first, columns, packed + row * depth, width, widened, transposed);
-      transpose(transposed, width, columns, count, upright, kThinBlock);
-      for (int64_t i = 0; i < count; ++i) {
-        const int64_t at = (row + i) * outputCount + first;
-        forEachVector(columns, [&](int64_t j, int64_t n) {
-          Floats value = load(upright + i * kThinBlock + j);
-          if (bias) value += load(bias + first + j, n);
-          if (residual) value += load(residual + at + j, n);
-          store(output + at + j, value, n);
-        });
+      // The output's lines were last used by any core, and arrive while this one multiplies.
+      for (int64_t at = row * product.outputs + first, i = 0; i < count; ++i, at += product.outputs) {
+        for (int64_t j = 0; j < columns; j += kLineFloats) __builtin_prefetch(product.output + at + j, 1, 2);
       }
+      multiplyWeights(product, first, columns, product.packed + row * product.depth, width, widened, transposed);
+      forEachTransposed(transposed, width, columns, count, [=](int64_t i, int64_t j, Floats value, int64_t n) {
+        const int64_t at = (row + i) * product.outputs + first + j;
+        if (product.bias) value += load(product.bias + first + j, n);
+        if (product.residual) value += load(product.residual + at, n);
+        store(product.output + at, value, n);
+      });
     }
   }
 }

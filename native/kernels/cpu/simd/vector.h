@@ -34,6 +34,7 @@ constexpr int kPanelVectors = 2;
 
 /// Columns of a product that the registers hold at once.
 constexpr int kPanel = kLanes * kPanelVectors;
+constexpr int kLineFloats = 16;
 constexpr float kInfinity = __builtin_inff();
 
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
@@ -138,35 +139,64 @@ COHORT_INLINE Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * twoToPower;
 }
 
+/// Up to a square of lanes from `from` [rows, columns], padded with zeros: `block[i]` becomes its column i.
+COHORT_INLINE void loadTransposed(const float* from, int64_t stride, int64_t rows, int64_t columns, Floats* block) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // Shuffles across the halves of a register are slow here, so the loads do that part.
+  if (rows == kLanes && columns == kLanes) {
+#pragma GCC unroll 2
+    for (int half = 0; half < 8; half += 4) {
+      Floats r[4];
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) r[i] = _mm256_loadu2_m128(from + (i + 4) * stride + half, from + i * stride + half);
+      const Floats low01 = _mm256_unpacklo_ps(r[0], r[1]), high01 = _mm256_unpackhi_ps(r[0], r[1]);
+      const Floats low23 = _mm256_unpacklo_ps(r[2], r[3]), high23 = _mm256_unpackhi_ps(r[2], r[3]);
+      block[half] = _mm256_shuffle_ps(low01, low23, 0x44);
+      block[half + 1] = _mm256_shuffle_ps(low01, low23, 0xee);
+      block[half + 2] = _mm256_shuffle_ps(high01, high23, 0x44);
+      block[half + 3] = _mm256_shuffle_ps(high01, high23, 0xee);
+    }
+    return;
+  }
+#endif
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) block[i] = i < rows ? load(from + i * stride, columns) : Floats{};
+  // Interleaving the two halves log2(lanes) times transposes the block.
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats zipped[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = COHORT_SHUFFLE(block[i], block[i + kLanes / 2], COHORT_ZIP_LOW);
+      zipped[2 * i + 1] = COHORT_SHUFFLE(block[i], block[i + kLanes / 2], COHORT_ZIP_HIGH);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) block[i] = zipped[i];
+  }
+}
+
+/// Calls `use(column, row, vector, lanes)` with the `lanes` elements of each column of `from` that start at `row`.
+template <typename Use>
+COHORT_INLINE void forEachTransposed(const float* from, int64_t stride, int64_t rows, int64_t columns, Use use) {
+  // In this order only a vector's worth of output lines is open at once, which a cache set can hold at any stride.
+  forEachVector(columns, [&](int64_t column, int64_t width) {
+    forEachVector(rows, [&](int64_t row, int64_t height) {
+      Floats block[kLanes];
+      loadTransposed(from + row * stride + column, stride, height, width, block);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < width) use(column + i, row, block[i], height);
+      }
+    });
+  });
+}
+
 /// Writes `from` [rows, columns] transposed into `to`. `kPad` fills each row of `to` with zeros to whole vectors.
 template <bool kPad = true>
 void transpose(const float* from, int64_t fromStride, int64_t rows, int64_t columns, float* to, int64_t toStride) {
-  for (int64_t row = 0; row < rows; row += kLanes) {
-    forEachVector(columns, [&](int64_t column, int64_t width) {
-      Floats block[kLanes];
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        block[i] = row + i < rows ? load(from + (row + i) * fromStride + column, width) : Floats{};
-      }
-      // Interleaving the two halves log2(lanes) times transposes the block.
-#pragma GCC unroll 4
-      for (int round = 1; round < kLanes; round *= 2) {
-        Floats zipped[kLanes];
-#pragma GCC unroll 8
-        for (int i = 0; i < kLanes / 2; ++i) {
-          zipped[2 * i] = COHORT_SHUFFLE(block[i], block[i + kLanes / 2], COHORT_ZIP_LOW);
-          zipped[2 * i + 1] = COHORT_SHUFFLE(block[i], block[i + kLanes / 2], COHORT_ZIP_HIGH);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) block[i] = zipped[i];
-      }
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        if (i < width)
-          store(to + (column + i) * toStride + row, block[i], kPad ? kLanes : smaller<int64_t>(kLanes, rows - row));
-      }
-    });
-  }
+  forEachTransposed(from, fromStride, rows, columns, [=](int64_t column, int64_t row, Floats values, int64_t lanes) {
+    store(to + column * toStride + row, values, kPad ? kLanes : lanes);
+  });
 }
 
 }  // namespace

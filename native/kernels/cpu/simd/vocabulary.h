@@ -74,11 +74,35 @@ float highestThreshold(const float* odds, int64_t count, float floor, float want
   return __builtin_bit_cast(float, enough);
 }
 
-float filterThreshold(const float* odds, int64_t count, const SamplingFilters& filters) {
+/// Copies enough of the highest odds to hold `wanted`, and returns how many. A bisection then has little to sweep.
+template <bool kByMass>
+int64_t shortlist(const float* odds, int64_t count, float wanted, float* chosen) {
+  float floor = 0x1p-5f;
+  while (floor > 0 && amountFrom<kByMass>(odds, count, floor) < wanted) floor = floor > 0x1p-40f ? floor * 0x1p-5f : 0;
+  int64_t length = 0;
+  forEachVector(count, [&](int64_t i, int64_t n) {
+    if (floor > 0 && !anyGreater(load(odds + i, n), splat(floor * 0.99f))) return;
+    for (int64_t lane = 0; lane < n; ++lane) {
+      chosen[length] = odds[i + lane];
+      length += odds[i + lane] >= floor;
+    }
+  });
+  return length;
+}
+
+/// `scratch` holds `count` floats.
+float filterThreshold(const float* odds, int64_t count, const SamplingFilters& filters, float* scratch) {
   float threshold = 0;
-  if (filters.topK > 0 && filters.topK < count) threshold = highestThreshold<false>(odds, count, 0, filters.topK);
-  if (filters.topP < 1) {
-    threshold = highestThreshold<true>(odds, count, threshold, filters.topP * amountFrom<true>(odds, count, threshold));
+  if (filters.topK > 0 && filters.topK < count) {
+    const int64_t length = shortlist<false>(odds, count, filters.topK, scratch);
+    threshold = highestThreshold<false>(scratch, length, 0, filters.topK);
+    if (filters.topP < 1) {
+      const float wanted = filters.topP * amountFrom<true>(scratch, length, threshold);
+      threshold = highestThreshold<true>(scratch, length, threshold, wanted);
+    }
+  } else if (filters.topP < 1) {
+    const float wanted = filters.topP * amountFrom<true>(odds, count, 0);
+    threshold = highestThreshold<true>(scratch, shortlist<true>(odds, count, wanted, scratch), 0, wanted);
   }
   return larger(threshold, filters.minP);
 }
@@ -135,8 +159,8 @@ Draw draw(const float* logits, int64_t count, const DrawRequest& request, float*
     summarizeInto(penalized, count, scale, odds);
     candidates = penalized;
   }
-  const int32_t token =
-      greedy ? firstLargest(candidates, count) : race(odds, count, filterThreshold(odds, count, filters), request.key);
+  const int32_t token = greedy ? firstLargest(candidates, count)
+                               : race(odds, count, filterThreshold(odds, count, filters, scratch + count), request.key);
   return {token, logits[token] * scale - summary.logSumExp, summary.entropy};
 }
 
