@@ -5,5 +5,3 @@ export function formatTable(header: readonly string[], rows: readonly (readonly 
     .map((row) => `| ${widths.map((width, column) => (row[column] ?? "").padEnd(width)).join(" | ")} |`)
     .join("\n");
 }
-
-export const percent = (share: number) => `${(100 * share).toFixed(0)}%`;

@@ -1,6 +1,6 @@
 import fc from "fast-check";
 import { expect, it } from "vitest";
-import { balanceByTokens, partsToSample } from "../../lib/cluster/team-shares.js";
+import { balanceByTokens, balanceFromHomes, partsToSample } from "../../lib/cluster/team-shares.js";
 import { sum } from "../../lib/shared/values.js";
 
 const loadOf = (rows) =>
@@ -33,6 +33,42 @@ it("balances by tokens and not by rows", () => {
   const prompt = new Int32Array(2);
   const rows = [40, 10, 10, 10, 10].map((length) => ({ prompt, tokens: new Int32Array(length) }));
   expect(balanceByTokens(rows, 2).map(loadOf)).toEqual([42, 42]);
+});
+
+/** Backward costs two forward passes, and a row away from home needs all three. */
+const workOf = (rows, rank) =>
+  2 * loadOf(rows.filter(({ home }) => home === rank)) + 3 * loadOf(rows.filter(({ home }) => home !== rank));
+
+it("moves rows from their homes only to end the step sooner", () => {
+  const lengths = fc.array(fc.integer({ min: 1, max: 90 }), { maxLength: 8 });
+  const groups = fc.array(fc.tuple(fc.integer({ min: 1, max: 50 }), lengths, fc.nat()), { maxLength: 9 });
+  const property = fc.property(groups, fc.integer({ min: 1, max: 5 }), (groups, ranks) => {
+    const rows = groups.flatMap(([promptLength, lengths, home]) => {
+      const prompt = new Int32Array(promptLength);
+      return lengths.map((length) => ({ prompt, tokens: new Int32Array(length), home: home % ranks }));
+    });
+    const shares = balanceFromHomes(rows, ranks);
+    expect(
+      shares
+        .flat()
+        .map((row) => rows.indexOf(row))
+        .sort((a, b) => a - b),
+    ).toEqual([...rows.keys()]);
+    const atHome = shares.map((_, rank) => rows.filter(({ home }) => home === rank));
+    const work = shares.map(workOf);
+    expect(Math.max(...work)).toBeLessThanOrEqual(Math.max(...atHome.map(workOf)));
+    expect(Math.max(...work) - Math.min(...work)).toBeLessThanOrEqual(3 * (50 + 90));
+  });
+  fc.assert(property, { seed: 7, numRuns: 300 });
+});
+
+it("leaves even work at home", () => {
+  const prompts = [new Int32Array(9), new Int32Array(9)];
+  const rows = [1, 0, 0, 1].map((home) => ({ prompt: prompts[home], tokens: new Int32Array(20 + home), home }));
+  expect(balanceFromHomes(rows, 2).map((share) => share.map(({ home }) => home))).toEqual([
+    [0, 0],
+    [1, 1],
+  ]);
 });
 
 it("has every completion sampled once, and splits groups only when they are fewer than the samplers", () => {

@@ -37,6 +37,34 @@ it("counts the parameters that Qwen2.5's model cards give", () => {
   expect([Q, SHAPES["72B"].parameters]).toEqual([7_615_616_512, 72_706_203_648]);
 });
 
+describe("activations from sampling", () => {
+  const keptOf = (values, gibibytes = 1000, device = "cpu") =>
+    planOf(job({ max_completion_length: 100, ...values }, { device, gibibytes })).keptTokens;
+  const WHOLE_STEP = 512 + 8 * 100;
+
+  it("are kept on a CPU, and on a GPU only on request", () => {
+    const onGpu = (values) => keptOf(values, 1000, "cuda:0");
+    expect([keptOf({}), onGpu({}), onGpu({ reuse_activations: true })]).toEqual([WHOLE_STEP, 0, WHOLE_STEP]);
+  });
+
+  it.each([
+    { reuse_activations: false },
+    { processes: 2, sampler_processes: 1 },
+    { processes: 2, zero_stage: 3 },
+    { steps_per_generation: 4 },
+  ])("are not kept with %j", (values) => expect(keptOf(values)).toBe(0));
+
+  it("take only memory that is spare", () => {
+    const kept = [140, 150, 170, 200, 300].map((gibibytes) => {
+      const { plan, fits } = bestFit(job({ gradient_accumulation_steps: 8 }, { device: "cpu", gibibytes }));
+      expect(fits).toBe(true);
+      return plan.keptTokens;
+    });
+    expect(kept).toEqual(kept.toSorted((a, b) => a - b));
+    expect(new Set(kept).size).toBeGreaterThan(2);
+  });
+});
+
 describe("what a process holds", () => {
   it.each([
     [0, [2, 4, 4, 8, 2]],

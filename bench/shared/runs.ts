@@ -1,0 +1,70 @@
+// Real runs of the command on made-up models and rows, with each rank's peak memory. None of this needs Python.
+import { execFileSync } from "node:child_process";
+import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { fileURLToPath } from "node:url";
+import { z } from "zod";
+import { writeRandomModel } from "../../lib/model/random-model.js";
+import { packageRoot } from "../../lib/shared/paths.js";
+
+export type Shape = { vocab_size: number } & Record<string, unknown>;
+
+const command = join(packageRoot, "bin", "train.js");
+const noteSchema = z.object({ script: z.string().optional(), rank: z.string().optional(), bytes: z.number() });
+const word = (index: number) => `w${index}`;
+
+export const flagsOf = (options: object) => Object.entries(options).map(([name, value]) => `--${name}=${value}`);
+
+/** Unless the shape names an end-of-text token, every completion has its full length. */
+export async function randomModel(scratch: string, shape: Shape): Promise<string> {
+  const folder = mkdtempSync(join(scratch, "model-"));
+  const words = Array.from({ length: shape.vocab_size - 1 }, (_, index) => word(index));
+  await writeRandomModel(folder, { model_type: "llama", tie_word_embeddings: true, ...shape }, words);
+  return folder;
+}
+
+export function madeUpRows(scratch: string, count: number, promptTokens: number): string {
+  const file = join(scratch, `rows-${count}-${promptTokens}.jsonl`);
+  const prompt = (row: number) => Array.from({ length: promptTokens }, (_, at) => word((row + at) % 256)).join(" ");
+  writeFileSync(
+    file,
+    Array.from({ length: count }, (_, row) => `${JSON.stringify({ prompt: prompt(row) })}\n`).join(""),
+  );
+  return file;
+}
+
+/** No group ties under this reward, so none is skipped. */
+export const PLAIN_RUN = {
+  reward: fileURLToPath(new URL("../peer/reward.js", import.meta.url)),
+  device: "cpu",
+  dtype: "float32",
+  save_strategy: "no",
+};
+
+export function cohort(args: string[], env: NodeJS.ProcessEnv = {}): string {
+  return execFileSync(process.execPath, [command, ...args], { encoding: "utf8", env: { ...process.env, ...env } });
+}
+
+/** By rank. A launcher, which has no rank of its own beside those that it starts, is left out. */
+function readPeaks(file: string): number[] {
+  const lines = readFileSync(file, "utf8").trim().split("\n");
+  const notes = lines.map((line) => noteSchema.parse(JSON.parse(line))).filter(({ script }) => script === command);
+  const ranks = notes.filter(({ rank }) => rank !== undefined);
+  const peaks: number[] = [];
+  for (const { rank = 0, bytes } of ranks.length > 0 ? ranks : notes) peaks[Number(rank)] = bytes;
+  return peaks;
+}
+
+/** `report` is the content of the JSON file of that name in the run's output folder. */
+export function measuredRun(scratch: string, flags: string[], reportName: string) {
+  const folder = mkdtempSync(join(scratch, "run-"));
+  const [output, notes] = [join(folder, "output"), join(folder, "peaks.jsonl")];
+  const probe = new URL("./memory-probe.js", import.meta.url);
+  const began = performance.now();
+  cohort([...flags, `--output-dir=${output}`], { NODE_OPTIONS: `--import=${probe}`, MEMORY_PROBE_FILE: notes });
+  const seconds = (performance.now() - began) / 1000;
+  const report: unknown = JSON.parse(readFileSync(join(output, reportName), "utf8"));
+  const peaks = readPeaks(notes);
+  rmSync(folder, { recursive: true });
+  return { seconds, peaks, report };
+}
