@@ -22,7 +22,7 @@ const TOPICS = [
   { title: "GRPO", options: grpoOptions, trainingOnly: true, algorithm: "grpo" },
   { title: "RLOO", options: rlooOptions, trainingOnly: true, algorithm: "rloo" },
   { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
-  { title: "Logging and saving", options: outputOptions, trainingOnly: true, alsoInEval: ["output_dir"] },
+  { title: "Logging and saving", options: outputOptions, trainingOnly: true, alsoInEval: ["output_dir", "profile"] },
   { title: "Hardware", options: hardwareOptions },
   { title: "Processes and sharding", options: processOptions, trainingOnly: true },
   { title: "Dedicated samplers", options: samplerOptions, trainingOnly: true },
