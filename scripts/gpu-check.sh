@@ -27,7 +27,7 @@ fi
 status=0
 "$build/native_tests" || status=1
 for dtype in bfloat16 float32; do
-  "$build/native_bench" $device $dtype || status=1
+  "$build/native_bench" $device $dtype "$build/bench-$dtype.json" || status=1
 done
 if [[ $device == cpu ]]; then echo "gpu-check: nvidia-smi shows no GPU, so all of this ran on the CPU."; fi
 exit $status

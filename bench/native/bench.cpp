@@ -32,8 +32,11 @@ double Bench::fastestOf(const std::function<void()>& job) const {
   return fastest;
 }
 
-void Bench::compare(const std::string& name, Work work, const std::function<void(const Kernels&)>& job) {
-  if (wants(name)) rows.push_back({name, work, fastestOf([&] { job(*tuned); }), fastestOf([&] { job(*plain); })});
+void Bench::compare(const std::string& name, Work work, const std::function<void(const Kernels&)>& job,
+                    const std::function<void()>& builtIn) {
+  if (!wants(name)) return;
+  const double ours = fastestOf([&] { job(*tuned); }), portable = fastestOf([&] { job(*plain); });
+  rows.push_back({name, work, ours, builtIn ? std::min(portable, fastestOf(builtIn)) : portable});
 }
 
 }  // namespace cohort::bench

@@ -25,7 +25,6 @@ struct Row {
   std::string name;
   Work work;
   double seconds = 0;
-  /// With the portable kernels, which are plain libtorch.
   std::optional<double> plainSeconds = {};
   bool isAgainstLargeProduct = false;
 };
@@ -47,8 +46,10 @@ struct Bench {
   double secondsOf(const std::function<void()>& job) const;
   /// Of several runs: whatever else the machine does can only add time.
   double fastestOf(const std::function<void()>& job) const;
-  /// Adds a row that times `job` with both sets of kernels.
-  void compare(const std::string& name, Work work, const std::function<void(const Kernels&)>& job);
+  /// Adds a row for `job` with the tuned kernels. libtorch's time is that with the portable ones, or that of `builtIn`,
+  /// its own operator for the same result, if that is faster.
+  void compare(const std::string& name, Work work, const std::function<void(const Kernels&)>& job,
+               const std::function<void()>& builtIn = {});
 };
 
 /// Larger than any cache, so that data of this size has to come from main memory.

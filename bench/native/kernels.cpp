@@ -1,4 +1,7 @@
 // One kernel at a time, at the sizes that a step gives it.
+#include <ATen/core/grad_mode.h>
+#include <torch/csrc/autograd/autograd.h>
+
 #include "bench/native/bench.h"
 
 namespace cohort::bench {
@@ -8,6 +11,12 @@ constexpr int64_t kPrompt = 128, kGroup = 8, kLargeVocabulary = 151936;
 
 /// So many copies of something that going through all of them defeats the caches.
 int64_t copiesOf(int64_t bytes) { return std::max<int64_t>(1, kUncachedBytes / bytes); }
+
+/// libtorch's fused attention, on [rows, heads, tokens, d]. It has no shared keys: each row needs its own copy.
+Tensor fusedAttention(const Tensor& q, const Tensor& k, const Tensor& v, bool causal, const Tensor& mask = {}) {
+  return at::scaled_dot_product_attention(q, k, v, mask.defined() ? std::optional(mask) : std::nullopt, 0, causal,
+                                          std::nullopt, /*enable_gqa=*/true);
+}
 
 void measureDecodeAttention(Bench& bench) {
   const ModelSpec& spec = bench.spec;
@@ -21,9 +30,13 @@ void measureDecodeAttention(Bench& bench) {
   const int64_t layers = copiesOf(2 * kKeys * spec.keyHeads * spec.headSize * q.element_size());
   const Tensor cache = bench.values({layers, 2, spec.keyHeads, kKeys, spec.headSize}).transpose(2, 3);
   const Work work{4.0 * layers * q.numel() * (kPrompt + kOwn), static_cast<double>(cache.nbytes())};
-  bench.compare("attention, decode, 16 rows, 128 + 256 keys", work, [&](const Kernels& kernels) {
+  const Tensor copies = bench.values({layers, 2, kRows, spec.keyHeads, kPrompt + kOwn, spec.headSize});
+  const auto ours = [&](const Kernels& kernels) {
     const auto attention = kernels.planAttention(layout, {q.scalar_type(), spec.headSize});
     for (int64_t layer = 0; layer < layers; ++layer) attention->forward({q, cache[layer][0], cache[layer][1]});
+  };
+  bench.compare("attention, decode, 16 rows, 128 + 256 keys", work, ours, [&] {
+    for (const Tensor& layer : copies.unbind()) fusedAttention(q.unsqueeze(2), layer[0], layer[1], false);
   });
 }
 
@@ -42,12 +55,32 @@ void measureTrainingAttention(Bench& bench) {
   const HeadFormat format{all.scalar_type(), spec.headSize};
   const double pairs = kShared * kShared / 2 + kGroup * kOwn * (kShared + kOwn / 2);
   const double oneProduct = 2 * pairs * spec.heads * spec.headSize;
-  bench.compare("attention, forward, 512 + 8 x 256", {2 * oneProduct},
-                [&](const Kernels& kernels) { kernels.planAttention(layout, format)->forward(inputs); });
+  const auto leaf = [&](int64_t rows, int64_t count, int64_t tokens) {
+    return bench.values({rows, count, tokens, spec.headSize}).clone().requires_grad_();
+  };
+  const std::vector<Tensor> leaves{leaf(1, spec.heads, kShared),
+                                   leaf(1, spec.keyHeads, kShared),
+                                   leaf(1, spec.keyHeads, kShared),
+                                   leaf(kGroup, spec.heads, kOwn),
+                                   leaf(kGroup, spec.keyHeads, kShared + kOwn),
+                                   leaf(kGroup, spec.keyHeads, kShared + kOwn)};
+  const Tensor mask = at::ones({kOwn, kShared + kOwn}, all.options().dtype(at::kBool)).tril(kShared);
+  const auto fused = [&] {
+    const at::AutoGradMode record(true);
+    return std::vector{fusedAttention(leaves[0], leaves[1], leaves[2], true),
+                       fusedAttention(leaves[3], leaves[4], leaves[5], false, mask)};
+  };
+  bench.compare(
+      "attention, forward, 512 + 8 x 256", {2 * oneProduct},
+      [&](const Kernels& kernels) { kernels.planAttention(layout, format)->forward(inputs); }, fused);
+  const std::vector<Tensor> outputs = fused();
   const Attended attended = bench.tuned->planAttention(layout, format)->forward(inputs);
-  bench.compare("attention, backward, 512 + 8 x 256", {5 * oneProduct}, [&](const Kernels& kernels) {
-    kernels.planAttention(layout, format)->backward(grad, inputs, attended, gradients);
-  });
+  bench.compare(
+      "attention, backward, 512 + 8 x 256", {5 * oneProduct},
+      [&](const Kernels& kernels) {
+        kernels.planAttention(layout, format)->backward(grad, inputs, attended, gradients);
+      },
+      [&] { torch::autograd::grad(outputs, leaves, {leaves[0].detach(), leaves[3].detach()}, /*retain_graph=*/true); });
 }
 
 void measureVocabulary(Bench& bench) {
@@ -71,9 +104,13 @@ void measureVocabulary(Bench& bench) {
   for (const bool filters : {false, true}) {
     std::vector<DrawRequest> requests;
     for (uint64_t row = 0; row < kRows; ++row) requests.push_back({{1, filters ? 50 : 0, filters ? 0.9f : 1}, row});
-    bench.compare(filters ? "sampler, with top-k and top-p" : "sampler, 16 x 151,936",
-                  {0, static_cast<double>(logits.nbytes())},
-                  [&](const Kernels& kernels) { kernels.draw(logits, requests); });
+    bench.compare(
+        filters ? "sampler, with top-k and top-p" : "sampler, 16 x 151,936", {0, static_cast<double>(logits.nbytes())},
+        [&](const Kernels& kernels) { kernels.draw(logits, requests); },
+        [&] {
+          const Tensor odds = (filters ? std::get<0>(logits.topk(50)) : logits).softmax(-1, at::kFloat);
+          at::multinomial(filters ? odds * (odds.cumsum(-1) - odds < 0.9) : odds, 1).cpu();
+        });
   }
 }
 
@@ -113,15 +150,22 @@ void measureSweeps(Bench& bench) {
   const int64_t width = bench.spec.width;
   const Tensor x = bench.values({kUncachedBytes / 8 / width, width}), grad = x.flip(0), w = bench.weights({width});
   const Tensor gradW = bench.random({width}, at::kFloat);
-  bench.compare("norm, forward", {0, 2.0 * x.nbytes(), true},
-                [&](const Kernels& kernels) { kernels.rmsNorm(x, w, 1e-6); });
+  bench.compare(
+      "norm, forward", {0, 2.0 * x.nbytes(), true}, [&](const Kernels& kernels) { kernels.rmsNorm(x, w, 1e-6); },
+      [&] { at::rms_norm(x, {width}, w.to(x.scalar_type()), 1e-6); });
   bench.compare("norm, backward", {0, 3.0 * x.nbytes(), true},
                 [&](const Kernels& kernels) { kernels.rmsNormBackward(grad, x, w, 1e-6, gradW, {}); });
 
   const Tensor state = bench.random({4, kUncachedBytes / 16}, at::kFloat).abs_();
-  bench.compare("AdamW", {0, 2.0 * state.nbytes(), true}, [&](const Kernels& kernels) {
-    kernels.adamw({state[0], state[1], state[2], state[3]}, {.learningRate = 1e-6});
-  });
+  bench.compare(
+      "AdamW", {0, 2.0 * state.nbytes(), true},
+      [&](const Kernels& kernels) { kernels.adamw({state[0], state[1], state[2], state[3]}, {.learningRate = 1e-6}); },
+      [&] {
+        const Tensor step = at::ones({}, state.options());
+        at::_fused_adamw_({state[0]}, {state[1]}, {state[2]}, {state[3]}, {}, {step}, 1e-6, 0.9, 0.999, 0, 1e-8, false,
+                          false);
+        state[1].zero_();
+      });
 }
 
 }  // namespace cohort::bench

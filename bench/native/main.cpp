@@ -53,7 +53,9 @@ void printTable(const Bench& bench, const Limits& limits) {
     std::printf("| %-44s | %7.1f %-7s | %14s | %7.0f%% |\n", row.name.c_str(), rating.rate, rating.unit, ratio,
                 100 * rating.share);
   }
-  std::printf("\nAn update's limit is the best large product. Collectives are libtorch's own.\n");
+  std::printf(
+      "\nWhole steps and updates are set beside this engine on its portable kernels. An update's limit is the\n"
+      "best large product. Collectives are libtorch's own.\n");
 }
 
 void writeJson(const Bench& bench, const Limits& limits, std::ostream& out) {

@@ -50,7 +50,11 @@ function resumedPlan(config: RunConfig, { state }: Checkpoint, fresh: WorkPlan):
         ...state.plan,
         gatherForSampling: fresh.gatherForSampling,
         cacheTokens: Math.min(state.plan.cacheTokens, fresh.cacheTokens),
-        keptTokens: Math.min(state.plan.keptTokens, fresh.keptTokens),
+        // A plan that has no need to recompute has room for any number of layers' inputs that the saved one kept.
+        keptTokens:
+          state.plan.recompute === fresh.recompute
+            ? Math.min(state.plan.keptTokens, fresh.keptTokens)
+            : state.plan.keptTokens,
       }
     : fresh;
 }

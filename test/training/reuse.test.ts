@@ -20,10 +20,14 @@ it.for([
   // The second use of a batch is under new weights.
   ["qwen2", { num_iterations: 2, max_steps: 4 }, 0.5],
 ])("gives %s the same weights with %j", async ([name, options, share]) => {
-  const model = fixture("models", name);
-  const reusing = await run({ model, ...options, profile: true });
-  const plain = await run({ model, ...options, profile: true, reuse_activations: false });
+  // GPT-2's key bias has no gradient but rounding, which a tiny epsilon would blow up into a full step.
+  const common = { model: fixture("models", name), adam_epsilon: 1e-4, profile: true, ...options };
+  const reusing = await run(common);
+  const plain = await run({ ...common, reuse_activations: false });
+  const start = await run({ ...common, learning_rate: 0, max_steps: 1 });
   expect([reusedShare(reusing), reusedShare(plain)]).toEqual([share, 0]);
   const expected = weightsIn(plain.folder);
-  expect(distance(expected, weightsIn(reusing.folder)) / distance(expected, weightsIn(model))).toBeLessThan(1e-3);
+  expect(distance(expected, weightsIn(reusing.folder)) / distance(expected, weightsIn(start.folder))).toBeLessThan(
+    1e-3,
+  );
 });

@@ -74,9 +74,15 @@ float highestThreshold(const float* odds, int64_t count, float floor, float want
   return __builtin_bit_cast(float, enough);
 }
 
-/// Copies enough of the highest odds to hold `wanted`, and returns how many. A bisection then has little to sweep.
+/// All the odds from `floor` up.
+struct Shortlist {
+  int64_t length;
+  float floor;
+};
+
+/// Copies enough of the highest odds to hold `wanted`. A bisection then has little to sweep.
 template <bool kByMass>
-int64_t shortlist(const float* odds, int64_t count, float wanted, float* chosen) {
+Shortlist shortlist(const float* odds, int64_t count, float wanted, float* chosen) {
   float floor = 0x1p-5f;
   while (floor > 0 && amountFrom<kByMass>(odds, count, floor) < wanted) floor = floor > 0x1p-40f ? floor * 0x1p-5f : 0;
   int64_t length = 0;
@@ -87,22 +93,24 @@ int64_t shortlist(const float* odds, int64_t count, float wanted, float* chosen)
       length += odds[i + lane] >= floor;
     }
   });
-  return length;
+  return {length, floor};
 }
 
 /// `scratch` holds `count` floats.
 float filterThreshold(const float* odds, int64_t count, const SamplingFilters& filters, float* scratch) {
   float threshold = 0;
   if (filters.topK > 0 && filters.topK < count) {
-    const int64_t length = shortlist<false>(odds, count, filters.topK, scratch);
-    threshold = highestThreshold<false>(scratch, length, 0, filters.topK);
+    const auto [length, floor] = shortlist<false>(odds, count, filters.topK, scratch);
+    threshold = highestThreshold<false>(scratch, length, floor, filters.topK);
     if (filters.topP < 1) {
       const float wanted = filters.topP * amountFrom<true>(scratch, length, threshold);
       threshold = highestThreshold<true>(scratch, length, threshold, wanted);
     }
   } else if (filters.topP < 1) {
     const float wanted = filters.topP * amountFrom<true>(odds, count, 0);
-    threshold = highestThreshold<true>(scratch, shortlist<true>(odds, count, wanted, scratch), 0, wanted);
+    // Summed in another order, the shortlist can come out a hair short. Its floor is the answer then.
+    const auto [length, floor] = shortlist<true>(odds, count, wanted, scratch);
+    threshold = highestThreshold<true>(scratch, length, floor, wanted);
   }
   return larger(threshold, filters.minP);
 }
