@@ -24,8 +24,8 @@ const APPETITE = {
 const LEAST_SLICE = 32;
 /** Of the room for the cache, the rest is left for growing it and for the gaps that finished rows leave. */
 const CACHE_SHARE = 0.75;
-/** Kept activations fill memory up to here. They are a luxury, so they leave a margin for the estimate's error. */
-const KEPT_SHARE = 0.9;
+/** What a plan can do without fills only this much of a host's memory: the allocator's gaps are not in the estimate. */
+const HOST_SHARE = 0.93;
 
 const appetiteOf = (job: Job) => APPETITE[onGpu(job) ? "gpu" : "cpu"];
 
@@ -100,7 +100,7 @@ function passBudget(job: Job, least: WorkPlan): number {
 function widen(job: Job, least: WorkPlan): WorkPlan {
   const plan = { ...least, passTokens: job.options.max_tokens_per_pass ?? passBudget(job, least) };
   const { trainer, sampler = trainer } = estimateMemory(job, plan);
-  const spare = job.hardware.memory - total(sampler.held) - total(sampler.sampling);
+  const spare = Math.max(0, job.hardware.memory - total(sampler.held) - total(sampler.sampling));
   return { ...plan, cacheTokens: longestRow(job) + Math.floor((CACHE_SHARE * spare) / bytesPerToken(job).cached) };
 }
 
@@ -117,9 +117,8 @@ function canReuse(job: Job, plan: WorkPlan): boolean {
 function keepActivations(job: Job, plan: WorkPlan): WorkPlan {
   if (!canReuse(job, plan)) return plan;
   const rows = rowsDecoded(job, Number.POSITIVE_INFINITY);
-  const memory = KEPT_SHARE * job.hardware.memory;
   let [enough, tooMany] = [0, tokensIn(job, Math.max(rows, rowsTrained(job))) + 1];
-  const allowed = Math.max(memory, judge(job, plan).needs.device);
+  const allowed = Math.max(job.hardware.memory, judge(job, plan).needs.device);
   while (tooMany - enough > 1) {
     const keptTokens = Math.floor((enough + tooMany) / 2);
     if (judge(job, { ...plan, keptTokens }).needs.device <= allowed) enough = keptTokens;
@@ -161,7 +160,11 @@ function leastPlans(job: Job): WorkPlan[] {
 /** If no plan fits, the one that comes nearest. */
 export function bestFit(job: Job): Fit {
   const least = leastPlans(job).map((plan) => judge(job, plan));
-  const fitting = least.filter(({ fits }) => fits).map((fit) => widen(job, widenLogits(job, fit)));
+  // A GPU's margin is part of its runtime.
+  const cautious = onGpu(job)
+    ? job
+    : { ...job, hardware: { ...job.hardware, memory: HOST_SHARE * job.hardware.memory } };
+  const fitting = least.filter(({ fits }) => fits).map((fit) => widen(cautious, widenLogits(cautious, fit)));
   const gathering = fitting.filter(
     (plan) => plan.gatherForSampling || plan.zeroStage < 3 || job.options.sampler_processes > 0,
   );
@@ -172,6 +175,6 @@ export function bestFit(job: Job): Fit {
     fast.find((plan) => decodingIsFast(job, plan)) ??
     fast.toSorted((a, b) => b.cacheTokens - a.cacheTokens)[0] ??
     roomiest;
-  if (plan !== undefined) return judge(job, keepActivations(job, plan));
+  if (plan !== undefined) return judge(job, keepActivations(cautious, plan));
   return least.reduce((best, fit) => (fit.needs.device < best.needs.device ? fit : best));
 }

@@ -56,8 +56,9 @@ describe("activations from sampling", () => {
 
   it("take only memory that is spare", () => {
     const kept = [140, 150, 170, 200, 300].map((gibibytes) => {
-      const { plan, fits } = bestFit(job({ gradient_accumulation_steps: 8 }, { device: "cpu", gibibytes }));
-      expect(fits).toBe(true);
+      const { plan, needs } = bestFit(job({ gradient_accumulation_steps: 8 }, { device: "cpu", gibibytes }));
+      // Resident memory has been measured 4% above the estimate.
+      expect(1.05 * needs.device).toBeLessThan(gibibytes * GIB);
       return plan.keptTokens;
     });
     expect(kept).toEqual(kept.toSorted((a, b) => a - b));
