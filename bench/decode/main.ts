@@ -43,8 +43,9 @@ await runBenchmark(async (args) => {
   const results = [];
   for (const rows of [8, 16, 64]) {
     console.error(`measuring: ${rows} rows`);
-    const job = { rows, promptTokens: 128, newTokens: 64, threads };
-    const trials = LLAMA_SETTINGS.map((settings) => runLlamaCpp(program, gguf, job, settings));
+    const job = { rows, promptTokens: 128, newTokens: 32, threads };
+    // Some settings are many times slower than the best, so the trials are short.
+    const trials = LLAMA_SETTINGS.map((settings) => runLlamaCpp(program, gguf, { ...job, newTokens: 3 }, settings));
     const settings = at(LLAMA_SETTINGS, trials.indexOf(Math.max(...trials)));
     const [ours, theirs]: [number[], number[]] = [[], []];
     for (let round = 0; round < rounds; round++) {
@@ -52,6 +53,9 @@ await runBenchmark(async (args) => {
       theirs.push(runLlamaCpp(program, gguf, job, settings));
     }
     const [cohort, llamaCpp] = [spreadOf(ours), spreadOf(theirs)];
+    console.error(
+      `Cohort ${cell(cohort)}, llama.cpp ${cell(llamaCpp)}; its trials: ${trials.map(Math.round).join(", ")}`,
+    );
     results.push({ ...job, cohort, llamaCpp, settings: settings.join(" "), ratio: cohort.median / llamaCpp.median });
   }
   await engine.close();
