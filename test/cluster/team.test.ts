@@ -31,7 +31,10 @@ it.for([1, 2])("stops every rank at the same exchange when only one has the sign
   const outcomes = await Promise.allSettled(
     clusters.map((cluster) => {
       const team = new Team(cluster, 0, cluster.rank === 1 ? AbortSignal.abort("SIGTERM") : undefined);
-      return startSampling({ config: {}, team, engine, scorer }, Array(groups).fill({}), 4, () => [])();
+      return startSampling({ config: {}, team, engine, scorer }, Array(groups).fill({}), {
+        size: 4,
+        keyOf: () => [],
+      })();
     }),
   );
   expect(outcomes.map(({ reason }) => reason)).toEqual(["SIGTERM", "SIGTERM"]);

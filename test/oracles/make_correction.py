@@ -55,7 +55,10 @@ CASES = {
     "token-truncate-on-policy": on_policy(**corrected("token_truncate", clip_max=1.15), temperature=0.7),
     "token-truncate": off_policy(**corrected("token_truncate", 0.85, 1.15)),
     "off-policy-mask": off_policy(**corrected("token_truncate", clip_max=1.15), off_policy_mask_threshold=0.105),
-    "vespo-token-mask": off_policy(**corrected("token_mask", 0.7, 1.4), loss_type="vespo", learning_rate=0.001),
+    # With the default epsilon, Adam blows this case's rounding up to 0.3% of the update on some processors.
+    "vespo-token-mask": off_policy(
+        **corrected("token_mask", 0.7, 1.4), loss_type="vespo", learning_rate=0.001, adam_epsilon=1e-4
+    ),
     "vespo-token-truncate": off_policy(
         **corrected("token_truncate", 0.85, 1.15), loss_type="vespo", learning_rate=0.001
     ),
