@@ -6,6 +6,11 @@ import { sum } from "../../lib/shared/values.js";
 const loadOf = (rows) =>
   sum([...new Set(rows.map(({ prompt }) => prompt)), ...rows.map(({ tokens }) => tokens)].map(({ length }) => length));
 
+function expectEachRowOnce(shares, rows) {
+  const places = shares.flat().map((row) => rows.indexOf(row));
+  expect(places.sort((a, b) => a - b)).toEqual([...rows.keys()]);
+}
+
 it("gives every row to one rank, and no rank more than an even share plus one row", () => {
   const group = fc.tuple(fc.integer({ min: 1, max: 50 }), fc.array(fc.integer({ min: 1, max: 90 }), { maxLength: 8 }));
   const property = fc.property(fc.array(group, { maxLength: 6 }), fc.integer({ min: 1, max: 7 }), (groups, ranks) => {
@@ -18,12 +23,7 @@ it("gives every row to one rank, and no rank more than an even share plus one ro
       ranks,
     );
     expect(shares).toHaveLength(ranks);
-    expect(
-      shares
-        .flat()
-        .map((row) => rows.indexOf(row))
-        .sort((a, b) => a - b),
-    ).toEqual([...rows.keys()]);
+    expectEachRowOnce(shares, rows);
     expect(Math.max(...shares.map(loadOf))).toBeLessThanOrEqual(loadOf(rows) / ranks + 2 * 50 + 90);
   });
   fc.assert(property, { seed: 5, numRuns: 300 });
@@ -48,12 +48,7 @@ it("moves rows from their homes only to end the step sooner", () => {
       return lengths.map((length) => ({ prompt, tokens: new Int32Array(length), home: home % ranks }));
     });
     const shares = balanceFromHomes(rows, ranks);
-    expect(
-      shares
-        .flat()
-        .map((row) => rows.indexOf(row))
-        .sort((a, b) => a - b),
-    ).toEqual([...rows.keys()]);
+    expectEachRowOnce(shares, rows);
     const atHome = shares.map((_, rank) => rows.filter(({ home }) => home === rank));
     const work = shares.map(workOf);
     expect(Math.max(...work)).toBeLessThanOrEqual(Math.max(...atHome.map(workOf)));
