@@ -13,7 +13,7 @@ import type { PromptRow } from "./prompt-set.js";
 export interface Rollout extends SampledRow {
   text: string;
   results: Score[];
-  /** The rank that may still hold its activations. A checkpoint does not keep this. */
+  /** The rank that may still hold its activations. It is not read back from a checkpoint. */
   sampledBy?: number;
 }
 
