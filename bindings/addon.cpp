@@ -32,20 +32,27 @@ void send(const Mailbox& mailbox, Delivery delivery) {
 class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
  public:
   static Napi::Function define(Napi::Env env) {
-    return DefineClass(
-        env, "Engine",
-        {InstanceMethod<&NativeEngine::open>("open"), InstanceMethod<&NativeEngine::reserve>("reserve"),
-         InstanceMethod<&NativeEngine::broadcastWeights>("broadcastWeights"),
-         InstanceMethod<&NativeEngine::read>("read"), InstanceMethod<&NativeEngine::write>("write"),
-         InstanceMethod<&NativeEngine::setTokenBytes>("setTokenBytes"), InstanceMethod<&NativeEngine::submit>("submit"),
-         InstanceMethod<&NativeEngine::abort>("abort"), InstanceMethod<&NativeEngine::interrupt>("interrupt"),
-         InstanceMethod<&NativeEngine::score>("score"),
-         InstanceMethod<&NativeEngine::forwardBackward>("forwardBackward"), InstanceMethod<&NativeEngine::step>("step"),
-         InstanceMethod<&NativeEngine::mixReference>("mixReference"),
-         InstanceMethod<&NativeEngine::startProfile>("startProfile"),
-         InstanceMethod<&NativeEngine::takeProfile>("takeProfile"),
-         InstanceMethod<&NativeEngine::keepAlive>("keepAlive"), InstanceMethod<&NativeEngine::unload>("unload"),
-         InstanceMethod<&NativeEngine::close>("close")});
+    return DefineClass(env, "Engine",
+                       {InstanceMethod<&NativeEngine::open>("open"),
+                        InstanceMethod<&NativeEngine::reserve>("reserve"),
+                        InstanceMethod<&NativeEngine::broadcastWeights>("broadcastWeights"),
+                        InstanceMethod<&NativeEngine::read>("read"),
+                        InstanceMethod<&NativeEngine::write>("write"),
+                        InstanceMethod<&NativeEngine::setTokenBytes>("setTokenBytes"),
+                        InstanceMethod<&NativeEngine::submit>("submit"),
+                        InstanceMethod<&NativeEngine::abort>("abort"),
+                        InstanceMethod<&NativeEngine::interrupt>("interrupt"),
+                        InstanceMethod<&NativeEngine::reply>("reply"),
+                        InstanceMethod<&NativeEngine::startAdapter>("startAdapter"),
+                        InstanceMethod<&NativeEngine::score>("score"),
+                        InstanceMethod<&NativeEngine::forwardBackward>("forwardBackward"),
+                        InstanceMethod<&NativeEngine::step>("step"),
+                        InstanceMethod<&NativeEngine::mixReference>("mixReference"),
+                        InstanceMethod<&NativeEngine::startProfile>("startProfile"),
+                        InstanceMethod<&NativeEngine::takeProfile>("takeProfile"),
+                        InstanceMethod<&NativeEngine::keepAlive>("keepAlive"),
+                        InstanceMethod<&NativeEngine::unload>("unload"),
+                        InstanceMethod<&NativeEngine::close>("close")});
   }
 
   explicit NativeEngine(const Napi::CallbackInfo& info) : ObjectWrap(info) {
@@ -147,6 +154,10 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
                 true);
   }
 
+  Napi::Value startAdapter(const Napi::CallbackInfo& info) {
+    return call([seed = Fields(info[0]).integer("seed")](Engine& engine) { engine.startAdapter(seed); }, true);
+  }
+
   Napi::Value write(const Napi::CallbackInfo& info) {
     const Fields fields(info[0]);
     return call([part = readPart(fields), regions = fields.list("regions", readRegion)](Engine& engine) {
@@ -167,6 +178,8 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   }
 
   void abort(const Napi::CallbackInfo& info) { thread().abort(Fields::toInteger(info[0], "request")); }
+
+  void reply(const Napi::CallbackInfo& info) { thread().reply(readReply(Fields(info[0]))); }
 
   void interrupt(const Napi::CallbackInfo&) { *interrupted_ = true; }
 

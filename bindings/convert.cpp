@@ -10,6 +10,23 @@ constexpr std::array<std::string_view, sizeof...(Names)> namesOf(Names... names)
 
 BySign readBySign(const Fields& fields) { return {fields.number("positive"), fields.number("negative")}; }
 
+Span readSpan(const Napi::Value& value, const char*) {
+  const Fields fields(value);
+  return {fields.integer("firstRow"), fields.integer("rows")};
+}
+
+AdapterSpec readAdapterSpec(const Fields& fields) {
+  AdapterSpec spec{.rank = fields.integer("rank"),
+                   .scale = fields.number("scale"),
+                   .dropout = fields.number("dropout"),
+                   .biases = fields.choice<TrainedBiases>("biases", namesOf("none", "lora_only", "all"))};
+  for (const Projection projection : kProjections) {
+    const std::string name(kSlotNames[static_cast<size_t>(projection.weight)]);
+    spec.outputs[projection.index] = fields.object("outputs").list(name.c_str(), readSpan);
+  }
+  return spec;
+}
+
 }  // namespace
 
 ModelSpec readModelSpec(const Fields& fields) {
@@ -31,7 +48,8 @@ ModelSpec readModelSpec(const Fields& fields) {
           .tiedHead = fields.flag("tiedHead"),
           .paddingToken = fields.integer("paddingToken"),
           .frequencies = fields.array<float>("frequencies"),
-          .rotaryScale = fields.number("rotaryScale")};
+          .rotaryScale = fields.number("rotaryScale"),
+          .adapter = fields.has("adapter") ? std::optional(readAdapterSpec(fields.object("adapter"))) : std::nullopt};
 }
 
 EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
@@ -42,7 +60,7 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
   options.placement.zeroStage = plan.integer("zeroStage");
   options.placement.offload = placement.flag("offload");
   options.sampler = {plan.integer("decodeRows"), plan.integer("cacheTokens"), plan.integer("passTokens"),
-                     plan.integer("keptTokens"), plan.flag("recompute")};
+                     plan.integer("keptTokens")};
   options.passes = {plan.integer("passTokens"), plan.integer("headSlice"), plan.flag("recompute")};
   options.trains = placement.flag("trains");
   options.gatherForSampling = plan.flag("gatherForSampling");
@@ -50,15 +68,16 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
 }
 
 Part readPart(const Fields& fields) {
-  return fields.choice<Part>("part", namesOf("weights", "reference", "gradients", "firstMoments", "secondMoments"));
+  return fields.choice<Part>(
+      "part", namesOf("weights", "reference", "gradients", "firstMoments", "secondMoments", "base", "merged"));
 }
 
-Region readRegion(const Napi::Value& value, const char*) {
+Region readRegion(const Napi::Value& value, const char* name) {
   const Fields fields(value);
   constexpr std::array kTypes{at::kFloat, at::kBFloat16, at::kHalf};
   return {.bucket = fields.integer("bucket"),
           .slot = fields.choice<Slot>("slot", kSlotNames),
-          .rows = {fields.integer("firstRow"), fields.integer("rows")},
+          .rows = readSpan(value, name),
           .transposed = fields.flag("transposed"),
           .type = kTypes[fields.choice<size_t>("dtype", namesOf("F32", "BF16", "F16"))],
           .file = fields.text("file"),
@@ -77,7 +96,12 @@ SampleRequest readSampleRequest(const Napi::Value& value, const char*) {
                       single("repetitionPenalty")},
           .stopTokens = fields.array<int32_t>("stopTokens"),
           .stopStrings = fields.list("stopStrings", Fields::toText),
-          .keepsActivations = fields.flag("keepsActivations")};
+          .keepsActivations = fields.flag("keepsActivations"),
+          .turnTokens = fields.integer("turnTokens")};
+}
+
+Reply readReply(const Fields& fields) {
+  return {fields.integer("request"), fields.integer("member"), fields.array<int32_t>("tokens")};
 }
 
 Batch readBatch(const Fields& fields) {
@@ -96,7 +120,8 @@ LossTargets readLossTargets(const Fields& fields) {
           .reference = fields.array<float>("reference"),
           .sampler = fields.array<float>("sampler"),
           .surrogateScales = fields.array<float>("surrogateScales"),
-          .entropyWeights = fields.array<float>("entropyWeights")};
+          .entropyWeights = fields.array<float>("entropyWeights"),
+          .dropoutSeed = static_cast<uint64_t>(fields.integer("dropoutSeed"))};
 }
 
 LossSettings readLossSettings(const Fields& fields) {
@@ -147,6 +172,7 @@ Napi::Value toValue(Napi::Env env, const HeldBytes& held) {
   object.Set("gradients", static_cast<double>(held.gradients));
   object.Set("moments", static_cast<double>(held.moments));
   object.Set("reference", static_cast<double>(held.reference));
+  object.Set("base", static_cast<double>(held.base));
   return object;
 }
 

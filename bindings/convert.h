@@ -12,6 +12,7 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement);
 Part readPart(const Fields& fields);
 Region readRegion(const Napi::Value& value, const char* name);
 SampleRequest readSampleRequest(const Napi::Value& value, const char* name);
+Reply readReply(const Fields& fields);
 Batch readBatch(const Fields& fields);
 LossTargets readLossTargets(const Fields& fields);
 LossSettings readLossSettings(const Fields& fields);

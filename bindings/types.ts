@@ -23,6 +23,18 @@ export interface ModelSpec {
   rotaryScale: number;
 }
 
+export const PROJECTIONS = ["qkv", "output", "up", "down"] as const;
+export type Projection = (typeof PROJECTIONS)[number];
+
+export interface AdapterSpec {
+  rank: number;
+  scale: number;
+  dropout: number;
+  biases: "none" | "lora_only" | "all";
+  /** The rows of each projection that its adapted modules make. */
+  outputs: Record<Projection, Pick<Place, "firstRow" | "rows">[]>;
+}
+
 /** How the engine cuts up its work. It changes speed, memory and rounding, and nothing else. */
 export interface WorkPlan {
   decodeRows: number;
@@ -46,9 +58,9 @@ export interface Placement {
   tf32: boolean;
 }
 
-export type HeldBytes = Record<"weights" | "masters" | "gradients" | "moments" | "reference", number>;
+export type HeldBytes = Record<"weights" | "masters" | "gradients" | "moments" | "reference" | "base", number>;
 
-export type Part = "weights" | "reference" | "gradients" | "firstMoments" | "secondMoments";
+export type Part = "weights" | "reference" | "gradients" | "firstMoments" | "secondMoments" | "base" | "merged";
 export type StoredType = "F32" | "BF16" | "F16";
 
 export type Slot =
@@ -57,7 +69,8 @@ export type Slot =
   | "head"
   | "queryNorm"
   | "keyNorm"
-  | `${"finalNorm" | "attentionNorm" | "mlpNorm" | "qkv" | "output" | "up" | "down"}${"" | "Bias"}`;
+  | `${"finalNorm" | "attentionNorm" | "mlpNorm" | Projection}${"" | "Bias"}`
+  | `${Projection}${"A" | "B"}`;
 
 /** Some rows of one of the engine's parameters. */
 export interface Place {
@@ -92,6 +105,7 @@ export interface SampleRequest extends SamplingSettings {
   maxTokens: number;
   stopTokens: Int32Array;
   keepsActivations: boolean;
+  turnTokens: number;
 }
 
 export interface TokenScores {
@@ -123,6 +137,7 @@ export interface LossTargets {
   sampler?: Float32Array;
   surrogateScales?: Float32Array;
   entropyWeights?: Float32Array;
+  dropoutSeed: number;
 }
 
 interface BySign {
@@ -191,15 +206,23 @@ export interface StepResult {
 /** Calls run in order on the engine's own thread. A caller's mistake is a TypeError or a RangeError. */
 export interface NativeEngine {
   /** Allocates the weights, and names the kernels in use. */
-  open(spec: ModelSpec, plan: WorkPlan, placement: Placement, trainers: object | undefined): Promise<string>;
+  open(
+    spec: ModelSpec & { adapter?: AdapterSpec },
+    plan: WorkPlan,
+    placement: Placement,
+    trainers: object | undefined,
+  ): Promise<string>;
+  startAdapter(start: { seed: number }): Promise<void>;
   reserve(): Promise<HeldBytes>;
   broadcastWeights(everyone: object): Promise<void>;
   read(transfer: { part: Part; regions: Region[] }): Promise<void>;
   write(transfer: { part: Part; regions: Region[] }): Promise<void>;
   setTokenBytes(table: { bytes: Uint8Array; offsets: Int32Array }): Promise<void>;
-  /** Settles when the requests are queued. Their rows reach the listener as they finish. */
+  /** Settles when the requests are queued. Their rows reach the listener as they finish a turn. */
   submit(work: { requests: SampleRequest[] }): Promise<void>;
   abort(request: number): void;
+  /** Goes on with an episode after these tokens, or with none ends it. */
+  reply(reply: { request: number; member: number; tokens?: Int32Array }): void;
   interrupt(): void;
   score(batch: Batch, options: { temperature: number; reference: boolean }): Promise<TokenScores>;
   forwardBackward(batch: Batch & LossTargets, loss: LossSettings): Promise<BatchLoss>;

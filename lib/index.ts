@@ -1,8 +1,19 @@
 // The public API. Whatever is exported here is kept in every later release.
+export { openEnvironment } from "./environments/environment.js";
+export type {
+  Environment,
+  EnvironmentContext,
+  EnvironmentOptions,
+  StartResult,
+  StepInput,
+  Stepped,
+  StepResult,
+  Tool,
+} from "./environments/types.js";
 export { loadPolicy } from "./policy/policy.js";
-export type { Policy, PolicyOptions, Sample, SampleOptions } from "./policy/types.js";
+export type { LoraOptions, Policy, PolicyOptions, Sample, SampleOptions } from "./policy/types.js";
 export type { GroupReward, RewardFunction, RewardInput, RewardResult } from "./rewards/types.js";
 export { CohortError } from "./shared/errors.js";
-export type { ChatMessage, Prompt } from "./shared/messages.js";
+export type { ChatMessage, Prompt, ToolCall } from "./shared/messages.js";
 export { type TrainOptions, train } from "./train.js";
 export type { TrainResult } from "./training/run.js";

@@ -1,5 +1,6 @@
 #include "native/engine.h"
 
+#include "native/io/shared_base.h"
 #include "native/model/lockstep.h"
 #include "native/profile.h"
 
@@ -19,39 +20,58 @@ const EngineOptions& validated(const EngineOptions& options) {
 
 Engine::Engine(const ModelSpec& spec, const EngineOptions& options)
     : options_(validated(options)),
-      layouts_(layoutOf(spec, hasGroup() ? placement().group->size() : 1)),
+      layouts_(trainedLayoutOf(spec, ranks())),
       kernels_(options.kernels ? options.kernels : kernelsFor(placement().device)),
       hostKernels_(kernelsFor(at::kCPU)),
       decoder_(spec, *kernels_, placement().device, placement().activationType()),
-      scheduler_(decoder_, at::dtype(placement().activationType()).device(placement().device), options.sampler),
-      weights_(allocate(placement().dtype, 3, placement().offload && placement().zeroStage == 3)) {
+      scheduler_(decoder_, at::dtype(placement().activationType()).device(placement().device), options.sampler,
+                 options.passes.recompute),
+      weights_(allocateWeights(offloadsWeights())) {
   std::optional<Buckets>& masters = parts_[indexOf(Part::Weights)];
   if (!options.trains) {
     masters = weights_;
   } else if (mastersAreTheWeights()) {
     masters.emplace(weights_, placement().zeroStage >= 1 ? placement().group.get() : nullptr);
   } else {
-    masters = allocate(at::kFloat, 1, placement().offload);
+    masters = allocate(layouts_, at::kFloat, 1, placement().offload);
   }
 }
 
-Buckets Engine::allocate(at::ScalarType dtype, int64_t shardedFrom, bool offloaded) const {
+Buckets Engine::allocate(Layouts layouts, at::ScalarType dtype, int64_t shardedFrom, bool offloaded) const {
   Group* shardedOver = placement().zeroStage >= shardedFrom ? placement().group.get() : nullptr;
-  return {layouts_, shardedOver, dtype, placement().device, offloaded};
+  return {std::move(layouts), shardedOver, dtype, placement().device, offloaded};
+}
+
+Buckets Engine::allocateWeights(bool offloaded) const {
+  if (!adapter()) return allocate(layouts_, placement().dtype, 3, offloaded);
+  return {layouts_, nullptr, placement().activationType(), placement().device, false};
+}
+
+Buckets Engine::allocateBase() const {
+  require(adapter(), "only an adapter has a base");
+  return allocate(layoutOf(decoder_.spec(), ranks()), placement().dtype, 3, offloadsWeights());
+}
+
+Weights Engine::weightsOf(const Buckets* trained, bool gatherAll) {
+  if (!adapter()) return {*trained, nullptr, placement().float32Head, gatherAll};
+  return {part(Part::Base), trained, placement().float32Head, gatherAll};
 }
 
 const Buckets& Engine::part(Part part) {
+  require(part != Part::Merged, "a merged model can only be written");
+  if (part == Part::Base) return *(base_ ? base_ : base_ = std::make_shared<const Buckets>(allocateBase()));
   std::optional<Buckets>& buckets = parts_.at(indexOf(part));
   if (buckets) return *buckets;
   require(options_.trains, "this engine was opened only to sample and score");
   const bool offload = placement().offload;
-  if (part == Part::Reference) return buckets.emplace(allocate(placement().dtype, 3, offload));
-  if (part == Part::Gradients) return buckets.emplace(allocate(at::kFloat, 2, offload && placement().zeroStage >= 2));
-  return buckets.emplace(allocate(at::kFloat, 1, offload));
+  if (part == Part::Reference) return buckets.emplace(allocateWeights(offload));
+  if (part == Part::Gradients)
+    return buckets.emplace(allocate(layouts_, at::kFloat, 2, offload && placement().zeroStage >= 2));
+  return buckets.emplace(allocate(layouts_, at::kFloat, 1, offload));
 }
 
 HeldBytes Engine::reserve() {
-  HeldBytes held{.weights = weights_.bytes()};
+  HeldBytes held{.weights = weights_.bytes(), .base = adapter() ? part(Part::Base).bytes() : 0};
   if (!options_.trains) return held;
   held.masters = mastersAreTheWeights() ? 0 : part(Part::Weights).bytes();
   held.gradients = part(Part::Gradients).bytes();
@@ -76,17 +96,40 @@ void Engine::publishWeights() {
   previous();
 }
 
+void Engine::startAdapter(uint64_t seed) {
+  require(adapter(), "the model has no adapter");
+  drawAdapter(part(Part::Weights), seed);
+  publishWeights();
+}
+
 void Engine::read(Part which, std::span<const Region> regions) {
+  if (which == Part::Base) {
+    const auto readBase = [&] {
+      const Buckets base = allocateBase();
+      readRegions(regions, base);
+      return base;
+    };
+    scheduler_.forgetActivations();
+    base_ = hasGroup() || offloadsWeights() ? std::make_shared<const Buckets>(readBase())
+                                            : sharedBase(regions, placement(), readBase);
+    return;
+  }
   readRegions(regions, part(which));
   if (which == Part::Weights) publishWeights();
 }
 
 void Engine::write(Part which, std::span<const Region> regions) {
   const Phase phase("writing tensors");
+  const bool writes = !hasGroup() || placement().group->rank() == 0;
+  if (which == Part::Merged) {
+    const Buckets& base = part(Part::Base);
+    return writeRegions(regions, base, writes,
+                        [&](int64_t bucket) { return mergedBucket(*adapter(), base, part(Part::Weights), bucket); });
+  }
   const Buckets& stored = part(which);
   // At stage 1 only a rank's own shard of the gradient has been summed.
   Group* shardedOver = which == Part::Gradients ? part(Part::Weights).shardedOver() : stored.shardedOver();
-  writeRegions(regions, Buckets(stored, shardedOver), !hasGroup() || placement().group->rank() == 0);
+  writeRegions(regions, Buckets(stored, shardedOver), writes);
 }
 
 void Engine::broadcastWeights(Group& everyone) {
@@ -94,7 +137,8 @@ void Engine::broadcastWeights(Group& everyone) {
   scheduler_.forgetActivations();
   for (int64_t bucket = 0; bucket < weights_.count(); ++bucket) {
     // Padding depends on the number of trainers. They receive too, but only what they already hold.
-    everyone.broadcast(weights_.gather(bucket)().flat().narrow(0, 0, layouts_[bucket].unpaddedSize()), 0)();
+    const int64_t size = weights_.layout(bucket).unpaddedSize();
+    if (size > 0) everyone.broadcast(weights_.gather(bucket)().flat().narrow(0, 0, size), 0)();
   }
 }
 
@@ -106,7 +150,7 @@ void Engine::submit(std::vector<SampleRequest> requests) {
   scheduler_.submit(std::move(requests));
   if (rollout_) return;
   try {
-    rollout_.emplace(weights_, placement().float32Head, options_.gatherForSampling);
+    rollout_.emplace(weightsOf(&weights_, options_.gatherForSampling));
   } catch (...) {
     scheduler_.abortAll();
     throw;
@@ -114,8 +158,17 @@ void Engine::submit(std::vector<SampleRequest> requests) {
   if (rollout_->needsLockstep()) rollout_->beforeForward = [this] { anyRankHasForward(true); };
 }
 
+bool Engine::canAdvanceSampler() const {
+  return sampling() && (scheduler_.idle() || scheduler_.canAdvance() || rollout_->needsLockstep());
+}
+
 std::vector<Completion> Engine::advanceSampler() {
-  if (!scheduler_.idle()) return scheduler_.advance(*rollout_);
+  if (scheduler_.canAdvance()) return scheduler_.advance(*rollout_);
+  if (!scheduler_.idle()) {
+    // A slow reply must not hold up the ranks that wait for this one's shards.
+    if (rollout_->needsLockstep()) decoder_.forward(*rollout_, PackedTokens::filler());
+    return {};
+  }
   // The other ranks still need this one's shards for each of their forward passes.
   rollout_->beforeForward = nullptr;
   while (rollout_->needsLockstep() && anyRankHasForward(false)) decoder_.forward(*rollout_, PackedTokens::filler());
@@ -129,9 +182,10 @@ void Engine::abandonRollout() {
 }
 
 BatchScores Engine::score(const Batch& batch, double temperature, bool byReference) {
-  require(!byReference || parts_[indexOf(Part::Reference)], "no reference model is loaded");
+  const std::optional<Buckets>& reference = parts_[indexOf(Part::Reference)];
+  require(!byReference || reference || adapter(), "no reference model is loaded");
   batch.validate(decoder_.spec());
-  Weights weights(byReference ? part(Part::Reference) : weights_, placement().float32Head);
+  Weights weights = weightsOf(!byReference ? &weights_ : reference ? &*reference : nullptr);
   return Passes(decoder_, weights, placement().group.get(), options_.passes, temperature).score(batch);
 }
 
@@ -140,7 +194,7 @@ BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets
   require(!gradientsAreSummed_, "the ranks have summed their gradients, so a step has to come next");
   batch.validate(decoder_.spec());
   targets.validate(batch, settings);
-  Weights weights(weights_, placement().float32Head);
+  Weights weights = weightsOf(&weights_);
   Gradients gradients(part(Part::Gradients), placement());
   const Passes passes(decoder_, weights, placement().group.get(), options_.passes, temperature);
   gradientsAreSummed_ = hasGroup() && placement().zeroStage < 2;

@@ -22,12 +22,13 @@ struct EngineOptions {
   std::shared_ptr<const Kernels> kernels;
 };
 
-/// The sets of numbers that have the layout of the weights. `Weights` are the masters, if there are any.
-enum class Part { Weights, Reference, Gradients, FirstMoments, SecondMoments };
+/// The first five have the layout of what is trained: the adapter if there is one, and otherwise the model. `Weights`
+/// are the masters, if there are any. The last two go with an adapter, and `Merged` can only be written.
+enum class Part { Weights, Reference, Gradients, FirstMoments, SecondMoments, Base, Merged };
 
 /// What this rank holds, on its device and on the host together.
 struct HeldBytes {
-  int64_t weights = 0, masters = 0, gradients = 0, moments = 0, reference = 0;
+  int64_t weights = 0, masters = 0, gradients = 0, moments = 0, reference = 0, base = 0;
 };
 
 class Engine {
@@ -42,6 +43,8 @@ class Engine {
   const Buckets& part(Part part);
   /// Brings the weights that compute up to date with the masters.
   void publishWeights();
+  /// Gives the adapter its starting values. Biases that it trains are left to be read from the base's files.
+  void startAdapter(uint64_t seed);
   /// Allocates all that training needs.
   HeldBytes reserve();
 
@@ -55,10 +58,13 @@ class Engine {
   /// Starts a rollout, or adds to the one in progress.
   void submit(std::vector<SampleRequest> requests);
   bool sampling() const { return rollout_.has_value(); }
+  /// False while a rollout only waits for replies.
+  bool canAdvanceSampler() const;
   std::vector<Completion> advanceSampler();
   /// After a failure.
   void abandonRollout();
 
+  /// An adapter that has no reference of its own has its base.
   BatchScores score(const Batch& batch, double temperature, bool byReference);
   /// With a group and whole gradients (stages 0 and 1), one call makes a step's whole gradient.
   BatchLoss forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
@@ -70,17 +76,27 @@ class Engine {
  private:
   const Placement& placement() const { return options_.placement; }
   /// Zeros that are sharded from `shardedFrom` on.
-  Buckets allocate(at::ScalarType dtype, int64_t shardedFrom, bool offloaded) const;
-  bool mastersAreTheWeights() const { return placement().dtype == at::kFloat && !placement().offload; }
+  Buckets allocate(Layouts layouts, at::ScalarType dtype, int64_t shardedFrom, bool offloaded) const;
+  /// For what is trained, in the type that computes. An adapter is too small to be worth sharding or offloading.
+  Buckets allocateWeights(bool offloaded) const;
+  Buckets allocateBase() const;
+  /// Null without an adapter.
+  const AdapterSpec* adapter() const { return decoder_.spec().adapter ? &*decoder_.spec().adapter : nullptr; }
+  /// `trained` is the weights or the reference, or null for an adapter's base alone.
+  Weights weightsOf(const Buckets* trained, bool gatherAll = false);
+  bool offloadsWeights() const { return placement().offload && placement().zeroStage == 3; }
+  bool mastersAreTheWeights() const { return weights_.local(0).scalar_type() == at::kFloat && !placement().offload; }
+  int64_t ranks() const { return hasGroup() ? placement().group->size() : 1; }
   bool anyRankHasForward(bool thisRankHas) const;
 
   EngineOptions options_;
-  std::vector<BucketLayout> layouts_;
+  Layouts layouts_;
   std::shared_ptr<const Kernels> kernels_, hostKernels_;
   Decoder decoder_;
   Scheduler scheduler_;
   Buckets weights_;
   std::array<std::optional<Buckets>, 5> parts_;
+  std::shared_ptr<const Buckets> base_;
   std::optional<Weights> rollout_;
   bool gradientsAreSummed_ = false;
 };

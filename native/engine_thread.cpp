@@ -38,44 +38,62 @@ void EngineThread::post(Job job) {
 void EngineThread::abort(int64_t request) {
   const std::lock_guard lock(mutex_);
   aborts_.push_back({request, posted_});
+  isSteered_ = true;
+  wake_.notify_one();
+}
+
+void EngineThread::reply(Reply reply) {
+  const std::lock_guard lock(mutex_);
+  replies_.push_back(std::move(reply));
+  isSteered_ = true;
+  wake_.notify_one();
 }
 
 void EngineThread::loop(int threads) {
   prepareComputeThreads(threads);
   const at::NoGradGuard noGrad;
   std::unique_ptr<Engine> engine;
-  const auto sampling = [&] { return engine && engine->sampling(); };
+  const auto canRunJob = [&] {
+    return !jobs_.empty() && !(engine && engine->sampling() && (jobs_.front().changesWeights || engine->hasGroup()));
+  };
+  const auto canSample = [&] { return engine && engine->canAdvanceSampler(); };
   for (int64_t started = 0;;) {
     std::unique_lock lock(mutex_);
+    wake_.wait(lock, [&] { return stopping_ || isSteered_ || canRunJob() || canSample(); });
+    if (stopping_) break;
+    isSteered_ = false;
     std::unordered_set<int64_t> aborted;
     std::erase_if(aborts_, [&](const Abort& abort) {
       aborted.insert(abort.request);
       return abort.jobsBefore <= started;
     });
     if (engine && !aborted.empty()) engine->sampler().abort(aborted);
-    wake_.wait(lock, [&] { return stopping_ || !jobs_.empty() || sampling(); });
-    if (stopping_) break;
-    if (!jobs_.empty() && !(sampling() && (jobs_.front().changesWeights || engine->hasGroup()))) {
+    for (const Reply& reply : std::exchange(replies_, {})) {
+      if (engine) withSampler(*engine, [&] { engine->sampler().reply(reply); });
+    }
+    if (canRunJob()) {
       const Job job = std::move(jobs_.front());
       jobs_.pop_front();
       ++started;
       lock.unlock();
       const Phase phase("engine, other");
       job.run(engine);
-    } else {
+    } else if (canSample()) {
       lock.unlock();
-      advanceSampler(*engine);
+      withSampler(*engine, [&] {
+        const Phase phase("engine, other");
+        std::vector<Completion> finished = engine->advanceSampler();
+        if (!finished.empty()) listener_.finished(std::move(finished));
+      });
     }
   }
   engine.reset();
   trimHostArena();
 }
 
-void EngineThread::advanceSampler(Engine& engine) {
+void EngineThread::withSampler(Engine& engine, const std::function<void()>& work) {
   try {
-    const Phase phase("engine, other");
-    std::vector<Completion> finished = engine.advanceSampler();
-    if (!finished.empty()) listener_.finished(std::move(finished));
+    work();
   } catch (...) {
     engine.abandonRollout();
     listener_.failed(std::current_exception());

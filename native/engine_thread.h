@@ -34,12 +34,14 @@ class EngineThread {
   ~EngineThread();
 
   void post(Job job);
-  /// Unlike a job, this overtakes one that is waiting for the sampler.
+  /// Unlike jobs, these two overtake one that is waiting for the sampler.
   void abort(int64_t request);
+  void reply(Reply reply);
 
  private:
   void loop(int threads);
-  void advanceSampler(Engine& engine);
+  /// A failure of `work` is the whole rollout's.
+  void withSampler(Engine& engine, const std::function<void()>& work);
 
   SamplerListener listener_;
   std::mutex mutex_;
@@ -50,6 +52,9 @@ class EngineThread {
     int64_t request, jobsBefore;
   };
   std::vector<Abort> aborts_;
+  std::vector<Reply> replies_;
+  /// Whether there are aborts or replies that the sampler has not seen.
+  bool isSteered_ = false;
   int64_t posted_ = 0;
   bool stopping_ = false;
   std::thread thread_;

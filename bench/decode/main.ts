@@ -44,8 +44,11 @@ await runBenchmark(async (args) => {
   for (const rows of [8, 16, 64]) {
     console.error(`measuring: ${rows} rows`);
     const job = { rows, promptTokens: 128, newTokens: 32, threads };
-    // Some settings are many times slower than the best, so the trials are short.
-    const trials = LLAMA_SETTINGS.map((settings) => runLlamaCpp(program, gguf, { ...job, newTokens: 3 }, settings));
+    // Some settings are many times slower than the best, so only those near it in a short trial get a whole one.
+    const short = LLAMA_SETTINGS.map((settings) => runLlamaCpp(program, gguf, { ...job, newTokens: 3 }, settings));
+    const trials = LLAMA_SETTINGS.map((settings, index) =>
+      at(short, index) > 0.7 * Math.max(...short) ? runLlamaCpp(program, gguf, job, settings) : 0,
+    );
     const settings = at(LLAMA_SETTINGS, trials.indexOf(Math.max(...trials)));
     const [ours, theirs]: [number[], number[]] = [[], []];
     for (let round = 0; round < rounds; round++) {

@@ -87,12 +87,18 @@ void run(const std::string& deviceName, const std::string& dtype, const std::str
               bench.tuned->describe().c_str());
   std::fflush(stdout);
 
-  const Limits limits = measureLimits(bench);
+  const Limits before = measureLimits(bench);
   for (const auto measure :
        {measureProducts, measureAttention, measureSweeps, measureCollectives, measureDecode, measureUpdate}) {
     measure(bench);
   }
   require(!bench.rows.empty(), "no benchmark has that in its name");
+  // A shared machine's speed drifts, and a limit that is too low would flatter every row.
+  const Limits after = measureLimits(bench);
+  Limits limits;
+  for (const auto limit : {&Limits::flops, &Limits::largeProductFlops, &Limits::reads, &Limits::updates}) {
+    limits.*limit = std::max(before.*limit, after.*limit);
+  }
   printTable(bench, limits);
   writeJson(bench, limits, json);
 }

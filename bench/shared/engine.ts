@@ -19,6 +19,6 @@ export async function openForSampling(folder: string, threads: number): Promise<
   const model = await openModelFolder(folder);
   const placement = { device: "cpu", threads, trains: false, offload: false, float32Head: false, tf32: false };
   const engine = await Engine.open(model, await loadTokenizer(folder), ROOMY, { ...placement, dtype: "float32" });
-  await engine.read("weights", model.regions);
+  await engine.load();
   return engine;
 }

@@ -2,7 +2,8 @@
 import { mkdir, readdir, readFile, rename, rm, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import type { Part, Region } from "../../bindings/types.js";
-import { locate, type ModelFolder, openModelFolder } from "../model/folder.js";
+import { readAdapter } from "../model/adapter-files.js";
+import { locate, type ModelFolder, openModelFolder, trainedPartOf, withTokenizerOf } from "../model/folder.js";
 import { readHeader } from "../model/safetensors.js";
 import { saveModel, writeTensorFile } from "../model/save.js";
 import { CohortError, messageOf } from "../shared/errors.js";
@@ -45,7 +46,9 @@ export async function saveCheckpoint(
     await mkdir(join(partial, "resume"), { recursive: true });
     await saveModel(model, partial, "float32", (regions) => write("weights", regions));
     for (const part of parts) {
-      await writeTensorFile(join(partial, PART_FILES[part]), model.tensors, "F32", (regions) => write(part, regions));
+      await writeTensorFile(join(partial, PART_FILES[part]), trainedPartOf(model).tensors, "F32", (regions) =>
+        write(part, regions),
+      );
     }
     const files: Record<string, number> = {};
     for (const name of await readdir(partial, { recursive: true })) {
@@ -88,15 +91,22 @@ export function hasPart({ state }: Checkpoint, part: SavedPart): boolean {
   return PART_FILES[part] in state.files;
 }
 
+/** The checkpoint as a model. An adapter goes on the base of `model`, wherever that was when it was saved. */
+export async function modelIn({ folder }: Checkpoint, model: ModelFolder): Promise<ModelFolder> {
+  if (!model.adapter) return openModelFolder(folder);
+  const { settings, base } = model.adapter;
+  return { ...(await withTokenizerOf(folder, model)), adapter: await readAdapter(folder, model, settings, base) };
+}
+
+/** Reads all but the weights, which are those of `modelIn`. */
 export async function restoreCheckpoint(
   { folder }: Checkpoint,
   model: ModelFolder,
   read: MovePart,
   parts: readonly SavedPart[],
 ): Promise<void> {
-  await read("weights", (await openModelFolder(folder)).regions);
   for (const part of parts) {
     const file = join(folder, PART_FILES[part]);
-    await read(part, locate(model.tensors, await readHeader(file), file));
+    await read(part, locate(trainedPartOf(model).tensors, await readHeader(file), file));
   }
 }

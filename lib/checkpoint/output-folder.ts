@@ -25,7 +25,11 @@ const RUN_CONFIG = "run_config.json";
 const FINISHED = "finished.json";
 
 export class OutputFolder {
-  constructor(readonly path: string) {}
+  /** `reserved` names entries that are a recipe's own, and that do not count as something in the folder. */
+  constructor(
+    readonly path: string,
+    private readonly reserved: readonly string[] = [],
+  ) {}
 
   log(name: keyof typeof LOGS): string {
     return join(this.path, LOGS[name]);
@@ -136,7 +140,7 @@ export class OutputFolder {
 
   private async entries(): Promise<string[]> {
     try {
-      return await readdir(this.path);
+      return (await readdir(this.path)).filter((name) => !this.reserved.includes(name));
     } catch (error) {
       if (codeOf(error) === "ENOENT") return [];
       throw this.refusal(

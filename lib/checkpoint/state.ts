@@ -4,17 +4,20 @@ import { z } from "zod";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { isRecord } from "../shared/values.js";
 
-export const STATE_VERSION = 1;
+/** Version 2 added what episodes need. All of that is optional, so version 1 is read as it is. */
+export const STATE_VERSION = 2;
 
 const count = z.int().nonnegative();
 const ints = z.custom<Int32Array>((value) => value instanceof Int32Array);
 const floats = z.custom<Float32Array>((value) => value instanceof Float32Array);
+const mask = z.custom<Uint8Array>((value) => value instanceof Uint8Array).optional();
 const anyNumber = z.custom<number>((value) => typeof value === "number");
 
 const bufferedRow = z.object({
   /** Indexes the generation's prompts. */
   prompt: count,
   tokens: ints,
+  mask,
   /** The sampler's. */
   logprobs: floats,
   entropies: floats,
@@ -29,8 +32,19 @@ const bufferedRow = z.object({
 /** A sampled batch, in the order in which it is trained on. */
 const generation = z.object({ firstUsedAfterSteps: count, prompts: z.array(ints), rows: z.array(bufferedRow) });
 
+const episodeLog = z.object({
+  messages: z.array(z.looseObject({ role: z.string() })),
+  turns: count,
+  calls: count,
+  malformedCalls: count,
+  failedCalls: count,
+  faults: z.array(z.string()),
+});
+
 const rollout = z.object({
   tokens: ints,
+  mask,
+  log: episodeLog.optional(),
   logprobs: floats,
   entropies: floats,
   finishReason: z.enum(["stop", "length"]),

@@ -3,11 +3,15 @@ import { join } from "node:path";
 import yargs from "yargs";
 import { type Command, type Layer, readConfigFile } from "../config/index.js";
 import { canonicalName, flagKind, flagOf, unknownOption } from "../config/names.js";
+import type { Option } from "../config/option.js";
 import { describeDefault, topicsFor } from "../config/reference.js";
 import { options } from "../config/schema.js";
 import { badOption, label, show } from "../config/setting.js";
+import { RECIPES } from "../recipes/index.js";
+import type { Recipe } from "../recipes/kit.js";
 import { packageRoot } from "../shared/paths.js";
 import { type DoctorFlags, doctorFlagName, doctorOptions, splitDoctorFlags } from "./doctor-flags.js";
+import { type ChosenRecipe, checkRecipeOf, chooseRecipe, recipeName } from "./recipe-options.js";
 
 const SOURCE = "command line";
 const HELP_WIDTH = 110;
@@ -40,32 +44,69 @@ function createParser() {
   return yargs().scriptName("cohort").locale("en").help(false).version(false).exitProcess(false).wrap(HELP_WIDTH);
 }
 
-function helpText(command: Command, listCommands: boolean): Promise<string> {
+/** What the first words ask for. */
+interface Subject {
+  command: Command;
+  /** How many words that took. */
+  words: number;
+  recipe?: Recipe;
+  /** Options besides the core ones, and the name of the option that a key spells among those and their aliases. */
+  own: Record<string, Option>;
+  nameOf(key: string): string | undefined;
+}
+
+function subjectOf([first = "", second]: string[]): Subject {
+  const recipe = RECIPES.get(first);
+  if (recipe) {
+    const words = second === "train" || second === "eval" ? 2 : 1;
+    return {
+      command: second === "eval" ? second : "train",
+      words,
+      recipe,
+      own: recipe.options,
+      nameOf: (key) => recipeName(recipe, key),
+    };
+  }
+  if (first === "doctor") return { command: first, words: 1, own: doctorOptions, nameOf: doctorFlagName };
+  return {
+    command: isCommand(first) ? first : "train",
+    words: Number(isCommand(first)),
+    own: {},
+    nameOf: () => undefined,
+  };
+}
+
+function helpText({ command, words, recipe, own }: Subject, firstWord = ""): Promise<string> {
+  const { usage, summary } = recipe ? { ...recipe, usage: `cohort ${firstWord} [eval] [options]` } : COMMANDS[command];
   const parser = createParser()
-    .usage(`${COMMANDS[command].usage}\n\n${COMMANDS[command].summary}`)
+    .usage(`${usage}\n\n${summary}`)
     .epilogue("A flag overrides the config file. --top-k is also --top_k, and a switch is turned off as --no-chat.");
-  if (listCommands) for (const [name, { summary }] of Object.entries(COMMANDS)) parser.command(name, summary);
+  if (words === 0)
+    for (const [name, { summary }] of [...Object.entries(COMMANDS), ...RECIPES]) parser.command(name, summary);
   parser.options({
     config: { group: "General:", describe: "Read options from a JSON, YAML or TOML file, or a run's run_config.json." },
     help: { group: "General:", describe: "Show this help." },
     version: { group: "General:", describe: "Show the version." },
   });
-  for (const [name, { help }] of Object.entries(command === "doctor" ? doctorOptions : {})) {
-    parser.option(flagOf(name).slice(2), { group: "Doctor:", describe: help });
-  }
+  const list = (group: string, name: string, { help, type }: Option, fallback: unknown) =>
+    parser.option(flagOf(name).slice(2), {
+      group,
+      describe: help,
+      choices: type.choices,
+      defaultDescription: fallback?.toString(),
+    });
+  const group = recipe ? "Recipe:" : "Doctor:";
+  for (const [alias, name] of Object.entries(recipe?.aliases ?? {}))
+    list(group, alias, { ...options[name], help: `The same as ${flagOf(name)}.` }, undefined);
+  for (const [name, option] of Object.entries(own)) list(group, name, option, option.default);
+  const defaults: Record<string, unknown> = { ...recipe?.defaults, ...(command === "eval" && recipe?.evaluatesWith) };
   for (const { title, names } of topicsFor(command)) {
-    for (const name of names) {
-      const { help, type } = options[name];
-      parser.option(flagOf(name).slice(2), {
-        group: `${title}:`,
-        describe: help,
-        choices: type.choices,
-        defaultDescription: describeDefault(name, command),
-      });
-    }
+    for (const name of names) list(`${title}:`, name, options[name], defaults[name] ?? describeDefault(name, command));
   }
   return parser.getHelp();
 }
+
+const kindOf = (name: string, { own }: Subject) => (Object.hasOwn(own, name) ? own[name]?.type.flag : flagKind(name));
 
 /**
  * yargs guesses at values: it strips quotes, and takes -1e-3 for flags and some words for numbers. With this in front,
@@ -80,19 +121,19 @@ interface Words {
 }
 
 /** Gives each flag its snake_case name, so that all spellings add up in order, and marks each value. */
-function normalizeWords(argv: string[], command: Command): Words {
+function normalizeWords(argv: string[], subject: Subject): Words {
   const spellings: Record<string, string> = {};
-  const ownNames = command === "doctor" ? Object.keys(doctorOptions) : [];
+  const ownNames = Object.keys({ ...subject.own, ...subject.recipe?.aliases });
+  const nameOf = (key: string) => subject.nameOf(key) ?? canonicalName(key);
   const words = argv.map((word, index) => {
     const [, key, value] = FLAG.exec(word) ?? [];
     if (key === undefined) return VALUE_MARK + word;
     const spelling = `--${key}`;
-    const own = command === "doctor" ? doctorFlagName(key) : undefined;
-    const plain = key === "config" ? key : (own ?? canonicalName(key));
-    const name = plain ?? (/^no[-_]/.test(key) ? canonicalName(key.slice(3)) : undefined);
+    const plain = key === "config" ? key : nameOf(key);
+    const name = plain ?? (/^no[-_]/.test(key) ? nameOf(key.slice(3)) : undefined);
     if (name === undefined) throw unknownOption(spelling, SOURCE, ["config", "help", "version", ...ownNames]);
     spellings[name] = spelling;
-    const isSwitch = name !== "config" && (own ? doctorOptions[own].type.flag : flagKind(name)) === "switch";
+    const isSwitch = name !== "config" && kindOf(name, subject) === "switch";
     const where = label({ spelling, source: SOURCE });
     if (plain === undefined) {
       if (!isSwitch) throw badOption(`${where}: ${flagOf(name)} takes a value, so it has no --no- form`);
@@ -115,25 +156,22 @@ function unmark(value: unknown): unknown {
 
 function strayWord(word: string, isFirst: boolean): Error {
   let advice = "options start with --, and a value with spaces needs quotes";
-  if (isCommand(word)) advice = "a command comes first, before the options";
-  else if (isFirst && !word.startsWith("-")) advice = `the commands are ${Object.keys(COMMANDS).join(", ")}`;
+  if (isCommand(word) || RECIPES.has(word)) advice = "a command comes first, before the options";
+  else if (isFirst && !word.startsWith("-"))
+    advice = `the commands are ${[...Object.keys(COMMANDS), ...RECIPES.keys()].join(", ")}`;
   return badOption(`unexpected word ${show(word)} (${SOURCE}); ${advice}`);
 }
 
-async function parseFlags(
-  argv: string[],
-  command: Command,
-  afterCommand: boolean,
-): Promise<{ flags: Layer; files: string[] }> {
-  const { words, spellings } = normalizeWords(argv, command);
+async function parseFlags(argv: string[], subject: Subject): Promise<{ flags: Layer; files: string[] }> {
+  const { words, spellings } = normalizeWords(argv, subject);
   const names = Object.keys(spellings).filter((name) => name !== "config");
-  const lists = names.filter((name) => flagKind(name) === "list");
+  const lists = names.filter((name) => kindOf(name, subject) === "list");
   const parsed = await createParser()
     .parserConfiguration({ "camel-case-expansion": false })
     .array(lists)
     .parseAsync(words);
   const [stray] = parsed._;
-  if (stray !== undefined) throw strayWord(String(unmark(stray)), !afterCommand && stray === words[0]);
+  if (stray !== undefined) throw strayWord(String(unmark(stray)), subject.words === 0 && stray === words[0]);
 
   const valuesOf = (name: string) => [parsed[name] ?? []].flat().map(unmark);
   // The last of a repeated flag wins, so that a script's flags can be overridden by adding to them.
@@ -146,18 +184,23 @@ async function parseFlags(
 /** The command and its layers of options (flags, then config files, the last one first), or the text to print instead. */
 export async function parseArguments(
   argv: string[],
-): Promise<{ command: Command; layers: Layer[]; doctor?: DoctorFlags } | { text: string }> {
-  const [first] = argv;
-  const named = isCommand(first);
-  const command = named ? first : "train";
+): Promise<{ command: Command; layers: Layer[]; doctor?: DoctorFlags; recipe?: ChosenRecipe } | { text: string }> {
+  const [first = ""] = argv;
+  const subject = subjectOf(argv);
+  const { command, recipe } = subject;
   if (first === "help" || argv.includes("--help") || argv.includes("-h"))
-    return { text: await helpText(command, !named) };
+    return { text: await helpText(subject, first) };
   if (argv.includes("--version")) {
     return { text: JSON.parse(readFileSync(join(packageRoot, "package.json"), "utf8")).version };
   }
-  const { flags, files } = await parseFlags(argv.slice(named ? 1 : 0), command, named);
+  const { flags, files } = await parseFlags(argv.slice(subject.words), subject);
   const { doctor, rest } = splitDoctorFlags(flags);
   const layers = [rest];
   for (const file of files.reverse()) layers.push({ source: file, values: await readConfigFile(file) });
+  for (const layer of layers) checkRecipeOf(layer, recipe && first);
+  if (recipe) {
+    const { chosen, layers: core } = chooseRecipe(first, recipe, command === "eval" ? command : "train", layers);
+    return { command, layers: core, recipe: chosen };
+  }
   return command === "doctor" ? { command, layers, doctor } : { command, layers };
 }

@@ -15,12 +15,15 @@ const RECENT_STEPS = 10;
 /** Where steps are quick, plain lines come no more often than this. */
 const QUIET_MILLISECONDS = 5000;
 
+/** Supervised training has no reward. */
+const headline = (metrics: object) => ("reward" in metrics ? "reward" : "loss");
+
 function stepText(steps: readonly EventOf<"step">[], last: EventOf<"step">, bar: boolean): string {
   const seconds = sum(steps.map((step) => step.seconds));
   const average = (name: string) => mean(steps.map(({ metrics }) => metrics[name] ?? Number.NaN));
   return [
     `step ${last.step}/${last.totalSteps}${bar ? ` ${progressBar(last.step / last.totalSteps)}` : ""}`,
-    `reward ${formatNumber(average("reward"))}`,
+    `${headline(last.metrics)} ${formatNumber(average(headline(last.metrics)))}`,
     `${Math.round(sum(steps.map((step) => step.sampledTokens)) / seconds)} tokens/s`,
     `${formatDuration((seconds / steps.length) * (last.totalSteps - last.step))} left`,
   ].join("  ");
@@ -31,7 +34,7 @@ function evaluationText({ step, rows, metrics }: EventOf<"evaluation">, summary:
   const passes = Object.keys(metrics).filter((name) => name.startsWith("pass@"));
   return [
     `evaluation${summary?.training ? ` at step ${step}` : ""}, ${counted(rows, "row")}:`,
-    `reward ${formatNumber(metrics.reward)}${parts.length > 1 ? ` (${parts.join(", ")})` : ""}`,
+    `${headline(metrics)} ${formatNumber(metrics[headline(metrics)])}${parts.length > 1 ? ` (${parts.join(", ")})` : ""}`,
     ...passes.map((name) => `${name} ${formatNumber(metrics[name])}`),
   ].join("  ");
 }
@@ -73,7 +76,7 @@ export class Display {
     else if (event.type === "evaluation") this.print(evaluationText(event, this.summary));
     else if (event.type === "profile") this.print(profileText(event));
     else if (event.type === "saved") this.print(`saved the ${event.what} in ${event.folder}`);
-    else {
+    else if (event.type === "start") {
       this.summary = event.summary;
       this.print(`${summaryText(event.summary)}\n`);
     }

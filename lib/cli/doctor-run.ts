@@ -2,17 +2,18 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { withDefaultProcesses } from "../cluster/launch-config.js";
-import { type Layer, type RunConfig, resolveConfig, trainerCount } from "../config/index.js";
+import { type Layer, modelRequestOf, type RunConfig, resolveConfig, trainerCount } from "../config/index.js";
 import { badOption } from "../config/setting.js";
 import { openDataset } from "../data/dataset.js";
-import { resolveModel } from "../hub/resolve.js";
-import { type ModelShape, readModelShape } from "../model/folder.js";
+import type { ModelShape } from "../model/folder.js";
+import { openShape } from "../model/open.js";
 import { hardwareOn, type Machine } from "../policy/hardware.js";
 import { remedies, shortfall } from "../policy/memory-advice.js";
 import { bestFit, type Fit } from "../policy/memory-fit.js";
 import { type Job, type PlanHardware, workloadOf } from "../policy/memory-job.js";
 import { loadTokenizer } from "../prompt/tokenizer.js";
-import { openPromptSet } from "../rollout/prompt-set.js";
+import { Resources } from "../training/resources.js";
+import { openJudges, openTask } from "../training/task.js";
 import type { DoctorFlags } from "./doctor-flags.js";
 
 const ASSUMED_PROMPT_TOKENS = 512;
@@ -22,7 +23,7 @@ export interface RunReport extends Fit {
   hardware: PlanHardware;
   trainers: number;
   samplers: number;
-  prompt: { tokens: number; source: "the longest in --data" | "--max-prompt-length" | "assumed" };
+  prompt: { tokens: number; source: "the longest in --data" | "--max-prompt-length" | "--max-length" | "assumed" };
   completionTokens: number;
   notices: string[];
   /** For a run that does not fit: by how much, and the flags, any one entry of which would make it. */
@@ -51,19 +52,24 @@ function describedGpu(config: RunConfig, flags: DoctorFlags, machine: Machine | 
   return { device: "cuda", dtype, memory, hostMemory: Number.POSITIVE_INFINITY };
 }
 
-async function longestPrompt(config: RunConfig, folder: string, { spec }: ModelShape): Promise<RunReport["prompt"]> {
-  if (config.data === "" || !existsSync(join(folder, "tokenizer.json"))) {
+async function longestPrompt(config: RunConfig, model: ModelShape): Promise<RunReport["prompt"]> {
+  const { path, spec } = model;
+  if (config.data === "" || !existsSync(join(path, "tokenizer.json"))) {
+    if (config.algorithm === "sft")
+      return { tokens: Math.min(config.max_length ?? spec.context, spec.context), source: "--max-length" };
     return config.max_prompt_length === null
       ? { tokens: Math.min(ASSUMED_PROMPT_TOKENS, spec.context >> 1), source: "assumed" }
       : { tokens: Math.min(config.max_prompt_length, spec.context - 1), source: "--max-prompt-length" };
   }
-  const context = { config, spec, tokenizer: await loadTokenizer(folder), scorer: { checkRow() {} } };
-  const dataset = await openDataset(config.data);
-  try {
-    return { tokens: (await openPromptSet(context, dataset, null)).longest, source: "the longest in --data" };
-  } finally {
-    await dataset.close();
-  }
+  await using resources = new Resources();
+  const dataset = resources.hold(await openDataset(config.data));
+  const judges =
+    config.algorithm === "sft"
+      ? undefined
+      : await openJudges({ ...config, reward: ["length"], reward_weights: null }, resources);
+  const context = { config, model, tokenizer: await loadTokenizer(path) };
+  const task = await openTask(context, judges, [{ dataset, limit: null }, undefined], { emit() {} });
+  return { tokens: task.data.longest, source: "the longest in --data" };
 }
 
 /** Undefined without a model, or without a machine to plan for. */
@@ -81,9 +87,8 @@ export async function examineRun(
   const hardware = isDescribed ? describedGpu(config, flags, machine) : here;
   if (hardware === undefined || config.model === "") return undefined;
 
-  const folder = await resolveModel(config.model, { revision: config.model_revision ?? undefined, configOnly: true });
-  const shape = await readModelShape(folder);
-  const prompt = await longestPrompt(config, folder, shape);
+  const shape = await openShape(modelRequestOf(config));
+  const prompt = await longestPrompt(config, shape);
   const job: Job = { work: workloadOf(config, shape, prompt.tokens, true), hardware, options: config };
   const fit = bestFit(job);
   const { device, dtype, memory, hostMemory } = hardware;
@@ -93,7 +98,7 @@ export async function examineRun(
     trainers: trainerCount(config),
     samplers: config.sampler_processes,
     prompt,
-    completionTokens: config.max_completion_length,
+    completionTokens: config.algorithm === "sft" ? 0 : config.max_completion_length,
     notices: [...notices, ...(here?.notices ?? [])],
     ...fit,
     shortfall: fit.fits ? undefined : shortfall(job, fit),

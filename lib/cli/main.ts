@@ -25,6 +25,8 @@ import { parseArguments } from "./arguments.js";
 import { runDemo } from "./demo.js";
 import { Display } from "./display.js";
 import { runDoctor } from "./doctor.js";
+import { runRecipe } from "./recipe-host.js";
+import type { ChosenRecipe } from "./recipe-options.js";
 
 /** npm and torchrun pass on a signal that the process has already had. That must not count as a second Ctrl-C. */
 const ECHO_MILLISECONDS = 1000;
@@ -35,6 +37,7 @@ interface Job {
   command: "train" | "eval";
   config: RunConfig;
   notices: string[];
+  recipe?: ChosenRecipe;
 }
 
 /** The first signal asks the run to save and stop; a later Ctrl-C ends it at once. */
@@ -59,7 +62,7 @@ function stopOnSignals(display?: Display): { signal: AbortSignal; stop(name: Sto
   return { signal: controller.signal, stop };
 }
 
-function workOf({ command, config, notices }: Job, signal: AbortSignal, display?: Display): RankWork {
+function workOf({ command, config, notices, recipe }: Job, signal: AbortSignal, display?: Display): RankWork {
   return (cluster, progress) => {
     const emit = (event: RunEvent) => {
       if (event.type === "download") progress();
@@ -67,6 +70,7 @@ function workOf({ command, config, notices }: Job, signal: AbortSignal, display?
     };
     for (const message of notices) emit({ type: "notice", message });
     const hooks = { emit, signal, cluster };
+    if (recipe) return runRecipe(recipe, command, config, hooks, (text) => display?.print(text));
     return (command === "eval" ? evaluateModel : runTraining)(config, hooks);
   };
 }
@@ -139,7 +143,7 @@ async function run(argv: string[], display: Display): Promise<number> {
     const prepare = async (): Promise<Job> => {
       if ("refusal" in parsed) throw parsed.refusal;
       const command = parsed.command === "eval" ? "eval" : "train";
-      return { command, ...(await resolveLaunchConfig(command, parsed.layers, placement)) };
+      return { command, recipe: parsed.recipe, ...(await resolveLaunchConfig(command, parsed.layers, placement)) };
     };
     await (placement ? runAsRank(prepare(), placement, display) : runHere(await prepare(), argv, display));
   }

@@ -7,6 +7,7 @@ function batchLine(config: RunConfig): string {
   const shape = (completions: number) =>
     `${counted(completions / config.num_generations, "prompt")} × ${counted(config.num_generations, "completion")}`;
   const perStep = config.per_device_train_batch_size * config.gradient_accumulation_steps * trainerCount(config);
+  if (config.algorithm === "sft") return counted(perStep, config.packing ? "pack" : "row");
   const limit = `of up to ${counted(config.max_completion_length, "token")}`;
   if (perStep % config.generation_batch_size === 0 && config.num_iterations === 1) return `${shape(perStep)} ${limit}`;
   const passes = config.num_iterations > 1 ? `, each used ${config.num_iterations} times` : "";
@@ -27,19 +28,24 @@ export function passText({ passTokens, recompute, keptTokens }: WorkPlan): strin
 }
 
 export function summaryText(summary: RunSummary): string {
-  const { config, training, plan } = summary;
-  const size = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format(
-    summary.parameters,
-  );
+  const { config, training, plan, adapter } = summary;
+  const { format: compact } = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
   const weightOf = (index: number) => (config.reward_weights ? ` × ${config.reward_weights[index]}` : "");
   const lines: [string, string][] = [
-    ["model", `${config.model} (${summary.family}, ${size} parameters)`],
+    ["model", `${config.model} (${summary.family}, ${compact(summary.parameters)} parameters)`],
+    [
+      "adapter",
+      adapter
+        ? `LoRA of rank ${adapter.settings.r} on ${adapter.settings.targetModules.join(", ")} (${compact(adapter.parameters)} parameters)`
+        : "",
+    ],
     ["device", `${summary.device} (${summary.kernels}; ${counted(summary.threads, "thread")})`],
     [
       "precision",
       summary.dtype === "float32" || !training ? summary.dtype : `${summary.dtype}, with float32 master weights`,
     ],
     ["data", `${summary.data.name} (${counted(summary.data.rows, "row")})`],
+    ["episodes", config.environment === null ? "" : `in ${config.environment}`],
     ["rewards", summary.rewards.map((name, index) => name + weightOf(index)).join(" + ")],
   ];
   if (config.processes > 1) lines.push(["processes", processesLine(summary)]);
@@ -56,12 +62,15 @@ export function summaryText(summary: RunSummary): string {
       ["each pass", passText(plan)],
       ["memory", held.map(([part, bytes]) => `${part} ${formatBytes(bytes)}`).join(", ")],
     );
-  } else {
+  } else if (config.algorithm !== "sft") {
     lines.push([
       "each row",
       `${counted(config.num_generations_eval, "completion")} at temperature ${config.temperature}`,
     ]);
   }
   lines.push(["output", config.output_dir]);
-  return lines.map(([name, value]) => `${`${name}:`.padStart(10)} ${value}`).join("\n");
+  return lines
+    .filter(([, value]) => value !== "")
+    .map(([name, value]) => `${`${name}:`.padStart(10)} ${value}`)
+    .join("\n");
 }

@@ -40,7 +40,7 @@ function correctionFault(config: RunConfig, describe: Describe): string | undefi
 function batchFault(config: RunConfig, settings: Settings, describe: Describe): string | undefined {
   const { generation_batch_size: completions, num_generations: groupSize } = config;
   const isGiven = (name: OptionName) => (settings.get(name)?.value ?? null) !== null;
-  if (groupSize < 2)
+  if (groupSize < 2 && config.algorithm !== "sft")
     return `${describe("num_generations")}: training compares a prompt's completions, so it needs at least 2`;
   const trainers = trainerCount(config);
   let microStep = describe("per_device_train_batch_size");
@@ -76,6 +76,7 @@ function objectiveFault(config: RunConfig, describe: Describe): string | undefin
   if (config.sync_ref_model && config.beta === 0) {
     return `${describe("sync_ref_model")} needs a reference model, and ${describe("beta")} has none; set beta above 0`;
   }
+  if (config.packing && config.max_length === null) return `${describe("packing")} needs a max_length to fill`;
   if (config.use_adaptive_entropy && config.entropy_coef_min > config.entropy_coef_max) {
     return `${describe("entropy_coef_min")} must not be above ${describe("entropy_coef_max")}`;
   }
@@ -87,8 +88,9 @@ function evaluationFault(config: RunConfig, describe: Describe): string | undefi
   return `${describe(config.eval_on_start ? "eval_on_start" : "eval_strategy")} needs rows to evaluate on; give --eval-data`;
 }
 
-function weightsFault({ reward, reward_weights }: RunConfig, describe: Describe): string | undefined {
-  if (reward_weights === null || reward_weights.length === reward.length) return undefined;
+function weightsFault({ reward, reward_weights, environment }: RunConfig, describe: Describe): string | undefined {
+  // Whether an environment has a reward of its own is known only once it is loaded.
+  if (environment !== null || reward_weights === null || reward_weights.length === reward.length) return undefined;
   return `${describe("reward_weights")}: expected one weight for each reward (${reward.length}), got ${reward_weights.length}`;
 }
 

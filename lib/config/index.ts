@@ -1,4 +1,5 @@
 export { readConfigFile } from "./config-file.js";
+export { modelRequestOf } from "./model-request.js";
 export { trainerCount } from "./processes.js";
 export { resolveConfig } from "./resolve.js";
 export { runConfigJson, trainingDifferences } from "./run-config.js";

@@ -7,7 +7,7 @@ import { TRL_ONLY_LISTS, trlOnlyNames } from "./trl-only.js";
 import type { ValueType } from "./value-types.js";
 
 /** The same for num_generations, num-generations and numGenerations. */
-function squash(key: string): string {
+export function squash(key: string): string {
   return key.replace(/[-_\s]/g, "").toLowerCase();
 }
 

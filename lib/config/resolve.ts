@@ -9,13 +9,12 @@ import {
   ALGORITHM_DEFAULTS,
   COMMAND_DEFAULTS,
   type Command,
-  namesOf,
+  foreignTo,
   type OptionName,
   type OptionValues,
   optionNames,
   options,
   type RunConfig,
-  topics,
 } from "./schema.js";
 import { badOption, type Layer, label, parseSetting, type Setting, type Settings, show } from "./setting.js";
 import { judgeTrlOnly } from "./trl-only.js";
@@ -28,11 +27,13 @@ function parseValues(command: Command, settings: Settings): OptionValues {
     if (setting !== undefined) given[name] = parseSetting(options[name].type, setting);
   }
   const defaults = Object.fromEntries(optionNames.map((name) => [name, structuredClone(options[name].default)]));
+  // Given something to score with, the eval command samples, whatever trained the model.
+  const { reward, environment } = { ...defaults, ...given } as OptionValues;
+  if (command === "eval" && given.algorithm === "sft" && (reward.length > 0 || environment !== null))
+    delete given.algorithm;
   const { algorithm } = { ...defaults, ...given } as OptionValues;
   // Another algorithm's options keep their defaults, so that no code can act on one that was reported as ignored.
-  for (const topic of topics.filter((topic) => (topic.algorithm ?? algorithm) !== algorithm)) {
-    for (const name of namesOf(topic)) delete given[name];
-  }
+  for (const name of foreignTo(algorithm)) delete given[name];
   return { ...defaults, ...ALGORITHM_DEFAULTS[algorithm], ...COMMAND_DEFAULTS[command], ...given } as OptionValues;
 }
 
@@ -80,11 +81,12 @@ function requireInputs(command: Command, values: OptionValues, settings: Setting
     }
   }
   const { model, data, reward } = values;
-  if (model !== null && data !== null && reward.length > 0) return { model, data };
+  const lacksReward = reward.length === 0 && values.environment === null && values.algorithm !== "sft";
+  if (model !== null && data !== null && !lacksReward) return { model, data };
   const missing = [
     model === null && "--model (a Hugging Face folder or hub id)",
     data === null && "--data (a file of rows)",
-    reward.length === 0 && "--reward (a built-in reward or a reward file)",
+    lacksReward && "--reward (a built-in reward or a reward file)",
   ];
   throw badOption(`missing ${missing.filter(Boolean).join(", ")}`);
 }
@@ -95,7 +97,8 @@ function trainingNotices(command: Command, config: RunConfig, settings: Settings
     const setting = settings.get(name);
     const cause = unusedBecauseOf(name, config);
     if (setting === undefined || setting.value === null || cause === undefined) continue;
-    if (setting.replayed && isDeepStrictEqual(parseSetting(options[name].type, setting), options[name].default))
+    const value = parseSetting(options[name].type, setting);
+    if (setting.replayed && [options[name].default, config[name]].some((usual) => isDeepStrictEqual(value, usual)))
       continue;
     notices.push(`${label(setting)} is ignored: it has no effect when ${cause} is ${show(config[cause])}`);
   }
@@ -126,6 +129,9 @@ export function resolveConfig(command: Command, layers: readonly Layer[]): { con
   // Evaluating with a run's own run_config.json must not write into that run's folder.
   if (!training && settings.get("output_dir")?.replayed) settings.delete("output_dir");
   if (training) notices.push(...applyDeepSpeed(settings));
+  // SFTConfig has a loss_type of its own, whose default is the one loss that sft has here.
+  if (settings.get("algorithm")?.value === "sft" && settings.get("loss_type")?.value === "nll")
+    settings.delete("loss_type");
   const values = parseValues(command, settings);
   chooseGenerationSize(values, settings, training);
   if (!training) unifyForEval(values, settings);

@@ -1,4 +1,4 @@
-import { basename, extname } from "node:path";
+import { parse } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import type { RewardSource } from "../rewards/types.js";
 import type { RowSource } from "./options/inputs.js";
@@ -23,9 +23,10 @@ export function isDescription(value: unknown): value is string {
 }
 
 /** The text of run_config.json. Given back as a config file, it resolves to the same config. */
-export function runConfigJson(config: RunConfig): string {
+export function runConfigJson(config: RunConfig, recipeSettings: Record<string, unknown> = {}): string {
   const saved = {
     format_version: FORMAT_VERSION,
+    ...recipeSettings,
     ...config,
     data: describeRows(config.data),
     eval_data: describeRows(config.eval_data),
@@ -44,8 +45,9 @@ function trainingFacts(saved: Record<string, unknown>, config: RunConfig): Map<s
   const rewards = [saved.reward].flat().map(String);
   facts.set(
     "reward",
-    rewards.map((reward) => basename(reward, extname(reward))),
+    rewards.map((reward) => parse(reward).name),
   );
+  facts.set("environment", saved.environment ? parse(String(saved.environment)).name : null);
   facts.set("reward_weights", saved.reward_weights ?? rewards.map(() => 1));
   facts.set("vllm_importance_sampling_correction", saved.vllm_importance_sampling_correction === true);
   const trainers = Number(saved.processes ?? 1) - Number(saved.sampler_processes ?? 0);

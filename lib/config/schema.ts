@@ -1,13 +1,16 @@
 import type { Option } from "./option.js";
 import { batchOptions } from "./options/batches.js";
+import { environmentOptions } from "./options/environment.js";
 import { hardwareOptions } from "./options/hardware.js";
 import { inputOptions } from "./options/inputs.js";
+import { loraOptions } from "./options/lora.js";
 import { grpoOptions, objectiveOptions, rlooOptions } from "./options/objective.js";
 import { optimizerOptions } from "./options/optimizer.js";
 import { evaluationOptions, outputOptions } from "./options/output.js";
 import { rewardOptions } from "./options/rewards.js";
 import { samplingOptions } from "./options/sampling.js";
 import { processOptions, samplerOptions } from "./options/scaling.js";
+import { supervisedOptions } from "./options/supervised.js";
 
 export type Command = "train" | "eval" | "demo" | "doctor";
 
@@ -15,12 +18,15 @@ export type Command = "train" | "eval" | "demo" | "doctor";
 const TOPICS = [
   { title: "Model and data", options: inputOptions },
   { title: "Rewards", options: rewardOptions },
+  { title: "Environment", options: environmentOptions },
   { title: "Sampling", options: samplingOptions },
   { title: "Batches and run length", options: batchOptions, trainingOnly: true },
   { title: "Optimizer", options: optimizerOptions, trainingOnly: true },
   { title: "Objective", options: objectiveOptions, trainingOnly: true },
   { title: "GRPO", options: grpoOptions, trainingOnly: true, algorithm: "grpo" },
   { title: "RLOO", options: rlooOptions, trainingOnly: true, algorithm: "rloo" },
+  { title: "Supervised training", options: supervisedOptions, trainingOnly: true, algorithm: "sft" },
+  { title: "LoRA", options: loraOptions, trainingOnly: true, alsoInEval: ["lora_adapter"] },
   { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
   { title: "Logging and saving", options: outputOptions, trainingOnly: true, alsoInEval: ["output_dir", "profile"] },
   { title: "Hardware", options: hardwareOptions },
@@ -73,9 +79,38 @@ export function isOptionName(name: string): name is OptionName {
   return Object.hasOwn(options, name);
 }
 
+const keysOf = (topic: object) => Object.keys(topic) as OptionName[];
+
+/** Supervised training samples nothing, and has no use for these. */
+const NEED_SAMPLING: ReadonlySet<OptionName> = new Set<OptionName>([
+  ...[rewardOptions, environmentOptions, samplingOptions, objectiveOptions, samplerOptions]
+    .flatMap(keysOf)
+    .filter((name) => name !== "seed" && name !== "algorithm"),
+  "answer_column",
+  "max_prompt_length",
+  "steps_per_generation",
+  "generation_batch_size",
+  "num_iterations",
+  "dynamic_sampling",
+  "dynamic_sampling_max_rounds",
+  "num_generations_eval",
+  "log_completions",
+  "num_completions_to_print",
+  "reuse_activations",
+  "max_decode_rows",
+  "ds3_gather_for_generation",
+]);
+
+/** The options that mean nothing to an algorithm. */
+export function foreignTo(algorithm: RunConfig["algorithm"]): OptionName[] {
+  const others = topics.filter((topic) => (topic.algorithm ?? algorithm) !== algorithm).flatMap(namesOf);
+  return algorithm === "sft" ? [...others, ...NEED_SAMPLING] : others;
+}
+
 export const ALGORITHM_DEFAULTS: Record<RunConfig["algorithm"], Partial<OptionValues>> = {
   grpo: {},
   rloo: { num_generations: 2, beta: 0.05 },
+  sft: { num_generations: 1, learning_rate: 2e-5 },
 };
 
 /** The eval command keeps out of the default training folder, which has to be empty when a run starts. */

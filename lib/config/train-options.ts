@@ -10,6 +10,8 @@ interface OtherForms {
   rewards: RewardSource | readonly RewardSource[];
   reward_weights: readonly number[] | null;
   reward_clip_range: readonly number[] | null;
+  lora_target_modules: string | readonly string[] | null;
+  environment_options: Record<string, unknown> | null;
   stop_strings: string | readonly string[];
   scale_rewards: OptionValues["scale_rewards"] | boolean;
   chat_template_kwargs: Record<string, unknown> | null;

@@ -151,9 +151,17 @@ const IGNORED = [
       overwrite_output_dir: [false],
     },
   },
-  { reason: "Cohort never applies a model's dropout", options: { disable_dropout: [false, true] } },
+  {
+    reason: "no pass is ever padded, and rows are tokenized as they are needed",
+    options: {
+      padding_free: [false, true],
+      pad_token: [],
+      eval_packing: [false, true],
+      dataset_num_proc: [],
+      activation_offloading: [false],
+    },
+  },
   { reason: "Cohort never runs code from a model's folder", options: { trust_remote_code: [false] } },
-  { reason: "a completion is one turn, without tools", options: { max_tool_calling_iterations: [] } },
 ] as const;
 
 /** The same for options whose other values are errors, because the run would not be the one asked for. */
@@ -180,8 +188,20 @@ const REFUSED = [
   { reason: "sampling cannot be constrained to a pattern", options: { vllm_structured_outputs_regex: [] } },
   { reason: "the model is set by model, model_revision and dtype alone", options: { model_init_kwargs: [] } },
   {
-    reason: "Cohort trains all of a model's weights, unquantized",
-    options: { use_peft: [false], load_in_4bit: [false], load_in_8bit: [false] },
+    reason: "weights are never quantized",
+    options: { load_in_4bit: [false], load_in_8bit: [false] },
+  },
+  {
+    reason: "an adapter is plain LoRA on the layers' linear modules",
+    options: { use_dora: [false], lora_modules_to_save: [], lora_target_parameters: [], lora_task_type: ["CAUSAL_LM"] },
+  },
+  {
+    reason: "the template and EOS are those in the model's folder",
+    options: { chat_template_path: [], eos_token: [] },
+  },
+  {
+    reason: "Cohort prepares the rows itself: a long one keeps its start, and packs hold whole rows",
+    options: { dataset_kwargs: [], truncation_mode: ["keep_start"], packing_strategy: ["bfd"] },
   },
   { reason: "rows come from the file that data names", options: { dataset_name: [] } },
 ] as const;
@@ -202,7 +222,15 @@ const groupOf = new Map(
 );
 
 export const trlOnlyNames = [...groupOf.keys()];
-export const TRL_ONLY_LISTS: readonly string[] = ["report_to", "label_names", "include_for_metrics", "fsdp", "debug"];
+export const TRL_ONLY_LISTS: readonly string[] = [
+  "report_to",
+  "label_names",
+  "include_for_metrics",
+  "fsdp",
+  "debug",
+  "lora_modules_to_save",
+  "lora_target_parameters",
+];
 
 const SMALLER_ADAMW = /^(paged_)?adamw_((torch_|bnb_)?[48]bit|anyprecision)$/;
 const HARMLESS_LOADING_KEY = /^((torch_)?dtype|attn_implementation|device_map|use_cache|trust_remote_code|token)$/;

@@ -1,4 +1,4 @@
-import { namesOf, type OptionName, type RunConfig, topics } from "./schema.js";
+import { foreignTo, type OptionName, type RunConfig } from "./schema.js";
 
 interface Rule {
   names: OptionName[];
@@ -15,9 +15,11 @@ function onlyWith<Name extends OptionName>(decidedBy: Name, value: RunConfig[Nam
   return { names, decidedBy, unusedIf: (config) => config[decidedBy] !== value };
 }
 
-const algorithmRules = topics.flatMap((topic) =>
-  topic.algorithm === undefined ? [] : [onlyWith("algorithm", topic.algorithm, namesOf(topic))],
+const algorithmRules = (["grpo", "rloo", "sft"] as const).map((name) =>
+  unusedWith("algorithm", [name], foreignTo(name)),
 );
+
+const LORA_SETTINGS: OptionName[] = ["lora_alpha", "lora_dropout", "lora_target_modules", "lora_bias", "use_rslora"];
 
 const RULES: Rule[] = [
   ...algorithmRules,
@@ -34,6 +36,19 @@ const RULES: Rule[] = [
     "entropy_coef_max",
     "entropy_coef_delta",
   ]),
+  unusedWith(
+    "environment",
+    [null],
+    [
+      "environment_options",
+      "max_turn_length",
+      "max_tool_calling_iterations",
+      "environment_timeout",
+      "environment_workers",
+    ],
+  ),
+  unusedWith("use_peft", [false], ["lora_r", ...LORA_SETTINGS]),
+  unusedWith("lora_r", [0], LORA_SETTINGS),
   onlyWith("use_vllm", true, ["vllm_mode"]),
   onlyWith("vllm_importance_sampling_correction", true, [
     "vllm_importance_sampling_mode",

@@ -16,13 +16,13 @@ function withRow<T>(value: unknown, where: string, use: (row: Row) => T): T {
   }
 }
 
-/** Serves rows that the caller already holds. */
-export function openListedRows(source: readonly Row[], name: string): Dataset {
+/** Serves rows that the caller already holds. `places` names them in messages, if they came from a file. */
+export function openListedRows(source: readonly Row[], name: string, places?: readonly string[]): Dataset {
   const rows = [...source];
   if (rows.length === 0) throw noRows(name);
   const locate = (index: number): string => {
     checkIndex(name, rows.length, index);
-    return `${name}, row ${index + 1}`;
+    return places?.[index] ?? `${name}, row ${index + 1}`;
   };
   const hash = createHash("sha256");
   for (const [index, row] of rows.entries()) hash.update(withRow(row, locate(index), spellRow));

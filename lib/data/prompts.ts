@@ -18,16 +18,42 @@ function quoted(columns: string[]): string {
   return names.join(", ") + (columns.length > listedColumns ? " and more" : "");
 }
 
-function findColumn(row: Row, wanted: string, where: string): string {
-  if (Object.hasOwn(row, wanted)) return wanted;
+function columnsLike(row: Row, wanted: string): string[] {
+  if (Object.hasOwn(row, wanted)) return [wanted];
   const fold = (name: string) => name.trim().normalize().toLowerCase();
+  return Object.keys(row).filter((name) => fold(name) === fold(wanted));
+}
+
+export function listColumns(row: Row): string {
   const columns = Object.keys(row);
-  const matches = columns.filter((name) => fold(name) === fold(wanted));
+  return columns.length > 0 ? `The columns are ${quoted(columns)}` : "The row is empty";
+}
+
+/** A table gives every row every column, so one that is empty does not count. */
+export function hasColumn(row: Row, wanted: string): boolean {
+  return columnsLike(row, wanted).some((name) => !isBlank(row[name]));
+}
+
+export const cellOf = (row: Row, column: string, where: string) => row[findColumn(row, column, where)];
+
+/** The messages in a column, if it holds a chat. */
+export function chatIn(row: Row, column: string, where: string): ChatMessage[] | undefined {
+  const cell = cellOf(row, column, where);
+  const value = typeof cell === "string" ? unwrapChat(cell, where) : cell;
+  return Array.isArray(value)
+    ? value.map((message, index) => toMessage(message, index + 1, where, `column "${column}"`))
+    : undefined;
+}
+
+function findColumn(row: Row, wanted: string, where: string): string {
+  const matches = columnsLike(row, wanted);
   const [match] = matches;
   if (match !== undefined && matches.length === 1) return match;
   if (match !== undefined) throw badData(where, `"${wanted}" could be ${quoted(matches)}. Choose with --prompt-column`);
-  const present = columns.length > 0 ? `The columns are ${quoted(columns)}` : "The row is empty";
-  throw badData(where, `there is no column "${wanted}". ${present}. Name the prompt's column with --prompt-column`);
+  throw badData(
+    where,
+    `there is no column "${wanted}". ${listColumns(row)}. Name the prompt's column with --prompt-column`,
+  );
 }
 
 /** A table's cell can hold a chat only as text. Any other text is left as it is, even if it is JSON. */
@@ -44,17 +70,14 @@ function unwrapChat(text: string, where: string): unknown {
   }
 }
 
-function toMessage(value: unknown, number: number, where: string): ChatMessage {
+function toMessage(value: unknown, number: number, where: string, of = "the prompt"): ChatMessage {
   if (!isRecord(value) || typeof value.role !== "string" || value.role === "") {
-    throw badData(where, `message ${number} of the prompt has no role. A message looks like ${messageExample}`);
+    throw badData(where, `message ${number} of ${of} has no role. A message looks like ${messageExample}`);
   }
   const { role, content } = value;
   const callsTools = (content ?? null) === null && Array.isArray(value.tool_calls);
   if (typeof content !== "string" && !Array.isArray(content) && !callsTools) {
-    throw badData(
-      where,
-      `message ${number} of the prompt has no text as content. A message looks like ${messageExample}`,
-    );
+    throw badData(where, `message ${number} of ${of} has no text as content. A message looks like ${messageExample}`);
   }
   // Parquet gives every message the keys of all the others, as nulls, and templates test for a key's presence.
   return {

@@ -2,7 +2,7 @@ import { randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
 import { copyFile, mkdir, readFile, rename, rm, stat, symlink, writeFile } from "node:fs/promises";
 import { dirname, join, relative } from "node:path";
-import { shardFiles, singleWeightsFile } from "./model-files.js";
+import { adapterWeightsFile, isAdapterFolder, shardFiles, singleWeightsFile } from "./model-files.js";
 import { isCommit } from "./repository.js";
 
 export async function sizeOf(path: string): Promise<number | undefined> {
@@ -57,12 +57,13 @@ export class ModelCache {
     await replaceFile(join(this.#folder, "refs", revision), (temporary) => writeFile(temporary, commit));
   }
 
-  /** The snapshot of `revision`, if it has a configuration, a tokenizer and all the weights. */
+  /** The snapshot of `revision`, if it is a whole adapter, or has a configuration, a tokenizer and all the weights. */
   async findComplete(revision: string): Promise<string | undefined> {
     const commit = await this.#commitOf(revision);
     if (!isCommit(commit)) return undefined;
     const folder = this.snapshot(commit);
     const has = (name: string) => existsSync(join(folder, name));
+    if (isAdapterFolder(folder) && has(adapterWeightsFile)) return folder;
     if (!has("config.json") || !has("tokenizer.json")) return undefined;
     if (has(singleWeightsFile)) return folder;
     const shards = await shardFiles(this.#id, folder).catch(() => undefined);

@@ -1,9 +1,25 @@
+import { existsSync } from "node:fs";
+import { join } from "node:path";
 import { readModelJson, tokenizerFiles } from "../prompt/tokenizer-files.js";
 import { CohortError } from "../shared/errors.js";
 import { isRecord } from "../shared/values.js";
 
 export const singleWeightsFile = "model.safetensors";
 export const weightsIndexFile = "model.safetensors.index.json";
+export const adapterConfigFile = "adapter_config.json";
+export const adapterWeightsFile = "adapter_model.safetensors";
+
+function isAdapter(has: (name: string) => boolean): boolean {
+  return has(adapterConfigFile) && !has(singleWeightsFile) && !has(weightsIndexFile);
+}
+
+export const isAdapterFolder = (folder: string) => isAdapter((name) => existsSync(join(folder, name)));
+
+/** All that there is to fetch of a repository that is an adapter; undefined for any other. */
+export function adapterFiles(paths: readonly string[]): string[] | undefined {
+  if (!isAdapter((name) => paths.includes(name)) || !paths.includes(adapterWeightsFile)) return undefined;
+  return [adapterConfigFile, ...tokenizerFiles, adapterWeightsFile].filter((path) => paths.includes(path));
+}
 
 /** The files to fetch before the weights, out of those that a repository has. */
 export function settingsFiles(id: string, paths: readonly string[]): string[] {
@@ -11,7 +27,8 @@ export function settingsFiles(id: string, paths: readonly string[]): string[] {
   const isSingle = paths.includes(singleWeightsFile);
   if (!isSingle && !paths.includes(weightsIndexFile)) {
     const pickle = paths.find((path) => /^(?!training_args).*\.(bin|pt|pth|ckpt|pkl)$/.test(path));
-    if (paths.includes("adapter_config.json")) throw refuse("is an adapter, not a whole model. Name its base model.");
+    if (pickle === undefined && paths.includes(adapterConfigFile))
+      throw refuse(`is an adapter with no ${adapterWeightsFile}.`);
     if (pickle === undefined) throw refuse(`has no ${singleWeightsFile}. Choose a model in the transformers layout.`);
     throw refuse(
       `has its weights only as pickles (${pickle}), which can run code and are never loaded. ` +

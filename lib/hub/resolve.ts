@@ -4,7 +4,7 @@ import { ModelCache, sizeOf } from "./cache.js";
 import { HubClient } from "./client.js";
 import { downloadBlob } from "./download.js";
 import { HubUnreachableError, NetworkError, RefusalError } from "./errors.js";
-import { settingsFiles, shardFiles, singleWeightsFile, weightsIndexFile } from "./model-files.js";
+import { adapterFiles, settingsFiles, shardFiles, singleWeightsFile, weightsIndexFile } from "./model-files.js";
 import { checkRevision, kindOfModel, nearbyFolderHint } from "./model-name.js";
 import { isCommit, type Listing, listRepository } from "./repository.js";
 import { cacheRoot, type HubSettings, isOffline, readSettings } from "./settings.js";
@@ -18,12 +18,12 @@ export interface DownloadProgress {
   total: number;
 }
 
-interface ResolveOptions {
+export interface ResolveOptions {
   /** A branch, tag or commit; "main" by default. */
   revision?: string;
   onProgress?: (progress: DownloadProgress) => void;
   signal?: AbortSignal;
-  /** Download nothing but config.json. */
+  /** Download nothing of a whole model but its config.json. */
   configOnly?: boolean;
   /** Where the HF_ and proxy variables are read; `process.env` by default. */
   env?: NodeJS.ProcessEnv;
@@ -48,6 +48,8 @@ async function fillSnapshot(
     }
   }
   // Weights come last, so a snapshot that has them has the rest too.
+  const adapter = adapterFiles(listing.paths);
+  if (adapter) return fetchAll(adapter).then(() => folder);
   const first = settingsFiles(id, listing.paths);
   await fetchAll(configOnly ? ["config.json"] : first);
   if (configOnly) return folder;

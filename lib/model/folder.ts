@@ -9,12 +9,14 @@ import { shardFiles, singleWeightsFile, weightsIndexFile } from "../hub/model-fi
 import { readModelJson, tokenizerFiles, toolTemplateFile } from "../prompt/tokenizer-files.js";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { at } from "../shared/values.js";
+import type { Adapter } from "./adapter.js";
 import { ConfigFields } from "./config-fields.js";
 import { readArchitecture } from "./families.js";
 import { elementsOf, isStoredType, readHeader, readTensorBytes, type StoredTensor } from "./safetensors.js";
 import { HEAD_NAME, type NamedTensor, tensorsOf } from "./tensor-names.js";
 
 export interface ModelFolder {
+  /** Where its tokenizer is. */
   path: string;
   family: string;
   /** config.json as it was read. */
@@ -28,6 +30,8 @@ export interface ModelFolder {
   eosTokens: number[];
   /** The tokenizer's files and generation_config.json, held because the folder may be gone when they are saved. */
   sideFiles: Map<string, Buffer>;
+  /** With one, all the above is its frozen base. */
+  adapter?: Adapter;
 }
 
 /** Buffers that some checkpoints store beside the weights. */
@@ -66,14 +70,19 @@ async function keepOneOfTied(stored: Map<string, StoredTensor>, embeddingName: s
 }
 
 /** Matches each wanted tensor to a stored one of the same name and shape. `where` names the files in messages. */
-export function locate(tensors: readonly NamedTensor[], stored: Map<string, StoredTensor>, where: string): Region[] {
+export function locate(
+  tensors: readonly NamedTensor[],
+  stored: Map<string, StoredTensor>,
+  where: string,
+  shapedBy = "config.json",
+): Region[] {
   return tensors.map(({ name, shape, place }) => {
     const found = stored.get(name);
     if (!found) throw badModel(`${where} lacks the tensor ${name}.`);
     const { file, offset, dtype } = found;
     if (!isStoredType(dtype)) throw badModel(`${file}: ${name} is ${dtype}; only F32, BF16 and F16 are supported.`);
     if (String(found.shape) !== String(shape)) {
-      throw badModel(`${file}: ${name} has shape [${found.shape}], but config.json calls for [${shape}].`);
+      throw badModel(`${file}: ${name} has shape [${found.shape}], but ${shapedBy} calls for [${shape}].`);
     }
     return { ...place, file, offset, dtype };
   });
@@ -110,12 +119,16 @@ async function readConfig(path: string) {
 
 const parametersIn = (tensors: NamedTensor[]) => tensors.reduce((total, { shape }) => total + elementsOf(shape), 0);
 
-export type ModelShape = Pick<ModelFolder, "family" | "spec" | "parameters">;
+export type ModelShape = Pick<ModelFolder, "path" | "family" | "spec" | "tensors" | "parameters" | "adapter">;
+
+/** What training changes, and a checkpoint holds. */
+export const trainedPartOf = (model: ModelShape): Pick<ModelShape, "tensors" | "parameters"> => model.adapter ?? model;
 
 /** From config.json alone, so the folder needs no weights. */
 export async function readModelShape(path: string): Promise<ModelShape> {
   const { family, spec, names } = await readConfig(path);
-  return { family, spec, parameters: parametersIn(tensorsOf(spec, names)) };
+  const tensors = tensorsOf(spec, names);
+  return { path, family, spec, tensors, parameters: parametersIn(tensors) };
 }
 
 export async function openModelFolder(path: string): Promise<ModelFolder> {
@@ -137,6 +150,13 @@ export async function openModelFolder(path: string): Promise<ModelFolder> {
   return { path, family, config, spec, tensors, regions, parameters, eosTokens, sideFiles: await readSideFiles(path) };
 }
 
+/** An adapter may bring a tokenizer and template of its own. */
+export async function withTokenizerOf(folder: string, model: ModelFolder): Promise<ModelFolder> {
+  const generation = [...model.sideFiles].filter(([name]) => name === "generation_config.json");
+  const eosTokens = await readEosTokens(folder, { eos_token_id: model.eosTokens }, model.spec.vocabulary);
+  return { ...model, path: folder, eosTokens, sideFiles: new Map([...generation, ...(await readSideFiles(folder))]) };
+}
+
 /** Whether two models differ in nothing but their weights. */
 export function haveSameSettings(a: ModelFolder, b: ModelFolder): boolean {
   const settingsOf = ({ spec, eosTokens, sideFiles }: ModelFolder) => [
@@ -148,11 +168,14 @@ export function haveSameSettings(a: ModelFolder, b: ModelFolder): boolean {
 }
 
 /** Tells one set of weights from another by the first bytes of each tensor. */
-export async function fingerprintOf(model: ModelFolder): Promise<string> {
+export async function fingerprintOf(model: ModelFolder, withAdapter = false): Promise<string> {
   const hash = createHash("sha256");
   for (const [index, { file, offset, dtype }] of model.regions.entries()) {
     const { shape } = at(model.tensors, index);
     hash.update(await readTensorBytes({ file, offset, dtype, shape, bytes: 2 * elementsOf(shape) }, 0, 4096));
+  }
+  for (const { file, offset, dtype, rows } of (withAdapter && model.adapter?.stored) || []) {
+    hash.update(await readTensorBytes({ file, offset, dtype, shape: [rows], bytes: 2 * rows }, 0, 4096));
   }
   return hash.digest("hex");
 }

@@ -1,11 +1,13 @@
-// Writes a model back as a folder that transformers loads.
+// Writes a model back as a folder that transformers loads, or its adapter as one that PEFT does.
+import { existsSync } from "node:fs";
 import { mkdir, readdir, rename, rm, writeFile } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import type { Region, StoredType } from "../../bindings/types.js";
-import { singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
+import { adapterConfigFile, adapterWeightsFile, singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { jsonText, syncToDisk, writeSynced } from "../shared/files.js";
 import { at } from "../shared/values.js";
+import { adapterConfigOf } from "./adapter-files.js";
 import type { ModelFolder } from "./folder.js";
 import { BYTES_PER_ELEMENT, elementsOf, layOut } from "./safetensors.js";
 import type { NamedTensor } from "./tensor-names.js";
@@ -48,6 +50,7 @@ function cutIntoShards(tensors: readonly NamedTensor[], elementsPerShard: number
 
 /** The files that hold the weights, by name, each with its tensors. */
 function weightFiles(model: ModelFolder, dtype: StoredType, shardBytes: number): [string, NamedTensor[]][] {
+  if (model.adapter) return [[adapterWeightsFile, model.adapter.tensors]];
   const shards = cutIntoShards(model.tensors, shardBytes / BYTES_PER_ELEMENT[dtype]);
   const digits = (value: number) => String(value).padStart(5, "0");
   return shards.map((tensors, index) => [
@@ -61,6 +64,8 @@ async function writeSettings(model: ModelFolder, folder: string, dtype: SaveDtyp
     await mkdir(dirname(join(folder, name)), { recursive: true });
     await writeSynced(join(folder, name), contents);
   }
+  if (model.adapter)
+    return writeSynced(join(folder, adapterConfigFile), jsonText(adapterConfigOf(model.adapter, model)));
   // Both spellings of the precision, so that old and new versions of transformers agree.
   const config = { ...model.config, dtype, torch_dtype: dtype, tie_word_embeddings: model.spec.tiedHead };
   await writeSynced(join(folder, "config.json"), jsonText(config));
@@ -74,6 +79,10 @@ export async function saveModel(
   write: WriteRegions,
   shardBytes = SHARD_BYTES,
 ): Promise<void> {
+  const otherKind = model.adapter ? [singleWeightsFile, weightsIndexFile] : [adapterConfigFile];
+  const clash = otherKind.find((name) => existsSync(join(folder, name)));
+  if (clash)
+    throw new CohortError("BAD_OPTION", `${folder} holds ${clash}; a model and an adapter cannot share a folder.`);
   const stored = STORED_TYPES[dtype];
   const files = weightFiles(model, stored, shardBytes);
   const names = files.map(([name]) => name);
@@ -97,4 +106,9 @@ export async function saveModel(
   const stale = (await readdir(folder)).filter((name) => WEIGHTS_FILE.test(name) && !names.includes(name));
   await Promise.all(stale.map((name) => rm(join(folder, name))));
   await syncToDisk(folder);
+}
+
+/** The base with the adapter folded in, as a whole model. `write` fills regions from the engine's "merged" part. */
+export function saveMerged(model: ModelFolder, folder: string, dtype: SaveDtype, write: WriteRegions): Promise<void> {
+  return saveModel({ ...model, adapter: undefined }, folder, dtype, write);
 }

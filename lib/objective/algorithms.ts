@@ -79,5 +79,5 @@ function rloo(config: RunConfig): Algorithm {
 }
 
 export function algorithmFor(config: RunConfig): Algorithm {
-  return { grpo, rloo }[config.algorithm](config);
+  return config.algorithm === "rloo" ? rloo(config) : grpo(config);
 }

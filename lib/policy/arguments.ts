@@ -33,6 +33,19 @@ export const schemas = {
     dtype: z.enum(["auto", "float32", "bfloat16"]).default("auto"),
     threads: count.max(4096).optional(),
     memoryLimit: z.number().positive().optional(),
+    lora: z
+      .strictObject({
+        r: count.max(2 ** 16),
+        alpha: z.number().positive(),
+        dropout: decay,
+        targetModules: z.array(text),
+        bias: z.enum(["none", "all", "lora_only"]),
+        rslora: z.boolean(),
+        seed: z.int(),
+      })
+      .partial()
+      .optional(),
+    adapter: text.optional(),
   }),
   sample: z.strictObject({
     n: count.max(1 << 20).default(1),
@@ -56,7 +69,10 @@ export const schemas = {
     weightDecay: nonNegative.default(0),
     maxGradNorm: nonNegative.default(1),
   }),
-  save: z.strictObject({ dtype: z.enum(["float32", "bfloat16", "float16"]).default("float32") }),
+  save: z.strictObject({
+    dtype: z.enum(["float32", "bfloat16", "float16"]).default("float32"),
+    merged: z.boolean().default(false),
+  }),
 };
 
 export function argument<T>(name: string, schema: z.ZodType<T>, value: unknown): T {

@@ -6,12 +6,23 @@ import {
   ROW_STATISTICS,
   type TokenScores,
 } from "../../bindings/types.js";
-import { at } from "../shared/values.js";
+import { at, sum } from "../shared/values.js";
 
 /** Rows that hold the very same `prompt` array share its computation. */
 export interface TokenRow {
   prompt: Int32Array;
   tokens: Int32Array;
+  /** 0 for a token that is attended to but not scored. Without it, all are scored. */
+  mask?: Uint8Array;
+}
+
+/** The entries of a per-token array that belong to scored tokens. */
+export function scoredOf(values: ArrayLike<number>, { mask }: Pick<TokenRow, "mask">): number[] {
+  return Array.from(values).filter((_, token) => mask?.[token] !== 0);
+}
+
+export function scoredLength({ tokens, mask }: Pick<TokenRow, "tokens" | "mask">): number {
+  return mask ? sum(mask) : tokens.length;
 }
 
 /** A per-token field is given for every row of a batch or for none. */
@@ -43,7 +54,10 @@ function offsetsOf(arrays: readonly ArrayLike<number>[]): Int32Array {
   return Int32Array.from([0, ...arrays.map(({ length }) => (end += length))]);
 }
 
-function concatenate<T extends Int32Array | Float32Array>(arrays: readonly T[], Type: new (length: number) => T): T {
+export function concatenate<T extends Int32Array | Float32Array | Uint8Array>(
+  arrays: readonly T[],
+  Type: new (length: number) => T,
+): T {
   const offsets = offsetsOf(arrays);
   const joined = new Type(at(offsets, arrays.length));
   for (const [index, array] of arrays.entries()) joined.set(array, offsets[index]);
@@ -60,10 +74,16 @@ export function packRows(rows: readonly TokenRow[]): Batch {
     tokens: concatenate(completions, Int32Array),
     offsets: offsetsOf(completions),
     promptOfRow: Int32Array.from(rows, ({ prompt }) => indexOf.get(prompt) ?? -1),
+    mask: rows.some(({ mask }) => mask)
+      ? concatenate(
+          rows.map(({ tokens, mask }) => mask ?? new Uint8Array(tokens.length).fill(1)),
+          Uint8Array,
+        )
+      : undefined,
   };
 }
 
-export function packTargets(rows: readonly TrainingRow[]): LossTargets {
+export function packTargets(rows: readonly TrainingRow[], dropoutSeed: number): LossTargets {
   const perToken = (field: "old" | "reference" | "sampler" | "surrogateScales" | "entropyWeights") =>
     concatenate(
       rows.flatMap((row) => row[field] ?? []),
@@ -77,6 +97,7 @@ export function packTargets(rows: readonly TrainingRow[]): LossTargets {
     sampler: perToken("sampler"),
     surrogateScales: perToken("surrogateScales"),
     entropyWeights: perToken("entropyWeights"),
+    dropoutSeed,
   };
 }
 

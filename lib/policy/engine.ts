@@ -16,9 +16,10 @@ import type {
   TokenScores,
   WorkPlan,
 } from "../../bindings/types.js";
+import { startingRegions } from "../model/adapter.js";
 import type { ModelFolder } from "../model/folder.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
-import { type Deferred, defer, onAbortDuring } from "../shared/deferred.js";
+import { onAbortDuring } from "../shared/deferred.js";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { packageRoot } from "../shared/paths.js";
 import {
@@ -30,6 +31,9 @@ import {
   unpackLosses,
   unpackScores,
 } from "./batch.js";
+import { type Responder, RowsInFlight, type SampledRow } from "./rows-in-flight.js";
+
+export type { SampledRow };
 
 export interface GroupRequest {
   prompt: Int32Array;
@@ -38,18 +42,19 @@ export interface GroupRequest {
   firstMember?: number;
   /** With a row's place in the group and a token's position, this alone decides each draw. */
   key: readonly number[];
+  /** One for each row, which makes the rows episodes. */
+  responders?: readonly Responder[];
 }
 
 export interface SampleSettings extends SamplingSettings {
   /** A completion also ends where the model's context does. */
   maxTokens: number;
+  /** The limit of one turn of an episode. */
+  turnTokens?: number;
+  /** Besides the model's own. */
+  moreStopTokens?: readonly number[];
   /** For rows that will be trained on before the weights change. It needs room in the plan. */
   keepsActivations?: boolean;
-}
-
-export interface SampledRow extends TokenScores {
-  tokens: Int32Array;
-  finishReason: "stop" | "length";
 }
 
 export function addon(): Addon {
@@ -76,8 +81,7 @@ export class Engine {
   trainedTokens = { all: 0, reused: 0 };
   private readonly native: NativeEngine;
   private readonly stopTokens: Int32Array;
-  /** For each request in flight, its rows that have not finished. */
-  private readonly sampling = new Map<number, Map<number, Deferred<SampledRow>>>();
+  private readonly sampling: RowsInFlight;
   private requestCount = 0;
   private callsInFlight = 0;
   private hasTokenBytes = false;
@@ -89,6 +93,10 @@ export class Engine {
     threads: number,
   ) {
     this.native = new (addon().Engine)(threads, (event) => this.receive(event));
+    const abort = (request: number) => this.closing ?? this.native.abort(request);
+    this.sampling = new RowsInFlight({ abort, reply: (reply) => this.native.reply(reply) }, () =>
+      this.holdProcessIfBusy(),
+    );
     this.stopTokens = Int32Array.from([...model.eosTokens, tokenizer.eosTokenId ?? []].flat());
   }
 
@@ -102,12 +110,29 @@ export class Engine {
   ): Promise<Engine> {
     const engine = new Engine(model, tokenizer, placement.threads);
     try {
-      engine.kernels = await engine.call((native) => native.open(model.spec, plan, placement, trainers));
+      engine.kernels = await engine.call((native) =>
+        native.open({ ...model.spec, adapter: model.adapter?.spec }, plan, placement, trainers),
+      );
       return engine;
     } catch (error) {
       await engine.close();
       throw error;
     }
+  }
+
+  /** Reads the weights of `model`, which is this engine's own or a checkpoint of it. `seed` draws a new adapter. */
+  async load(seed = 0, model = this.model): Promise<void> {
+    const { adapter, regions } = model;
+    if (!adapter) return this.read("weights", regions);
+    await this.read("base", regions);
+    if (!adapter.stored) await this.call((native) => native.startAdapter({ seed }));
+    await this.read("weights", startingRegions(adapter, regions));
+  }
+
+  /** Keeps the model as it starts. A new adapter changes nothing yet, so its base serves, and takes no memory. */
+  async loadReference(): Promise<void> {
+    const { adapter, regions } = this.model;
+    if (!adapter || adapter.stored) await this.read("reference", adapter ? startingRegions(adapter, regions) : regions);
   }
 
   /** One promise for each row of each group, settled as soon as that row finishes. */
@@ -118,7 +143,7 @@ export class Engine {
       // If this fails, so does the submission that follows it.
       this.call((native) => native.setTokenBytes(table)).catch(() => {});
     }
-    const requests = groups.map(({ prompt, size, key, firstMember = 0 }) => ({
+    const requests = groups.map(({ prompt, size, key, firstMember = 0, responders }) => ({
       ...settings,
       id: this.requestCount++,
       prompt,
@@ -126,16 +151,17 @@ export class Engine {
       firstMember,
       members: size,
       maxTokens: Math.min(settings.maxTokens, this.model.spec.context - prompt.length),
-      stopTokens: this.stopTokens,
+      turnTokens: responders ? (settings.turnTokens ?? settings.maxTokens) : 0,
+      stopTokens: Int32Array.from([...this.stopTokens, ...(settings.moreStopTokens ?? [])]),
       keepsActivations: settings.keepsActivations ?? false,
     }));
-    const rows = requests.map(({ id, firstMember, members }) => {
-      const waiting = Array.from({ length: members }, () => defer<SampledRow>());
-      this.sampling.set(id, new Map(waiting.map((row, index) => [firstMember + index, row])));
-      return waiting.map(({ promise }) => promise);
-    });
+    const rows = requests.map(({ id, firstMember, members, maxTokens }, group) =>
+      Array.from({ length: members }, (_, row) =>
+        this.sampling.add(id, firstMember + row, maxTokens, groups[group]?.responders?.[row]),
+      ),
+    );
     const drop = (reason: unknown) =>
-      this.drop(
+      this.sampling.drop(
         requests.map(({ id }) => id),
         reason,
       );
@@ -151,8 +177,8 @@ export class Engine {
   }
 
   /** Adds the rows' gradient to what has gathered since the last step. */
-  async forwardBackward(rows: readonly TrainingRow[], loss: LossSettings): Promise<RowLoss[]> {
-    const batch = { ...packRows(rows), ...packTargets(rows) };
+  async forwardBackward(rows: readonly TrainingRow[], loss: LossSettings, dropoutSeed = 0): Promise<RowLoss[]> {
+    const batch = { ...packRows(rows), ...packTargets(rows, dropoutSeed) };
     const result = await this.call((native) => native.forwardBackward(batch, loss));
     const { all, reused } = this.trainedTokens;
     this.trainedTokens = { all: all + result.tokens, reused: reused + result.reusedTokens };
@@ -203,7 +229,10 @@ export class Engine {
   /** Rejects the rows still being sampled, lets other calls finish, and gives the memory back. */
   close(): Promise<void> {
     if (!this.closing) {
-      this.drop([...this.sampling.keys()], new CohortError("CLOSED", "The policy was closed while it was sampling."));
+      this.sampling.drop(
+        this.sampling.requests,
+        new CohortError("CLOSED", "The policy was closed while it was sampling."),
+      );
       this.closing = this.call((native) => native.unload()).finally(() => this.native.close());
     }
     return this.closing;
@@ -224,31 +253,11 @@ export class Engine {
   }
 
   private holdProcessIfBusy(): void {
-    this.native.keepAlive(this.callsInFlight > 0 || this.sampling.size > 0);
+    this.native.keepAlive(this.callsInFlight > 0 || !this.sampling.isEmpty);
   }
 
   private receive(event: Completion[] | Error): void {
-    if (!Array.isArray(event)) {
-      this.drop([...this.sampling.keys()], explained(event));
-      return;
-    }
-    for (const { request, member, tokens, logprobs, entropies, stopped } of event) {
-      const rows = this.sampling.get(request);
-      rows?.get(member)?.resolve({ tokens, logprobs, entropies, finishReason: stopped ? "stop" : "length" });
-      rows?.delete(member);
-      if (rows?.size === 0) this.sampling.delete(request);
-    }
-    this.holdProcessIfBusy();
-  }
-
-  private drop(requests: readonly number[], reason: unknown): void {
-    for (const request of requests) {
-      const rows = this.sampling.get(request);
-      if (!rows) continue;
-      this.sampling.delete(request);
-      if (!this.closing) this.native.abort(request);
-      for (const row of rows.values()) row.reject(reason);
-    }
-    this.holdProcessIfBusy();
+    if (Array.isArray(event)) for (const completion of event) this.sampling.receive(completion);
+    else this.sampling.drop(this.sampling.requests, explained(event));
   }
 }

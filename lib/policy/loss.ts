@@ -22,3 +22,6 @@ export function clippedLoss(temperature: number, epsilonLow: number, epsilonHigh
     correctionMax: Number.POSITIVE_INFINITY,
   };
 }
+
+/** With advantages of 1, the negative log-likelihood: on-policy, cispo's weight is 1 and leaves just the log-prob. */
+export const LIKELIHOOD_LOSS: LossSettings = { ...clippedLoss(1, 0, 1), surrogate: "cispo" };

@@ -50,7 +50,11 @@ function changesToTraining({ work }: Job): Change[][] {
   });
   const shorter: Change[] = [];
   for (let tokens = work.longestCompletion >> 1; tokens >= SHORTEST_COMPLETION; tokens >>= 1) {
-    shorter.push(changed(`--max-completion-length ${tokens}`, { longestCompletion: tokens }));
+    shorter.push(
+      changed(`${work.isSupervised ? "--max-length" : "--max-completion-length"} ${tokens}`, {
+        longestCompletion: tokens,
+      }),
+    );
   }
   return [shorter, work.hasReference ? [changed("--beta 0", { hasReference: false })] : []];
 }

@@ -2,6 +2,7 @@
 import type { WorkPlan } from "../../bindings/types.js";
 import { type Job, onGpu } from "./memory-job.js";
 import {
+  adapterBytes,
   bytesPerToken,
   fetchesWeights,
   headGradientBytes,
@@ -76,6 +77,13 @@ export function trainingBytes(job: Job, plan: WorkPlan) {
 }
 
 function samplingBytes(job: Job, plan: WorkPlan, isSharded: boolean): Parts {
+  if (job.work.isSupervised) {
+    // Evaluation has no backward, and less to hold than any training pass.
+    const scored = Math.max(longestRow(job), plan.passTokens);
+    return job.work.trains
+      ? {}
+      : { activations: bytesPerToken(job).forward * scored, logits: logitBytes(job, plan.headSlice) };
+  }
   const rows = rowsDecoded(job, plan.decodeRows);
   const prefilled = Math.max(job.work.longestPrompt, Math.min(plan.passTokens, promptTokensIn(job, rows)));
   const gathered = plan.gatherForSampling ? wholeWeightBytes(job) : passCopyBytes(job, 3).weights;
@@ -112,7 +120,7 @@ export function estimateMemory(job: Job, plan: WorkPlan): MemoryEstimate {
       trainer: processMemory(job, held, training, samplingBytes(job, plan, fetchesWeights(job, plan.zeroStage))),
     };
   }
-  const samplerHolds = { device: { weights: wholeWeightBytes(job) }, host: {} };
+  const samplerHolds = { device: { weights: wholeWeightBytes(job) + adapterBytes(job) }, host: {} };
   return {
     trainer: processMemory(job, held, training, {}),
     sampler: processMemory(job, samplerHolds, {}, samplingBytes(job, plan, false)),

@@ -107,6 +107,8 @@ function widen(job: Job, least: WorkPlan): WorkPlan {
 /** Rows are worth keeping if the process that samples them trains on them all in the same step. */
 function canReuse(job: Job, plan: WorkPlan): boolean {
   const { work, options } = job;
+  // Sampling has no dropout, so its activations are not those of a pass that has.
+  if (work.isSupervised || work.adapter?.spec.dropout) return false;
   const wanted = options.reuse_activations ?? job.hardware.device === "cpu";
   const trainsAll = rowsTrained(job) * options.processes >= options.generation_batch_size;
   const isUseful = options.reuse_activations === true || trainsAll;
@@ -134,7 +136,7 @@ function passesAreFast(job: Job, { passTokens }: WorkPlan): boolean {
 
 function decodingIsFast(job: Job, { cacheTokens, decodeRows }: WorkPlan): boolean {
   // Half will do: few completions reach their full length.
-  return cacheTokens >= tokensIn(job, rowsDecoded(job, decodeRows)) / 2;
+  return job.work.isSupervised || cacheTokens >= tokensIn(job, rowsDecoded(job, decodeRows)) / 2;
 }
 
 function stagesOf(job: Job): number[] {

@@ -1,11 +1,15 @@
 // What the planner is told about a run.
 import type { ModelSpec } from "../../bindings/types.js";
 import type { RunConfig } from "../config/index.js";
+import type { Adapter } from "../model/adapter.js";
 import type { Hardware } from "./hardware.js";
 
 export interface Workload {
   spec: ModelSpec;
   parameters: number;
+  adapter?: Pick<Adapter, "parameters" | "spec" | "stored">;
+  /** Rows come from the data, and nothing is sampled. */
+  isSupervised?: boolean;
   trains: boolean;
   hasReference: boolean;
   longestPrompt: number;
@@ -43,18 +47,29 @@ export interface Job {
 /** Whether the device has memory of its own. MPS shares the host's. */
 export const onGpu = ({ hardware }: Job) => hardware.device.startsWith("cuda");
 
+/** `longest` is the tokens of the longest prompt or, in supervised training, of the longest row or pack. */
 export function workloadOf(
-  config: Pick<RunConfig, "beta" | "max_completion_length" | "num_generations">,
-  { spec, parameters }: Pick<Workload, "spec" | "parameters">,
-  longestPrompt: number,
+  config: Pick<RunConfig, "beta" | "max_completion_length" | "num_generations"> & Partial<Pick<RunConfig, "algorithm">>,
+  { spec, parameters, adapter }: Pick<Workload, "spec" | "parameters" | "adapter">,
+  longest: number,
   trains: boolean,
 ): Workload {
+  const model = { spec, parameters, adapter, trains };
+  if (config.algorithm === "sft") {
+    return {
+      ...model,
+      isSupervised: true,
+      hasReference: false,
+      longestPrompt: 1,
+      longestCompletion: longest - 1,
+      groupSize: 1,
+    };
+  }
   return {
-    spec,
-    parameters,
-    trains,
-    hasReference: trains && config.beta !== 0,
-    longestPrompt,
+    ...model,
+    // A new adapter's reference is its base.
+    hasReference: trains && config.beta !== 0 && (!adapter || adapter.stored !== undefined),
+    longestPrompt: longest,
     longestCompletion: config.max_completion_length,
     groupSize: config.num_generations,
   };

@@ -24,25 +24,39 @@ export function runtimeBytes(job: Job): number {
 
 export const wholeWeightBytes = (job: Job) => computeBytes(job) * job.work.parameters;
 
+const activationBytes = (job: Job) => (onGpu(job) ? computeBytes(job) : FLOAT);
+
+/** An adapter's weights are never sharded or offloaded. */
+export const adapterBytes = (job: Job) => activationBytes(job) * (job.work.adapter?.parameters ?? 0);
+
 /** What a trainer holds from start to end, and where. */
 export function heldBytes(job: Job, stage: number): { device: Parts; host: Parts } {
   const { work, options } = job;
-  if (!work.trains) return { device: { weights: wholeWeightBytes(job) }, host: {} };
-  const parametersFrom = (first: number) => work.parameters / (stage >= first ? trainerCount(options) : 1);
-  const weights = computeBytes(job) * parametersFrom(3);
+  const { adapter } = work;
+  if (!work.trains) return { device: { weights: wholeWeightBytes(job) + adapterBytes(job) }, host: {} };
+  const shareFrom = (first: number) => 1 / (stage >= first ? trainerCount(options) : 1);
+  const model = wholeWeightBytes(job) * shareFrom(3);
+  const weights = adapter ? adapterBytes(job) : model;
+  const floats = FLOAT * (adapter ?? work).parameters;
+  const weightsAreFloats = (adapter ? activationBytes(job) : computeBytes(job)) === FLOAT;
   const all = {
+    ...(adapter && { base: model }),
     weights,
-    masters: computeBytes(job) === FLOAT && !options.offload ? 0 : FLOAT * parametersFrom(1),
-    gradients: FLOAT * parametersFrom(2),
-    moments: 2 * FLOAT * parametersFrom(1),
+    masters: weightsAreFloats && !options.offload ? 0 : floats * shareFrom(1),
+    gradients: floats * shareFrom(2),
+    moments: 2 * floats * shareFrom(1),
     reference: work.hasReference ? weights : 0,
   };
   if (!options.offload || !onGpu(job)) return { device: all, host: {} };
-  const stays = (name: string) => (name === "weights" && stage < 3) || (name === "gradients" && stage < 2);
+  const staying = [
+    ...(adapter ? ["weights", "reference"] : []),
+    ...(stage < 3 ? ["weights", "base"] : []),
+    ...(stage < 2 ? ["gradients"] : []),
+  ];
   const entries = Object.entries(all);
   return {
-    device: Object.fromEntries(entries.filter(([name]) => stays(name))),
-    host: Object.fromEntries(entries.filter(([name]) => !stays(name))),
+    device: Object.fromEntries(entries.filter(([name]) => staying.includes(name))),
+    host: Object.fromEntries(entries.filter(([name]) => !staying.includes(name))),
   };
 }
 
@@ -63,22 +77,22 @@ export const fetchesWeights = (job: Job, stage: number) =>
 /** Whole copies of parts that are kept elsewhere, which exist only during a pass. */
 export function passCopyBytes(job: Job, stage: number) {
   const inUse = isScattered(job) ? parametersInUse(job) : 0;
-  const fetchesReference = onGpu(job) && job.options.offload && job.work.hasReference;
+  const fetchesReference = onGpu(job) && job.options.offload && job.work.hasReference && !job.work.adapter;
   return {
     weights: fetchesWeights(job, stage) || fetchesReference ? computeBytes(job) * inUse : 0,
-    gradients: stage >= 2 ? FLOAT * inUse : 0,
+    gradients: stage >= 2 && !job.work.adapter ? FLOAT * inUse : 0,
   };
 }
 
 /** In bfloat16 the head's gradient is made whole before it is added to the float32 sum. */
 export function headGradientBytes(job: Job): number {
   const { vocabulary, width } = job.work.spec;
-  return computeBytes(job) === FLOAT ? 0 : computeBytes(job) * vocabulary * width;
+  return computeBytes(job) === FLOAT || job.work.adapter ? 0 : computeBytes(job) * vocabulary * width;
 }
 
 export function bytesPerToken(job: Job) {
   const { spec } = job.work;
-  const element = onGpu(job) ? computeBytes(job) : FLOAT;
+  const element = activationBytes(job);
   const queries = spec.heads * spec.headSize;
   const keys = spec.keyHeads * spec.headSize;
   const up = spec.mlpWidth * (spec.gatedMlp ? 2 : 1);

@@ -1,12 +1,13 @@
 // The public face of the engine: text in, text out, and the verbs of a custom training loop.
 import { randomInt } from "node:crypto";
 import type { Region, WorkPlan } from "../../bindings/types.js";
-import { resolveModel } from "../hub/resolve.js";
-import { type ModelFolder, openModelFolder } from "../model/folder.js";
-import { saveModel } from "../model/save.js";
+import type { ModelFolder } from "../model/folder.js";
+import { openModel } from "../model/open.js";
+import { saveMerged, saveModel } from "../model/save.js";
 import { loadTokenizer } from "../prompt/tokenizer.js";
 import { CohortError } from "../shared/errors.js";
 import type { Prompt } from "../shared/messages.js";
+import { seedFrom } from "../shared/random.js";
 import { at, sum } from "../shared/values.js";
 import { argument, schemas } from "./arguments.js";
 import type { TokenRow } from "./batch.js";
@@ -35,7 +36,7 @@ function planForPolicy(model: ModelFolder, hardware: Hardware): { plan: WorkPlan
   }
 }
 
-function policyOver(engine: Engine, cannotTrain: unknown): Policy {
+function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number): Policy {
   const { model, tokenizer } = engine;
   let updates = 0;
   let previous: Promise<unknown> = Promise.resolve();
@@ -110,6 +111,7 @@ function policyOver(engine: Engine, cannotTrain: unknown): Policy {
         return engine.forwardBackward(
           batch.filter(({ advantage }) => advantage !== 0),
           loss,
+          seedFrom("dropout", adapterSeed, updates),
         );
       });
       return { loss: sum(losses.map(({ statistics }) => statistics.loss)) };
@@ -125,9 +127,12 @@ function policyOver(engine: Engine, cannotTrain: unknown): Policy {
     },
 
     async save(folder, options = {}) {
-      const { dtype } = argument("save options", schemas.save, options);
-      const write = (regions: Region[]) => engine.write("weights", regions);
-      await inTurn(argument("folder", schemas.text, folder), (path) => saveModel(model, path, dtype, write));
+      const { dtype, merged } = argument("save options", schemas.save, options);
+      const merges = merged && model.adapter !== undefined;
+      const write = (regions: Region[]) => engine.write(merges ? "merged" : "weights", regions);
+      await inTurn(argument("folder", schemas.text, folder), (path) =>
+        (merges ? saveMerged : saveModel)(model, path, dtype, write),
+      );
     },
 
     close: () => engine.close(),
@@ -137,9 +142,20 @@ function policyOver(engine: Engine, cannotTrain: unknown): Policy {
 
 /** Loads a Hugging Face folder or hub id. Gradients and optimizer state take memory only once they are used. */
 export async function loadPolicy(model: string, options: PolicyOptions = {}): Promise<Policy> {
-  const { revision, device, dtype, threads, memoryLimit } = argument("loadPolicy options", schemas.load, options);
+  const { revision, device, dtype, threads, memoryLimit, lora, adapter } = argument(
+    "loadPolicy options",
+    schemas.load,
+    options,
+  );
   const hardware = await chooseHardware({ device, dtype, threads: threads ?? null, memory_limit: memoryLimit ?? null });
-  const folder = await openModelFolder(await resolveModel(argument("model", schemas.text, model), { revision }));
+  const { seed = 0, ...settings } = lora ?? {};
+  const given = Object.fromEntries(Object.entries(settings).filter(([, value]) => value !== undefined));
+  const folder = await openModel({
+    model: argument("model", schemas.text, model),
+    revision,
+    adapter,
+    lora: lora && given,
+  });
   const tokenizer = await loadTokenizer(folder.path);
   const { plan, cannotTrain } = planForPolicy(folder, hardware);
   const engine = await Engine.open(folder, tokenizer, plan, {
@@ -150,10 +166,10 @@ export async function loadPolicy(model: string, options: PolicyOptions = {}): Pr
     tf32: false,
   });
   try {
-    await engine.read("weights", folder.regions);
+    await engine.load(seed);
   } catch (error) {
     await engine.close();
     throw error;
   }
-  return policyOver(engine, cannotTrain);
+  return policyOver(engine, cannotTrain, seed);
 }

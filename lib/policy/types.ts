@@ -8,6 +8,25 @@ export interface PolicyOptions {
   threads?: number;
   /** GiB to plan for. */
   memoryLimit?: number;
+  /** Train a new adapter on the frozen model. Adapters in one process share one copy of a base. */
+  lora?: LoraOptions;
+  /** A saved PEFT adapter to put on the model, whatever base it names. */
+  adapter?: string;
+}
+
+export interface LoraOptions {
+  /** 8 by default. */
+  r?: number;
+  /** 8 by default. */
+  alpha?: number;
+  /** 0 by default. It acts only in `forwardBackward`. */
+  dropout?: number;
+  /** Ends of module paths, or "all-linear". By default q_proj and v_proj, or GPT-2's c_attn. */
+  targetModules?: readonly string[];
+  bias?: "none" | "all" | "lora_only";
+  rslora?: boolean;
+  /** Of the adapter's starting values and its dropout; 0 by default. */
+  seed?: number;
 }
 
 export interface SampleOptions {
@@ -84,7 +103,7 @@ export interface Policy extends AsyncDisposable {
   forwardBackward(rows: readonly AdvantageRow[], options?: LossOptions): Promise<{ loss: number }>;
   /** One AdamW update. A gradient that is not finite is dropped instead, and `applied` is false. */
   step(options: StepOptions): Promise<{ gradNorm: number; applied: boolean }>;
-  /** Writes the model and tokenizer as Hugging Face loads them. */
-  save(folder: string, options?: { dtype?: "float32" | "bfloat16" | "float16" }): Promise<void>;
+  /** Writes the model and tokenizer as Hugging Face loads them. Of an adapter it writes only that, unless `merged`. */
+  save(folder: string, options?: { dtype?: "float32" | "bfloat16" | "float16"; merged?: boolean }): Promise<void>;
   close(): Promise<void>;
 }

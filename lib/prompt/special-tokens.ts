@@ -16,6 +16,8 @@ export interface SpecialTokens {
   named: Record<string, string>;
   /** The text of every token that decoding leaves out. */
   hidden: Set<string>;
+  /** The text of every token that is matched whole, special or not. */
+  added: Set<string>;
 }
 
 /** A token is written as its text, or as an object with the text and some flags. */
@@ -82,5 +84,5 @@ export async function loadSpecialTokens(
   for (const list of [settings.added_tokens_decoder, named, extras, settings.additional_special_tokens]) {
     for (const token of entriesOf(list)) declare(token, false);
   }
-  return { named, hidden };
+  return { named, hidden, added: known };
 }

@@ -3,6 +3,7 @@ import { Tokenizer as NativeTokenizer } from "tokenizers";
 import { CohortError, messageOf } from "../shared/errors.js";
 import type { Prompt } from "../shared/messages.js";
 import { loadChatTemplate } from "./chat-template.js";
+import { seamMaker, splitAtSeams } from "./plain-text.js";
 import { loadSpecialTokens } from "./special-tokens.js";
 import { buildTokenBytes, type TokenBytes } from "./token-bytes.js";
 import { parseModelJson, readModelJson, readModelText } from "./tokenizer-files.js";
@@ -19,6 +20,11 @@ export interface Tokenizer {
   renderPrompt(prompt: Prompt, templateArguments?: Record<string, unknown>): string;
   /** Adds no special tokens. */
   encode(text: string): Promise<Int32Array>;
+  /** Marks `text` so that `encode`, even after a template, finds none of the added tokens in it. */
+  asText(text: string): string;
+  readonly addedIds: ReadonlySet<number>;
+  /** Keeps special tokens, since some models mark their calls with them, but not one at the end. */
+  decodeTurn(ids: Int32Array): Promise<string>;
   /** Leaves out special tokens, and ids past the vocabulary, which a model with a padded head can sample. */
   decode(ids: ArrayLike<number>): Promise<string>;
   /** The tokenizer's own; the model's configuration may declare more. */
@@ -52,7 +58,7 @@ export async function loadTokenizer(folder: string): Promise<Tokenizer> {
   const path = join(folder, "tokenizer.json");
   const { native, addedTokens, decoder } = await loadNative(folder, path);
   const config = await readModelJson(folder, "tokenizer_config.json");
-  const { named, hidden } = await loadSpecialTokens(folder, config, native, addedTokens);
+  const { named, hidden, added } = await loadSpecialTokens(folder, config, native, addedTokens);
   const chatTemplate = await loadChatTemplate(folder, config);
   let tokenBytes: TokenBytes | undefined;
 
@@ -84,7 +90,16 @@ export async function loadTokenizer(folder: string): Promise<Tokenizer> {
     encodePrompt: async (prompt, templateArguments) =>
       encode(renderPrompt(prompt, templateArguments), typeof prompt === "string"),
     renderPrompt,
-    encode: (text) => encode(text, false),
+    async encode(text) {
+      const pieces = await Promise.all(splitAtSeams(text).map((piece) => encode(piece, false)));
+      return Int32Array.from(pieces.flatMap((ids) => [...ids]));
+    },
+    asText: seamMaker(added),
+    addedIds: new Set([...added].flatMap((token) => native.tokenToId(token) ?? [])),
+    decodeTurn(ids) {
+      const endsWithSpecial = hidden.has(native.idToToken(ids.at(-1) ?? 0) ?? "");
+      return native.decode(Array.from(endsWithSpecial ? ids.subarray(0, -1) : ids), false);
+    },
     decode: (ids) => native.decode(Array.from(ids), true),
     eosTokenId: named.eos_token === undefined ? undefined : (native.tokenToId(named.eos_token) ?? undefined),
     hasChatTemplate: chatTemplate !== undefined,

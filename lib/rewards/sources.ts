@@ -2,13 +2,12 @@ import { existsSync, realpathSync, statSync } from "node:fs";
 import { parse, resolve } from "node:path";
 import { closest } from "fastest-levenshtein";
 import { CohortError } from "../shared/errors.js";
+import { USER_FILE_EXTENSIONS } from "../workers/user-file.js";
 import { BUILT_IN } from "./builtin/index.js";
 import { localReward, perCompletion } from "./invoke.js";
 import { pooledReward } from "./pooled.js";
 import type { Reward, ScorerOptions } from "./reward.js";
 import type { RewardSource } from "./types.js";
-
-const EXTENSIONS = [".js", ".mjs", ".ts", ".mts"];
 
 /** A reward that has been found and named, with nothing started yet. */
 export interface FoundReward {
@@ -22,7 +21,7 @@ function refuse(message: string): never {
 
 function refuseName(name: string): never {
   const names = [...BUILT_IN.keys()];
-  const file = EXTENSIONS.map((extension) => name + extension).find(existsSync);
+  const file = USER_FILE_EXTENSIONS.map((extension) => name + extension).find(existsSync);
   refuse(
     `There is no reward "${name}". Did you mean "${file ?? closest(name.toLowerCase(), names)}"? ` +
       `--reward takes ${names.join(", ")}, or the path of a .js, .mjs or .ts file.`,
@@ -33,7 +32,8 @@ function findFile(source: string): FoundReward {
   const { name, ext } = parse(source);
   const label = `The reward file ${source}`;
   if (!existsSync(source)) refuse(`${label} does not exist (looked for ${resolve(source)}).`);
-  if (!statSync(source).isFile() || !EXTENSIONS.includes(ext)) refuse(`${label} must be a .js, .mjs or .ts file.`);
+  if (!statSync(source).isFile() || !USER_FILE_EXTENSIONS.includes(ext))
+    refuse(`${label} must be a .js, .mjs or .ts file.`);
   return { name, open: (options) => pooledReward(label, { name, path: realpathSync(source) }, options) };
 }
 

@@ -1,9 +1,12 @@
-import type { Prompt } from "../shared/messages.js";
+import type { ChatMessage, Prompt } from "../shared/messages.js";
 import type { Row } from "../shared/values.js";
 
 export interface RewardInput {
   prompt: Prompt;
+  /** Of an episode, the last turn. */
   completion: string;
+  /** Only for an episode: its turns, and the replies between them. */
+  messages?: ChatMessage[];
   completionIds: number[];
   finishReason: "stop" | "length";
   /** Every column of the data row. */

@@ -18,3 +18,13 @@ export function failuresIn(outcomes: readonly Outcome[], rewardNames: readonly s
     return [{ name, all: failures.length === outcomes.length, message }];
   });
 }
+
+/** What to tell of an environment's calls that failed in episodes which went on. */
+export function faultNotices(outcomes: readonly Outcome[]): string[] {
+  const faults = outcomes.flatMap(({ log, results }) => (results[0]?.failure === undefined && log?.faults) || []);
+  return faults.length > 0
+    ? [
+        `The environment failed in ${counted(faults.length, "call")}, and the model was told so. The first: ${faults[0]}`,
+      ]
+    : [];
+}

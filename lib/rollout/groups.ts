@@ -1,18 +1,20 @@
 // Samples a group for each prompt and scores it. A completion is scored while the others are still being sampled.
 import type { Team } from "../cluster/team.js";
-import { partsToSample } from "../cluster/team-shares.js";
+import { type GroupPart, partsToSample } from "../cluster/team-shares.js";
 import type { RunConfig } from "../config/index.js";
 import { weightedSum } from "../objective/advantages.js";
 import type { Engine, SampledRow } from "../policy/engine.js";
 import type { Score, Scorer } from "../rewards/scorer.js";
 import { untilAborted } from "../shared/deferred.js";
 import { at, chunks } from "../shared/values.js";
+import { EpisodeInPlay, type EpisodeLog, type PlayedRow, type Stage } from "./episode.js";
 import type { PromptRow } from "./prompt-set.js";
 
 /** A completion and what each reward returned for it: all that crosses between ranks or waits in a checkpoint. */
 export interface Rollout extends SampledRow {
   text: string;
   results: Score[];
+  log?: EpisodeLog;
   /** The rank that may still hold its activations. It is not read back from a checkpoint. */
   sampledBy?: number;
 }
@@ -33,6 +35,7 @@ export interface RolloutContext {
   team: Team;
   engine: Engine;
   scorer: Scorer;
+  stage: Stage | undefined;
 }
 
 /** With no score for failures, one failed call takes the whole completion out: a partial sum would rank it unfairly. */
@@ -54,18 +57,34 @@ export function groupOf(config: RunConfig, source: PromptRow, rollouts: readonly
 async function scoreGroup(
   { engine, scorer }: RolloutContext,
   source: PromptRow,
-  rows: readonly (SampledRow | Promise<SampledRow>)[],
+  rows: readonly (PlayedRow | Promise<PlayedRow>)[],
 ): Promise<Rollout[]> {
   const decoded = rows.map(async (row) => ({
     ...(await row),
     text: await engine.tokenizer.decode((await row).tokens),
   }));
   const inputs = decoded.map(async (row) => {
-    const { text, tokens, finishReason } = await row;
-    return { prompt: source.prompt, completion: text, completionIds: [...tokens], finishReason, row: source.row };
+    const { text, tokens, mask, finishReason, log } = await row;
+    const input = {
+      prompt: source.prompt,
+      completion: text,
+      completionIds: [...tokens],
+      finishReason,
+      row: source.row,
+    };
+    if (!log || !mask) return input;
+    // Rewards that read an answer must not find it in what a tool said.
+    return {
+      ...input,
+      completion: await engine.tokenizer.decode(tokens.subarray(mask.lastIndexOf(0) + 1)),
+      messages: log.messages,
+    };
   });
   const [sampled, results] = await Promise.all([Promise.all(decoded), scorer.scoreGroup(inputs)]);
-  return sampled.map((row, member) => ({ ...row, results: at(results, member) }));
+  return sampled.map(({ score, ...row }, member) => ({
+    ...row,
+    results: [...(score ? [score] : []), ...at(results, member)],
+  }));
 }
 
 function withSampler<Row extends SampledRow>(rows: readonly Row[], rank: number): Row[] {
@@ -79,6 +98,46 @@ export interface GroupSettings {
   trainsNext: boolean;
 }
 
+function sampleParts(
+  { config, engine, team, stage }: RolloutContext,
+  sources: readonly PromptRow[],
+  parts: readonly GroupPart[],
+  keyOf: GroupSettings["keyOf"],
+  trainsNext: boolean,
+): Promise<PlayedRow>[][] {
+  const mostReplies = config.max_tool_calling_iterations ?? Number.POSITIVE_INFINITY;
+  const episodes = parts.map(
+    ({ group, size }) =>
+      stage && Array.from({ length: size }, () => new EpisodeInPlay(stage, at(sources, group), mostReplies)),
+  );
+  const requests = parts.map((part, index) => ({
+    ...part,
+    prompt: at(sources, part.group).ids,
+    key: [config.seed, ...keyOf(part.group)],
+    responders: episodes[index]?.map(({ respond }) => respond),
+  }));
+  const settings = {
+    maxTokens: config.max_completion_length,
+    turnTokens: config.max_turn_length ?? undefined,
+    // A base model's own EOS is not the one that its template ends a turn with.
+    moreStopTokens: [stage?.dialogue.endToken ?? []].flat(),
+    temperature: config.temperature,
+    topK: config.top_k,
+    topP: config.top_p,
+    minP: config.min_p ?? 0,
+    repetitionPenalty: config.repetition_penalty,
+    stopStrings: config.stop_strings,
+    keepsActivations: trainsNext,
+  };
+  return engine.sample(requests, settings, team.signal).map((rows, index) =>
+    rows.map((row, member) => {
+      const played = row.then((sampled) => episodes[index]?.[member]?.outcome(sampled) ?? sampled);
+      played.catch(() => {});
+      return played;
+    }),
+  );
+}
+
 /**
  * Starts this rank's share of the sampling. The function that it returns waits for all ranks, and gives each of them
  * every group's rollouts.
@@ -88,28 +147,13 @@ export function startSampling(
   sources: readonly PromptRow[],
   { size, keyOf, trainsNext }: GroupSettings,
 ): () => Promise<Rollout[][]> {
-  const { config, engine, team } = context;
+  const { team } = context;
   const { samplers, samplerIndex, signal } = team;
   const parts = samplerIndex === undefined ? [] : partsToSample(sources.length, size, samplers, samplerIndex);
-  const requests = parts.map((part) => ({
-    ...part,
-    prompt: at(sources, part.group).ids,
-    key: [config.seed, ...keyOf(part.group)],
-  }));
-  const settings = {
-    maxTokens: config.max_completion_length,
-    temperature: config.temperature,
-    topK: config.top_k,
-    topP: config.top_p,
-    minP: config.min_p ?? 0,
-    repetitionPenalty: config.repetition_penalty,
-    stopStrings: config.stop_strings,
-    keepsActivations: trainsNext,
-  };
   // A sampler with no share still takes part: the others may need its shards of the weights.
-  const rows = samplerIndex === undefined ? [] : engine.sample(requests, settings, signal);
+  const rows = samplerIndex === undefined ? [] : sampleParts(context, sources, parts, keyOf, trainsNext);
 
-  function scoreAll(places: readonly number[], groups: readonly (SampledRow | Promise<SampledRow>)[][]) {
+  function scoreAll(places: readonly number[], groups: readonly (PlayedRow | Promise<PlayedRow>)[][]) {
     const scored = places.map(async (place, index) => ({
       place,
       rollouts: await scoreGroup(context, at(sources, place), at(groups, index)),
@@ -127,7 +171,7 @@ export function startSampling(
       : undefined;
 
   /** A reward may need its whole group, so a group that spans ranks is put together first, and one rank scores it. */
-  function scoreSpanningGroups(sampled: SampledRow[][]) {
+  function scoreSpanningGroups(sampled: PlayedRow[][]) {
     const groups = chunks(sampled.flatMap(withSampler), size);
     const mine = samplerIndex !== undefined && samplerIndex < groups.length ? [samplerIndex] : [];
     return scoreAll(

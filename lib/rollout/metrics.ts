@@ -1,17 +1,37 @@
 // What a set of scored groups looked like, under TRL's names. NaN is a metric that has no value this time.
 import { max, mean, min, std } from "../objective/statistics.js";
+import { scoredLength } from "../policy/batch.js";
 import { at, sum } from "../shared/values.js";
+import type { EpisodeLog } from "./episode.js";
 import type { Episode } from "./groups.js";
 
 export type Metrics = Record<string, number>;
 
 /** The part of an episode that metrics need, small enough to keep for a whole evaluation. */
 export interface Outcome extends Pick<Episode, "finishReason" | "results" | "reward"> {
+  /** Sampled tokens. */
   length: number;
+  log?: Omit<EpisodeLog, "messages">;
 }
 
-export function outcomeOf({ tokens, finishReason, results, reward }: Episode): Outcome {
-  return { length: tokens.length, finishReason, results, reward };
+export function outcomeOf(episode: Episode): Outcome {
+  const { finishReason, results, reward, log } = episode;
+  const outcome = { length: scoredLength(episode), finishReason, results, reward };
+  if (!log) return outcome;
+  const { messages: _, ...counts } = log;
+  return { ...outcome, log: counts };
+}
+
+function episodeMetrics(logs: readonly NonNullable<Outcome["log"]>[]): Metrics {
+  if (logs.length === 0) return {};
+  const total = (name: "turns" | "calls" | "failedCalls" | "malformedCalls") => sum(logs.map((log) => log[name]));
+  return {
+    "episodes/mean_turns": total("turns") / logs.length,
+    "tools/call_frequency": total("calls") / logs.length,
+    "tools/failure_frequency": total("failedCalls") / Math.max(1, total("calls")),
+    "tools/malformed_frequency": total("malformedCalls") / Math.max(1, total("calls")),
+    "environment/faults": sum(logs.map(({ faults }) => faults.length)),
+  };
 }
 
 function lengthMetrics(lengths: readonly number[], suffix: string): Metrics {
@@ -52,5 +72,6 @@ export function outcomeMetrics(outcomes: readonly Outcome[], rewardNames: readon
       "terminated_length",
     ),
     { "completions/clipped_ratio": 1 - stopped.length / outcomes.length },
+    episodeMetrics(outcomes.flatMap(({ log }) => log ?? [])),
   );
 }

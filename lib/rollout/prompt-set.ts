@@ -5,9 +5,11 @@ import type { Dataset } from "../data/dataset.js";
 import { promptOf } from "../data/prompts.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
 import type { Scorer } from "../rewards/scorer.js";
-import { CohortError } from "../shared/errors.js";
+import { CohortError, located } from "../shared/errors.js";
 import type { Prompt } from "../shared/messages.js";
 import { at, type Row } from "../shared/values.js";
+import type { Stage } from "./episode.js";
+import { openEpisode } from "./opening.js";
 
 export interface PromptRow {
   /** The row's place in its file, from 0. */
@@ -15,6 +17,8 @@ export interface PromptRow {
   row: Row;
   prompt: Prompt;
   ids: Int32Array;
+  /** What the environment starts the row's episodes with. */
+  state?: unknown;
 }
 
 export interface PromptSet {
@@ -30,6 +34,7 @@ interface Context {
   config: RunConfig;
   tokenizer: Tokenizer;
   scorer: Pick<Scorer, "checkRow">;
+  stage?: Stage;
   spec: ModelSpec;
 }
 
@@ -44,18 +49,20 @@ export function checkRow(config: RunConfig, scorer: Context["scorer"], row: Row,
   return prompt;
 }
 
-function readPrompt(
-  { config, tokenizer, scorer }: Context,
-  row: Row,
-  where: string,
-): { prompt: Prompt; bytes: number } {
-  const prompt = checkRow(config, scorer, row, where);
-  try {
-    return { prompt, bytes: Buffer.byteLength(tokenizer.renderPrompt(prompt, config.chat_template_kwargs ?? {})) };
-  } catch (error) {
-    if (error instanceof CohortError) throw new CohortError(error.code, `${where}: ${error.message}`, { cause: error });
-    throw error;
+interface ReadPrompt extends Pick<PromptRow, "prompt" | "state"> {
+  bytes: number;
+  encode(): Promise<Int32Array>;
+}
+
+async function readPrompt({ config, tokenizer, scorer, stage }: Context, row: Row, where: string): Promise<ReadPrompt> {
+  if (stage) {
+    scorer.checkRow(row, where);
+    const { prompt, text, state } = await openEpisode(stage, config, row, where);
+    return { prompt, state, bytes: Buffer.byteLength(text), encode: () => tokenizer.encode(text) };
   }
+  const [prompt, variables] = [checkRow(config, scorer, row, where), config.chat_template_kwargs ?? {}];
+  const text = await located(where, () => tokenizer.renderPrompt(prompt, variables));
+  return { prompt, bytes: Buffer.byteLength(text), encode: () => tokenizer.encodePrompt(prompt, variables) };
 }
 
 /** Says why a prompt of `tokens` cannot be used, if it cannot. */
@@ -71,19 +78,18 @@ export async function openPromptSet(
   limit: number | null,
   signal?: AbortSignal,
 ): Promise<PromptSet> {
-  const { config, tokenizer, spec } = context;
-  const encode = (prompt: Prompt) => tokenizer.encodePrompt(prompt, config.chat_template_kwargs ?? {});
+  const { config, spec } = context;
   const usable: number[] = [];
   let skipped = 0;
-  let longest: { prompt: Prompt; bytes: number } | undefined;
+  let longest: ReadPrompt | undefined;
 
   for (let index = 0; index < dataset.length && usable.length !== limit; index++) {
     signal?.throwIfAborted();
     const row = await dataset.row(index);
     const where = dataset.locate(index);
-    const read = readPrompt(context, row, where);
+    const read = await readPrompt(context, row, where);
     // A token covers at least one byte, so most prompts are known to fit without being tokenized.
-    const tokens = tooLong(context, read.bytes + SPECIAL_TOKEN_MARGIN) ? (await encode(read.prompt)).length : 0;
+    const tokens = tooLong(context, read.bytes + SPECIAL_TOKEN_MARGIN) ? (await read.encode()).length : 0;
     const problem = tooLong(context, tokens);
     if (problem === undefined) {
       usable.push(index);
@@ -100,13 +106,13 @@ export async function openPromptSet(
   return {
     length: usable.length,
     skipped,
-    longest: (await encode(longest.prompt)).length,
+    longest: (await longest.encode()).length,
     async get(position) {
       const index = at(usable, position);
       const row = await dataset.row(index);
-      const { prompt } = readPrompt(context, row, dataset.locate(index));
-      const ids = await encode(prompt);
-      if (ids.length > 0 && ids.every((id) => id < spec.vocabulary)) return { index, row, prompt, ids };
+      const { prompt, state, encode } = await readPrompt(context, row, dataset.locate(index));
+      const ids = await encode();
+      if (ids.length > 0 && ids.every((id) => id < spec.vocabulary)) return { index, row, prompt, ids, state };
       const problem = ids.length > 0 ? `a token beyond the model's vocabulary of ${spec.vocabulary}` : "no tokens";
       throw new CohortError("BAD_DATA", `${dataset.locate(index)}: the prompt has ${problem}.`);
     },

@@ -23,3 +23,13 @@ export function messageOf(error: unknown): string {
 export function codeOf(error: unknown): string | undefined {
   return isRecord(error) && typeof error.code === "string" ? error.code : undefined;
 }
+
+/** Runs `work`, and puts `where` in front of the message of a CohortError from it. */
+export async function located<T>(where: string, work: () => T | Promise<T>): Promise<T> {
+  try {
+    return await work();
+  } catch (error) {
+    if (error instanceof CohortError) throw new CohortError(error.code, `${where}: ${error.message}`, { cause: error });
+    throw error;
+  }
+}

@@ -7,3 +7,17 @@ export interface ChatMessage {
 
 /** A string is used as it is; messages go through the model's chat template. */
 export type Prompt = string | ChatMessage[];
+
+/** A tool as chat templates take it. */
+export interface ToolSchema {
+  type: "function";
+  function: { name: string; description: string; parameters: Record<string, unknown> };
+}
+
+export interface ToolCall {
+  name: string;
+  /** As the model wrote them, less those that are null. Nothing has checked them. */
+  arguments: Record<string, unknown>;
+  /** Why the call could not be read. Its name is then empty. */
+  error?: string;
+}

@@ -15,6 +15,11 @@ export function randomFrom(...key: (number | string)[]): () => number {
   };
 }
 
+/** A whole number that depends on `key` alone. */
+export function seedFrom(...key: (number | string)[]): number {
+  return randomFrom(...key)() * 2 ** 32;
+}
+
 /** The numbers below `length`, in an order that depends on `key` alone. */
 export function permutation(length: number, ...key: (number | string)[]): Uint32Array {
   const random = randomFrom(...key);

@@ -1,4 +1,5 @@
 import type { Group } from "../rollout/groups.js";
+import type { ChatMessage } from "../shared/messages.js";
 
 /** One line of completions.jsonl. */
 export interface CompletionRecord {
@@ -15,6 +16,11 @@ export interface CompletionRecord {
   finish_reason: "stop" | "length";
   reward: number;
   rewards: Record<string, number | null>;
+  /** For an episode: 1 where a token was sampled, its turns with the replies to them, and what its rewards measured. */
+  loss_mask?: number[];
+  messages?: ChatMessage[];
+  metrics?: Record<string, number>;
+  faults?: string[];
   /** In training only. */
   advantage?: number;
   /** Set on a group that dynamic sampling replaced. */
@@ -39,5 +45,11 @@ export function completionRecords(
     finish_reason: episode.finishReason,
     reward: episode.reward,
     rewards: Object.fromEntries(rewardNames.map((name, index) => [name, episode.results[index]?.value ?? null])),
+    ...(episode.log && {
+      loss_mask: [...(episode.mask ?? [])],
+      messages: episode.log.messages,
+      metrics: Object.assign({}, ...episode.results.map(({ metrics }) => metrics)),
+      faults: episode.log.faults,
+    }),
   }));
 }

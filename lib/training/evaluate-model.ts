@@ -4,10 +4,11 @@ import { OutputFolder } from "../checkpoint/output-folder.js";
 import { type RunConfig, runConfigJson } from "../config/index.js";
 import { CohortError } from "../shared/errors.js";
 import { jsonText, writeSynced } from "../shared/files.js";
-import { evaluate } from "./evaluation.js";
 import type { RunHooks } from "./events.js";
-import { openInputs, planFor, Resources, summarize, teamFor } from "./inputs.js";
+import { openInputs, planFor, summarize, teamFor } from "./inputs.js";
+import { evaluatorOf } from "./method.js";
 import { withProfile } from "./profiler.js";
+import { Resources } from "./resources.js";
 import { TeamModel } from "./team-model.js";
 
 export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise<void> {
@@ -17,20 +18,24 @@ export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise
   await team.fromLeader(() => output.check(false, "Choose another folder"));
   await using resources = new Resources();
   const inputs = await openInputs(config, false, team, resources, hooks);
-  const { scorer, data } = inputs;
   const plan = planFor(config, inputs, false);
 
   emit({ type: "activity", activity: "loading the model" });
-  const { engine } = resources.hold(await TeamModel.open(config, inputs, plan, false));
-  await engine.read("weights", inputs.model.regions);
-  await team.fromLeader(() => output.begin(0, runConfigJson(config)));
-  emit({ type: "start", summary: summarize(config, inputs, engine.kernels, plan) });
+  const model = resources.hold(await TeamModel.open(config, inputs, plan, false));
+  const { engine } = model;
+  await engine.load();
+  await team.fromLeader(() => output.begin(0, runConfigJson(config, hooks.recipe?.settings)));
+  const summary = summarize(config, inputs, engine.kernels, plan);
+  emit({ type: "start", summary });
 
-  const context = { config, engine, scorer, team };
-  const metrics = await withProfile(context, emit, (profiled) =>
-    evaluate(context, data.prompts, 0, output.log("completions"), profiled.emit),
+  const context = { config, engine, model, team };
+  const metrics = await withProfile(
+    context,
+    emit,
+    async (profiled) =>
+      (await evaluatorOf(context, inputs.task, "data")?.(0, output.log("completions"), profiled.emit)) ?? {},
   );
-  const sizes = { rows: data.prompts.length, num_generations: config.num_generations_eval };
+  const sizes = { rows: summary.data.rows, num_generations: config.num_generations_eval };
   await team.fromLeader(() =>
     writeSynced(
       join(output.path, "evaluation.json"),
@@ -38,7 +43,7 @@ export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise
     ),
   );
   emit({ type: "saved", what: "evaluation", folder: output.path });
-  const broken = scorer.names.find(
+  const broken = summary.rewards.find(
     (name) => metrics[`rewards/${name}/failures`] === sizes.rows * sizes.num_generations,
   );
   if (broken) throw new CohortError("RUN_FAILED", `Every call of reward ${broken} failed.`);

@@ -1,7 +1,7 @@
 // Samples and scores held-out rows. Every evaluation of a run uses the same noise, so two of them differ only by
 // what the model has learned.
 import { allEqual, mean, passAtK } from "../objective/statistics.js";
-import { failuresIn } from "../rollout/failures.js";
+import { failuresIn, faultNotices } from "../rollout/failures.js";
 import { groupOf, type RolloutContext, startSampling } from "../rollout/groups.js";
 import { type Metrics, type Outcome, outcomeMetrics, outcomeOf } from "../rollout/metrics.js";
 import type { PromptSet } from "../rollout/prompt-set.js";
@@ -53,13 +53,15 @@ export async function evaluate(
     const groups = sources.map((source, place) => groupOf(context.config, source, at(rollouts, place)));
     const records = groups.map((group, offset) => completionRecords(step, done + offset, group, names));
     if (logFile && context.team.leads) await appendLines(logFile, records.flat());
+    emit({ type: "evaluated", records: records.flat() });
     examples.push(...records.slice(0, EXAMPLES - examples.length).flatMap((group) => group.slice(0, 1)));
     outcomes.push(...groups.map(({ episodes }) => episodes.map(outcomeOf)));
     entropy += sum(groups.flatMap(({ episodes }) => episodes.map(({ entropies }) => sum(entropies))));
   }
 
   const all = outcomes.flat();
-  for (const { message } of failuresIn(all, names)) emit({ type: "notice", message });
+  for (const message of [...failuresIn(all, names).map(({ message }) => message), ...faultNotices(all)])
+    emit({ type: "notice", message });
   const metrics: Metrics = Object.assign(
     outcomeMetrics(all, names),
     passMetrics(outcomes, 0, ""),

@@ -2,7 +2,9 @@
 import type { HeldBytes, WorkPlan } from "../../bindings/types.js";
 import type { Cluster } from "../cluster/types.js";
 import type { RunConfig } from "../config/index.js";
+import type { Dataset } from "../data/dataset.js";
 import type { DownloadProgress } from "../hub/resolve.js";
+import type { Adapter } from "../model/adapter.js";
 import type { Metrics } from "../rollout/metrics.js";
 import type { CompletionRecord } from "../tracking/completions.js";
 
@@ -10,6 +12,7 @@ export interface RunSummary {
   config: RunConfig;
   family: string;
   parameters: number;
+  adapter?: Pick<Adapter, "settings" | "parameters">;
   device: string;
   dtype: string;
   kernels: string;
@@ -46,8 +49,10 @@ export type RunEvent =
   | { type: "completions"; records: CompletionRecord[] }
   /** `examples` holds the first completion of the first few rows. */
   | { type: "evaluation"; step: number; rows: number; metrics: Metrics; examples: CompletionRecord[] }
+  /** Every completion of an evaluation, some rows at a time. */
+  | { type: "evaluated"; records: CompletionRecord[] }
   | ({ type: "profile" } & ProfileReport)
-  | { type: "saved"; what: "checkpoint" | "model" | "evaluation"; folder: string };
+  | { type: "saved"; what: "checkpoint" | "model" | "adapter" | "merged model" | "evaluation"; folder: string };
 
 export interface RunHooks {
   emit(event: RunEvent): void;
@@ -55,4 +60,17 @@ export interface RunHooks {
   signal?: AbortSignal;
   /** The other ranks, which run the same call. */
   cluster?: Cluster;
+  recipe?: RecipeInputs;
+}
+
+/** What a recipe has made of the options. The options stay as the user gave them, so that run_config.json repeats the run. */
+export interface RecipeInputs {
+  /** The recipe's name and own options, for run_config.json. */
+  settings: Record<string, unknown>;
+  /** Folders of its earlier stages, in the output folder. */
+  stages: readonly string[];
+  /** In place of those that the options name. */
+  model?: string;
+  data: Dataset;
+  evalData?: Dataset;
 }

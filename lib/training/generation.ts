@@ -1,5 +1,6 @@
 // Turns scored groups into a batch to train on: reference and old log-probs, advantages, and an order.
 import type { BufferedRow, Generation, Progress } from "../checkpoint/state.js";
+import { scoredLength } from "../policy/batch.js";
 import type { Group } from "../rollout/groups.js";
 import { type Metrics, outcomeMetrics, outcomeOf } from "../rollout/metrics.js";
 import { permutation } from "../shared/random.js";
@@ -17,7 +18,7 @@ export interface SampledBatch {
 async function addLogprobs(context: TrainingContext, progress: Progress, { prompts, rows }: Generation): Promise<void> {
   const { config, model, algorithm, samplerIsExact } = context;
   async function fill(field: "old" | "reference"): Promise<void> {
-    const tokenRows = rows.map(({ prompt, tokens }) => ({ prompt: at(prompts, prompt), tokens }));
+    const tokenRows = rows.map(({ prompt, tokens, mask }) => ({ prompt: at(prompts, prompt), tokens, mask }));
     const scores = await model.score(tokenRows, config.temperature, field === "reference");
     for (const [index, row] of rows.entries()) row[field] = at(scores, index).logprobs;
   }
@@ -34,8 +35,8 @@ function referenceGap({ logprobs, old, reference, carriesLoss }: BufferedRow): n
   return reference && carriesLoss ? sum(old ?? logprobs) - sum(reference) : 0;
 }
 
-export function lossLength({ tokens, carriesLoss }: BufferedRow): number {
-  return carriesLoss ? tokens.length : 0;
+export function lossLength(row: BufferedRow): number {
+  return row.carriesLoss ? scoredLength(row) : 0;
 }
 
 export async function makeBatch(
@@ -50,9 +51,20 @@ export async function makeBatch(
   const groups = sampled.filter((group) => chosen.has(group));
 
   const rows = groups.flatMap(({ episodes }, prompt) =>
-    episodes.map(({ tokens, logprobs, entropies, finishReason, sampledBy }): BufferedRow => {
+    episodes.map(({ tokens, mask, logprobs, entropies, finishReason, sampledBy }): BufferedRow => {
       const carriesLoss = finishReason === "stop" || !config.mask_truncated_completions;
-      return { prompt, tokens, logprobs, entropies, old: null, reference: null, advantage: 0, carriesLoss, sampledBy };
+      return {
+        prompt,
+        tokens,
+        mask,
+        logprobs,
+        entropies,
+        old: null,
+        reference: null,
+        advantage: 0,
+        carriesLoss,
+        sampledBy,
+      };
     }),
   );
   const generation = { firstUsedAfterSteps: progress.step, prompts: groups.map(({ source }) => source.ids), rows };

@@ -6,10 +6,18 @@ import type { Homed } from "../cluster/team-shares.js";
 import { usesEntropyBonus } from "../objective/entropy-bonus.js";
 import { lossWeights } from "../objective/loss-weights.js";
 import { quantile } from "../objective/statistics.js";
-import { type RowLoss, type RowStatistics, rowStatistics, type TrainingRow } from "../policy/batch.js";
+import {
+  type RowLoss,
+  type RowStatistics,
+  rowStatistics,
+  scoredLength,
+  scoredOf,
+  type TrainingRow,
+} from "../policy/batch.js";
 import { at, sum } from "../shared/values.js";
 import { lossLength } from "./generation.js";
 import type { TrainingContext } from "./sampling.js";
+import { dropoutSeedOf } from "./update.js";
 
 export interface MicroBatch {
   generation: Generation;
@@ -54,6 +62,7 @@ function entriesOf(
     row: {
       prompt: at(generation.prompts, source.prompt),
       tokens: source.tokens,
+      mask: source.mask,
       advantage: source.advantage,
       weight: at(weights, index),
       old: onPolicy ? undefined : (source.old ?? source.logprobs),
@@ -67,13 +76,16 @@ function entriesOf(
 const isLive = ({ source }: Entry) => source.carriesLoss;
 
 function keepHighEntropy(entries: readonly Entry[], share: number): void {
-  const threshold = quantile(Float32Array.from(entries.flatMap(({ entropies }) => [...entropies])), 1 - share);
+  const threshold = quantile(
+    Float32Array.from(entries.flatMap(({ entropies, row }) => scoredOf(entropies, row))),
+    1 - share,
+  );
   for (const { row, entropies } of entries)
     row.surrogateScales = entropies.map((entropy) => Number(entropy >= threshold));
 }
 
 function keptLength({ row }: Entry): number {
-  return row.surrogateScales ? sum(row.surrogateScales) : row.tokens.length;
+  return row.surrogateScales ? sum(scoredOf(row.surrogateScales, row)) : scoredLength(row);
 }
 
 function addEntropyBonus(entries: readonly Entry[], coefficient: number): void {
@@ -96,12 +108,18 @@ function reportOf(entry: Entry, computed: RowLoss | undefined): RowReport {
   const none = rowStatistics(() => 0);
   if (!isLive(entry)) return { ...none, length: 0, keptLength: 0, keptEntropy: 0 };
   const { entropies, row } = entry;
-  const { length } = row.tokens;
+  const length = scoredLength(row);
   const statistics = computed?.statistics ?? { ...none, entropy: sum(entropies), vespoWeight: length };
   const scales = row.surrogateScales;
   const keptEntropy = scales ? sum(entropies.map((entropy, token) => entropy * at(scales, token))) : statistics.entropy;
   const old = computed && (row.old ?? computed.logprobs);
-  const samplerGaps = old && row.sampler && Array.from(row.sampler, (logprob, token) => at(old, token) - logprob);
+  const samplerGaps =
+    old &&
+    row.sampler &&
+    scoredOf(
+      Array.from(row.sampler, (logprob, token) => at(old, token) - logprob),
+      row,
+    );
   return { ...statistics, length, keptLength: keptLength(entry), keptEntropy, samplerGaps };
 }
 
@@ -135,6 +153,7 @@ export async function accumulateGradient(
   const losses = await model.forwardBackward(
     worked.map(({ row }) => row),
     algorithm.loss,
+    dropoutSeedOf(config, progress),
   );
   const computed = new Map(worked.map((entry, index) => [entry, losses[index]]));
   return batches.map((entries) => entries.map((entry) => reportOf(entry, computed.get(entry))));

@@ -1,22 +1,19 @@
 // The one training loop: step, log, evaluate, save.
 import type { OutputFolder } from "../checkpoint/output-folder.js";
 import type { Progress } from "../checkpoint/state.js";
-import { failuresIn } from "../rollout/failures.js";
+import { failuresIn, faultNotices } from "../rollout/failures.js";
 import { type Metrics, outcomeOf } from "../rollout/metrics.js";
-import type { PromptSet } from "../rollout/prompt-set.js";
 import { CohortError } from "../shared/errors.js";
-import { sum } from "../shared/values.js";
 import { completionRecords } from "../tracking/completions.js";
 import { appendLines } from "../tracking/json-lines.js";
 import { meansOf, withMetrics } from "../tracking/window.js";
-import { evaluate } from "./evaluation.js";
+import type { Method } from "./method.js";
 import type { Profiled } from "./profiler.js";
-import type { TrainingContext } from "./sampling.js";
-import { type StepReport, trainStep } from "./step.js";
+import type { StepReport, UpdateContext } from "./update.js";
 
-export interface LoopContext extends TrainingContext, Profiled {
+export interface LoopContext extends UpdateContext, Profiled {
   output: OutputFolder;
-  evalPrompts: PromptSet | undefined;
+  method: Method;
   saveCheckpoint(progress: Progress): Promise<void>;
 }
 
@@ -54,9 +51,9 @@ export class TrainingLoop {
   }
 
   private async advance(): Promise<void> {
-    const { config, timeline, emit, scorer } = this.context;
+    const { config, timeline, emit, method } = this.context;
     const started = performance.now();
-    const report = await trainStep(this.context, this.progress, (activity) => emit({ type: "activity", activity }));
+    const report = await method.step(this.progress, (activity) => emit({ type: "activity", activity }));
     const seconds = (performance.now() - started) / 1000;
     const observations = [...report.observations, { step_time: seconds }];
     this.progress = { ...report.progress, window: withMetrics(report.progress.window, observations) };
@@ -71,13 +68,14 @@ export class TrainingLoop {
       step,
       totalSteps: timeline.totalSteps,
       seconds,
-      sampledTokens: sum(outcomes.map(({ length }) => length)),
+      sampledTokens: report.tokens,
       metrics,
     });
     const notice = (message: string) => emit({ type: "notice", message: `Step ${step}: ${message}` });
     if (!report.applied) notice("the gradient is not finite, so the weights were left as they were.");
-    const failures = failuresIn(outcomes, scorer.names);
+    const failures = failuresIn(outcomes, method.rewardNames);
     for (const { message } of failures) notice(message);
+    for (const message of faultNotices(outcomes)) notice(message);
     if (outcomes.length > 0) {
       this.failedSteps = new Map(
         failures.filter(({ all }) => all).map(({ name }) => [name, (this.failedSteps.get(name) ?? 0) + 1]),
@@ -97,7 +95,7 @@ export class TrainingLoop {
   }
 
   private async record({ sampled, latest }: StepReport): Promise<void> {
-    const { config, timeline, output, scorer, emit, evalPrompts } = this.context;
+    const { config, timeline, output, method, emit } = this.context;
     const { step } = this.progress;
     const logs =
       timeline.isDue(step, config.logging_strategy, config.logging_steps) || (step === 1 && config.logging_first_step);
@@ -105,7 +103,7 @@ export class TrainingLoop {
       const records = sampled
         .flatMap(({ groups }) => groups)
         .flatMap(({ group, advantages }, place) =>
-          completionRecords(step, place, group, scorer.names).map((record, member) =>
+          completionRecords(step, place, group, method.rewardNames).map((record, member) =>
             advantages
               ? { ...record, advantage: advantages[member] }
               : { ...record, advantage: 0, dropped: true as const },
@@ -116,7 +114,8 @@ export class TrainingLoop {
     }
 
     const evaluates =
-      evalPrompts && (step === timeline.totalSteps || timeline.isDue(step, config.eval_strategy, config.eval_steps));
+      method.evaluate &&
+      (step === timeline.totalSteps || timeline.isDue(step, config.eval_strategy, config.eval_steps));
     if (!logs && !evaluates) return;
     const line = { ...latest, ...meansOf(this.progress.window) };
     this.progress = { ...this.progress, window: {}, unfinishedLine: evaluates ? line : null };
@@ -125,13 +124,13 @@ export class TrainingLoop {
 
   /** Runs an evaluation that is due. If it is interrupted the line is written without it, and a resume redoes both. */
   private async finishLine(): Promise<void> {
-    const { config, output, evalPrompts, emit } = this.context;
+    const { config, output, method, emit } = this.context;
     const { step, unfinishedLine } = this.progress;
     if (!unfinishedLine) return;
     const logFile = config.log_completions ? output.log("evalCompletions") : undefined;
     let metrics: Metrics = {};
     try {
-      if (evalPrompts) metrics = await evaluate(this.context, evalPrompts, step, logFile, emit);
+      metrics = (await method.evaluate?.(step, logFile, emit)) ?? {};
       this.progress = { ...this.progress, unfinishedLine: null };
     } finally {
       const named = Object.entries(metrics).map(([name, value]) => [`eval_${name}`, value]);

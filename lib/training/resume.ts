@@ -1,9 +1,11 @@
 // Whether a run may start, or go on from a checkpoint, and whether there is room for what it will save.
-import { type Checkpoint, hasPart, type SavedPart } from "../checkpoint/checkpoint.js";
+import type { WorkPlan } from "../../bindings/types.js";
+import { type Checkpoint, hasPart, modelIn, type SavedPart } from "../checkpoint/checkpoint.js";
 import type { OutputFolder } from "../checkpoint/output-folder.js";
 import type { CheckpointState } from "../checkpoint/state.js";
 import { type RunConfig, trainingDifferences } from "../config/index.js";
-import { haveSameSettings, type ModelFolder, openModelFolder } from "../model/folder.js";
+import { isAdapterFolder } from "../hub/model-files.js";
+import { haveSameSettings, type ModelFolder, trainedPartOf } from "../model/folder.js";
 import { BYTES_PER_ELEMENT } from "../model/safetensors.js";
 import { STORED_TYPES } from "../model/save.js";
 import { CohortError } from "../shared/errors.js";
@@ -16,16 +18,20 @@ export function resumeParts(config: RunConfig): SavedPart[] {
   return ["firstMoments", "secondMoments", ...(config.sync_ref_model ? (["reference"] as const) : [])];
 }
 
+export function checkOutput(config: RunConfig, output: OutputFolder): Promise<void> {
+  return output.check(
+    config.resume_from_checkpoint !== false,
+    "Add --resume-from-checkpoint to go on with the run in it, or choose another folder",
+  );
+}
+
 export async function findCheckpoint(
   config: RunConfig,
   output: OutputFolder,
   emit: RunHooks["emit"],
 ): Promise<string | undefined> {
   const wanted = config.resume_from_checkpoint;
-  await output.check(
-    wanted !== false,
-    "Add --resume-from-checkpoint to go on with the run in it, or choose another folder",
-  );
+  await checkOutput(config, output);
   if (typeof wanted === "string") {
     await output.checkCanGoOnFrom(wanted);
     return wanted;
@@ -66,11 +72,16 @@ export async function checkResume(
   if (state.fingerprints.data !== fingerprints.data || state.fingerprints.rows !== fingerprints.rows) {
     differences.push("--data holds other rows");
   }
-  const needsSameWeights = config.beta !== 0 && !config.sync_ref_model;
-  if (!haveSameSettings(await openModelFolder(folder), model))
+  const needsSameWeights = model.adapter || (config.beta !== 0 && !config.sync_ref_model);
+  if (isAdapterFolder(folder) !== (model.adapter !== undefined))
+    differences.push("only one of the two runs trains an adapter");
+  else if (differences.length > 0 && model.adapter) throw refusal(differences.join("; "));
+  else if (!haveSameSettings(await modelIn(checkpoint, model), model))
     differences.push("--model has another architecture, EOS or tokenizer");
   else if (needsSameWeights && state.fingerprints.model !== fingerprints.model) {
-    differences.push("--model, which is the reference of the KL penalty, has other weights");
+    differences.push(
+      `--model, which is the ${model.adapter ? "base of the adapter" : "reference of the KL penalty"}, has other weights`,
+    );
   }
   if (differences.length > 0) throw refusal(differences.join("; "));
   if (!resumeParts(config).every((part) => hasPart(checkpoint, part))) {
@@ -83,15 +94,17 @@ export async function checkDiskSpace(
   output: OutputFolder,
   timeline: Timeline,
   stepsDone: number,
-  parameters: number,
+  model: ModelFolder,
 ): Promise<void> {
+  const { parameters } = trainedPartOf(model);
   const interval = timeline.interval(config.save_strategy, config.save_steps);
   const toSave = Math.ceil(timeline.totalSteps / interval) - Math.floor(stepsDone / interval);
   // An old checkpoint goes only once the new one is whole, so a limit of n needs room for n + 1.
   const existing = (await output.checkpointSteps()).filter((step) => step <= stepsDone).length;
   const count = Math.min(toSave, Math.max(1, (config.save_total_limit ?? Number.POSITIVE_INFINITY) + 1 - existing));
   const each = parameters * BYTES_PER_ELEMENT.F32 * (1 + (config.save_only_model ? 0 : resumeParts(config).length));
-  const needed = count * each + parameters * BYTES_PER_ELEMENT[STORED_TYPES[config.save_dtype]];
+  const atTheEnd = parameters + (config.merge_lora ? model.parameters : 0);
+  const needed = count * each + atTheEnd * BYTES_PER_ELEMENT[STORED_TYPES[config.save_dtype]];
   const free = await output.freeBytes();
   if (needed <= free) return;
   throw new CohortError(
@@ -99,4 +112,38 @@ export async function checkDiskSpace(
     `--output-dir ${output.path} has ${formatBytes(free)} free, but the model and ${counted(count, "checkpoint")} of ` +
       `${formatBytes(each)} need ${formatBytes(needed)}. Free some space, or see --save-total-limit, --save-steps and --save-only-model.`,
   );
+}
+
+const PLAN_OPTIONS = [
+  "gradient_checkpointing",
+  "max_tokens_per_pass",
+  "max_decode_rows",
+  "reuse_activations",
+  "processes",
+  "sampler_processes",
+  "offload",
+] as const;
+
+/** The saved plan gives the same rounding, and so the same weights. It gives way to new options or to less memory. */
+export function resumedPlan(
+  config: RunConfig,
+  { state }: { state: Pick<CheckpointState, "config" | "plan"> },
+  fresh: WorkPlan,
+): WorkPlan {
+  const saved: Record<string, unknown> = JSON.parse(state.config);
+  const sameOptions =
+    PLAN_OPTIONS.every((name) => (saved[name] ?? null) === config[name]) && state.plan.zeroStage === fresh.zeroStage;
+  const fits = state.plan.passTokens <= fresh.passTokens && (state.plan.recompute || !fresh.recompute);
+  return sameOptions && fits
+    ? {
+        ...state.plan,
+        gatherForSampling: fresh.gatherForSampling,
+        cacheTokens: Math.min(state.plan.cacheTokens, fresh.cacheTokens),
+        // A plan that has no need to recompute has room for any number of layers' inputs that the saved one kept.
+        keptTokens:
+          state.plan.recompute === fresh.recompute
+            ? Math.min(state.plan.keptTokens, fresh.keptTokens)
+            : state.plan.keptTokens,
+      }
+    : fresh;
 }

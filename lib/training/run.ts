@@ -1,21 +1,27 @@
 // A training run from start to end: check everything, load, loop, save the model.
 
 import { join } from "node:path";
-import type { WorkPlan } from "../../bindings/types.js";
-import { type Checkpoint, openCheckpoint, restoreCheckpoint, saveCheckpoint } from "../checkpoint/checkpoint.js";
+import {
+  type Checkpoint,
+  modelIn,
+  openCheckpoint,
+  restoreCheckpoint,
+  saveCheckpoint,
+} from "../checkpoint/checkpoint.js";
 import { OutputFolder } from "../checkpoint/output-folder.js";
 import type { Progress } from "../checkpoint/state.js";
 import { type RunConfig, runConfigJson } from "../config/index.js";
 import { fingerprintOf, type ModelFolder } from "../model/folder.js";
-import { saveModel } from "../model/save.js";
-import { algorithmFor } from "../objective/algorithms.js";
+import { saveMerged, saveModel } from "../model/save.js";
 import { jsonText, writeSynced } from "../shared/files.js";
 import { at } from "../shared/values.js";
 import type { RunHooks } from "./events.js";
-import { openInputs, planFor, Resources, summarize, teamFor } from "./inputs.js";
+import { openInputs, planFor, summarize, teamFor } from "./inputs.js";
 import { TrainingLoop } from "./loop.js";
+import { methodOf } from "./method.js";
 import { withProfile } from "./profiler.js";
-import { alreadyFinished, checkDiskSpace, checkResume, findCheckpoint, resumeParts } from "./resume.js";
+import { Resources } from "./resources.js";
+import { alreadyFinished, checkDiskSpace, checkResume, findCheckpoint, resumedPlan, resumeParts } from "./resume.js";
 import { firstProgress } from "./step.js";
 import { TeamModel } from "./team-model.js";
 import { Timeline } from "./timeline.js";
@@ -29,58 +35,33 @@ export interface TrainResult {
   metrics: Record<string, number>;
 }
 
-const PLAN_OPTIONS = [
-  "gradient_checkpointing",
-  "max_tokens_per_pass",
-  "max_decode_rows",
-  "reuse_activations",
-  "processes",
-  "sampler_processes",
-  "offload",
-] as const;
-
-/** The saved plan gives the same rounding, and so the same weights. It gives way to new options or to less memory. */
-function resumedPlan(config: RunConfig, { state }: Checkpoint, fresh: WorkPlan): WorkPlan {
-  const saved: Record<string, unknown> = JSON.parse(state.config);
-  const sameOptions =
-    PLAN_OPTIONS.every((name) => (saved[name] ?? null) === config[name]) && state.plan.zeroStage === fresh.zeroStage;
-  const fits = state.plan.passTokens <= fresh.passTokens && (state.plan.recompute || !fresh.recompute);
-  return sameOptions && fits
-    ? {
-        ...state.plan,
-        gatherForSampling: fresh.gatherForSampling,
-        cacheTokens: Math.min(state.plan.cacheTokens, fresh.cacheTokens),
-        // A plan that has no need to recompute has room for any number of layers' inputs that the saved one kept.
-        keptTokens:
-          state.plan.recompute === fresh.recompute
-            ? Math.min(state.plan.keptTokens, fresh.keptTokens)
-            : state.plan.keptTokens,
-      }
-    : fresh;
-}
-
 async function loadWeights(
   config: RunConfig,
   model: TeamModel,
   base: ModelFolder,
   checkpoint: Checkpoint | undefined,
 ): Promise<void> {
-  if (config.beta !== 0) await model.read("reference", base.regions);
-  if (!checkpoint) return model.read("weights", base.regions);
-  return restoreCheckpoint(checkpoint, base, (part, regions) => model.read(part, regions), resumeParts(config));
+  if (config.beta !== 0) await model.loadReference();
+  await model.engine.load(config.seed, checkpoint ? await modelIn(checkpoint, base) : base);
+  if (checkpoint)
+    await restoreCheckpoint(checkpoint, base, (part, regions) => model.read(part, regions), resumeParts(config));
 }
 
 export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<TrainResult> {
   const { emit } = hooks;
   const team = teamFor(config, true, hooks);
-  const output = new OutputFolder(config.output_dir);
+  const output = new OutputFolder(config.output_dir, hooks.recipe?.stages);
   const resumeFolder = await team.fromLeader(() => findCheckpoint(config, output, emit));
   const checkpoint = resumeFolder === undefined ? undefined : await openCheckpoint(resumeFolder);
   await using resources = new Resources();
   const inputs = await openInputs(config, true, team, resources, hooks);
-  const { model: base, scorer, hardware, data, evalData } = inputs;
-  const timeline = new Timeline(config, data.prompts.length, data.dataset.name);
-  const fingerprints = { data: data.dataset.fingerprint, rows: data.prompts.length, model: await fingerprintOf(base) };
+  const { model: base, dataset, task } = inputs;
+  const timeline = new Timeline(config, task.data.length, dataset.name);
+  const fingerprints = {
+    data: dataset.fingerprint,
+    rows: task.data.length,
+    model: await fingerprintOf(base, config.beta !== 0),
+  };
 
   const finishedStep = await team.fromLeader(() => alreadyFinished(config, output, timeline, checkpoint));
   if (finishedStep !== undefined) {
@@ -91,14 +72,14 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
   const first = checkpoint?.state.progress ?? firstProgress(config);
   const freshPlan = planFor(config, inputs, true);
   const plan = checkpoint ? resumedPlan(config, checkpoint, freshPlan) : freshPlan;
-  await team.fromLeader(() => checkDiskSpace(config, output, timeline, first.step, base.parameters));
+  await team.fromLeader(() => checkDiskSpace(config, output, timeline, first.step, base));
 
   emit({ type: "activity", activity: "loading the model" });
   const model = resources.hold(await TeamModel.open(config, inputs, plan, true));
   const { engine } = model;
   await loadWeights(config, model, base, checkpoint);
   const memory = at(await model.reserve(), 0);
-  const runConfig = runConfigJson(config);
+  const runConfig = runConfigJson(config, hooks.recipe?.settings);
   const savedStep = await team.fromLeader(async () => {
     const aside = await output.begin(first.step, runConfig, first.unfinishedLine !== null);
     if (aside) emit({ type: "notice", message: `Checkpoints after step ${first.step} were moved to ${aside}.` });
@@ -118,17 +99,13 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
     });
     emit({ type: "saved", what: "checkpoint", folder });
   }
-  const samplerIsExact =
-    hardware.dtype === "float32" && config.max_staleness === 0 && !config.vllm_importance_sampling_correction;
-  const context = { config, team, model, engine, scorer, output, timeline, samplerIsExact };
+  const context = { config, team, model, engine, output, timeline };
   const metrics = await withProfile(context, emit, async (profiled) => {
     const loop = new TrainingLoop(
       {
         ...context,
         ...profiled,
-        algorithm: algorithmFor(config),
-        prompts: data.prompts,
-        evalPrompts: evalData?.prompts,
+        method: methodOf(context, inputs),
         saveCheckpoint: (progress) => save(progress, profiled.emit),
       },
       first,
@@ -140,10 +117,13 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
 
   emit({ type: "activity", activity: "saving the model" });
   const step = Math.max(first.step, timeline.totalSteps);
+  const merged = join(output.path, "merged");
   await model.save(async (write) => {
     await saveModel(base, output.path, config.save_dtype, (regions) => write("weights", regions));
+    if (config.merge_lora) await saveMerged(base, merged, config.save_dtype, (regions) => write("merged", regions));
     await output.markFinished(step);
   });
-  emit({ type: "saved", what: "model", folder: output.path });
+  emit({ type: "saved", what: base.adapter ? "adapter" : "model", folder: output.path });
+  if (config.merge_lora) emit({ type: "saved", what: "merged model", folder: merged });
   return { outputDir: output.path, step, metrics };
 }

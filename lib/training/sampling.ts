@@ -5,13 +5,10 @@ import { allEqual } from "../objective/statistics.js";
 import { type Group, groupOf, type Rollout, type RolloutContext, startSampling } from "../rollout/groups.js";
 import type { PromptRow, PromptSet } from "../rollout/prompt-set.js";
 import { at } from "../shared/values.js";
-import type { TeamModel } from "./team-model.js";
-import type { Timeline } from "./timeline.js";
+import type { UpdateContext } from "./update.js";
 
-export interface TrainingContext extends RolloutContext {
-  model: TeamModel;
+export interface TrainingContext extends RolloutContext, UpdateContext {
   prompts: PromptSet;
-  timeline: Timeline;
   algorithm: Algorithm;
   /** The sampler's log-probs are the trainer's but for float32 rounding, so they can stand in for a pass. */
   samplerIsExact: boolean;

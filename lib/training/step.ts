@@ -1,26 +1,16 @@
-// One optimizer step. It returns the run's new state and leaves the old one as it was, so that a step which is
+// One optimizer step on sampled rows. It returns the run's new state and leaves the old one as it was, so that a step which is
 // interrupted has not happened.
 import type { Progress } from "../checkpoint/state.js";
 import type { RunConfig } from "../config/index.js";
 import { firstEntropyBonus, nextEntropyBonus, usesEntropyBonus } from "../objective/entropy-bonus.js";
-import { learningRate } from "../objective/schedule.js";
+import { scoredLength } from "../policy/batch.js";
 import type { Group } from "../rollout/groups.js";
-import type { Metrics } from "../rollout/metrics.js";
 import { at, sum } from "../shared/values.js";
 import { makeBatch, type SampledBatch } from "./generation.js";
 import { accumulateGradient, type MicroBatch } from "./gradient.js";
 import { microBatchMetrics } from "./loss-metrics.js";
 import { StepSampler, type TrainingContext } from "./sampling.js";
-
-export interface StepReport {
-  progress: Progress;
-  sampled: SampledBatch[];
-  /** Each is one observation for the averages of the logging window. */
-  observations: Metrics[];
-  /** Logged as they stand at the end of the window. */
-  latest: Metrics;
-  applied: boolean;
-}
+import { applyUpdate, type StepReport } from "./update.js";
 
 export function firstProgress(config: RunConfig): Progress {
   return {
@@ -71,23 +61,11 @@ export async function trainStep(
   for (const { samples } of timeline.microSteps(before.step)) if (samples) groupLists.push(await sampler.nextBatch());
   const finishAhead = await sampler.startAhead();
   onActivity("updating");
-  const { progress, sampled, microBatches } = await gatherMicroBatches(context, before, groupLists);
-  const reports = await accumulateGradient(context, progress, microBatches);
+  const { progress: gathered, sampled, microBatches } = await gatherMicroBatches(context, before, groupLists);
+  const reports = await accumulateGradient(context, gathered, microBatches);
   // The last point at which a step can be interrupted: from here on the weights change.
-  progress.sampledAhead = await finishAhead();
-
-  const rate = learningRate(config, before.step, timeline.totalSteps);
-  const { gradNorm, applied } = await model.step({
-    step: before.updates + 1,
-    learningRate: rate,
-    beta1: config.adam_beta1,
-    beta2: config.adam_beta2,
-    epsilon: config.adam_epsilon,
-    weightDecay: config.weight_decay,
-    maxGradNorm: config.max_grad_norm,
-  });
-  progress.step++;
-  progress.updates += Number(applied);
+  const sampledAhead = await finishAhead();
+  const { progress, latest, applied } = await applyUpdate(context, { ...gathered, sampledAhead });
   if (config.sync_ref_model && progress.step % config.ref_model_sync_steps === 0) {
     await model.mixReference(config.ref_model_mixup_alpha);
   }
@@ -103,12 +81,6 @@ export async function trainStep(
     ...reports.map((microBatch) => microBatchMetrics(config, algorithm, microBatch, reports.length)),
     ...(usesEntropyBonus(config) ? [{ entropy_coef: progress.entropyBonus.coefficient }] : []),
   ];
-  const latest = {
-    epoch: timeline.epochsAfter(progress.step),
-    learning_rate: rate,
-    grad_norm: gradNorm,
-    num_tokens: progress.tokens,
-    skipped_updates: progress.step - progress.updates,
-  };
-  return { progress, sampled, observations, latest, applied };
+  const tokens = sum(groupLists.flat().flatMap(({ episodes }) => episodes.map(scoredLength)));
+  return { progress, sampled, tokens, observations, latest, applied };
 }

@@ -57,9 +57,13 @@ export class TeamModel {
     );
   }
 
-  /** A dedicated sampler holds only the weights. */
+  /** For what only training needs: a dedicated sampler holds nothing but the weights. */
   async read(part: Part, regions: Region[]): Promise<void> {
-    if (part === "weights" || this.team.trainerIndex !== undefined) await this.engine.read(part, regions);
+    if (this.team.trainerIndex !== undefined) await this.engine.read(part, regions);
+  }
+
+  async loadReference(): Promise<void> {
+    if (this.team.trainerIndex !== undefined) await this.engine.loadReference();
   }
 
   /** Allocates all that training needs, and says what each rank holds. */
@@ -71,10 +75,10 @@ export class TeamModel {
     return this.divide(rows, balanceByTokens, (share) => this.engine.score(share, temperature, reference));
   }
 
-  forwardBackward(rows: readonly (TrainingRow & Homed)[], loss: LossSettings): Promise<RowLoss[]> {
+  forwardBackward(rows: readonly (TrainingRow & Homed)[], loss: LossSettings, dropoutSeed: number): Promise<RowLoss[]> {
     const staysHome = this.reusesActivations && rows.every(({ home }) => home !== undefined);
     return this.divide(rows, staysHome ? balanceFromHomes : balanceByTokens, (share) =>
-      this.engine.forwardBackward(share, loss),
+      this.engine.forwardBackward(share, loss, dropoutSeed),
     );
   }
 

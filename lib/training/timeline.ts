@@ -28,8 +28,8 @@ export class Timeline {
     dataName: string,
   ) {
     this.promptsPerGeneration = config.generation_batch_size / config.num_generations;
-    // As in TRL, rows that do not fill a last batch sit the epoch out.
-    const generations = Math.floor(rows / this.promptsPerGeneration);
+    // As in TRL, rows that do not fill a last batch sit the epoch out, unless the training is supervised.
+    const generations = (config.algorithm === "sft" ? Math.ceil : Math.floor)(rows / this.promptsPerGeneration);
     if (generations === 0) {
       throw new CohortError(
         "BAD_DATA",
@@ -37,7 +37,7 @@ export class Timeline {
           "Add rows, or lower --per-device-train-batch-size.",
       );
     }
-    this.promptsPerEpoch = generations * this.promptsPerGeneration;
+    this.promptsPerEpoch = Math.min(rows, generations * this.promptsPerGeneration);
     this.microStepsPerGeneration = config.steps_per_generation * config.num_iterations;
     this.microStepsPerEpoch = generations * this.microStepsPerGeneration;
     this.stepsPerEpoch = Math.ceil(this.microStepsPerEpoch / config.gradient_accumulation_steps);
@@ -56,6 +56,11 @@ export class Timeline {
 
   epochsAfter(stepsDone: number): number {
     return Math.floor(stepsDone / this.stepsPerEpoch) + this.microStepsIntoEpoch(stepsDone) / this.microStepsPerEpoch;
+  }
+
+  /** The size of the batch that follows `promptsTaken` rows. An epoch's last may be short. */
+  rowsInBatch(promptsTaken: number): number {
+    return Math.min(this.promptsPerGeneration, this.promptsPerEpoch - (promptsTaken % this.promptsPerEpoch));
   }
 
   /** The row for the prompt that follows `promptsTaken` others. */

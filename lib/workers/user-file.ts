@@ -4,6 +4,8 @@ import { register } from "node:module";
 import { pathToFileURL } from "node:url";
 import { describeError } from "./describe-error.js";
 
+export const USER_FILE_EXTENSIONS = [".js", ".mjs", ".ts", ".mts"];
+
 /** An import's SyntaxError carries no position, but Node's syntax check prints one. */
 function syntaxErrorLine(path: string): string {
   const check = spawnSync(process.execPath, ["--check", "--input-type=module"], { input: readFileSync(path) });

@@ -75,7 +75,8 @@ void readRegions(std::span<const Region> regions, const Buckets& buckets) {
   }
 }
 
-void writeRegions(std::span<const Region> regions, const Buckets& buckets, bool writes) {
+void writeRegions(std::span<const Region> regions, const Buckets& buckets, bool writes,
+                  const std::function<Tensor(int64_t bucket)>& wholeBucket) {
   Tensor whole;
   int64_t held = -1;
   // A full disk is reported only at the end: the other ranks go on gathering, and must not be left waiting.
@@ -84,7 +85,11 @@ void writeRegions(std::span<const Region> regions, const Buckets& buckets, bool 
     const Span span = spanOf(region, buckets);
     if (std::exchange(held, region.bucket) != region.bucket) {
       whole.reset();
-      whole = buckets.shardedOver() ? buckets.gather(held)().flat() : buckets.local(held);
+      if (wholeBucket) {
+        whole = wholeBucket(held);
+      } else {
+        whole = buckets.shardedOver() ? buckets.gather(held)().flat() : buckets.local(held);
+      }
       // A GPU rank that does not write would queue every gather at once, and the last could time out behind the disk.
       if (!writes) whole.narrow(0, 0, 1).cpu();
     }

@@ -20,6 +20,8 @@ struct Region {
 /// Reads only what falls in this rank's shards.
 void readRegions(std::span<const Region> regions, const Buckets& buckets);
 /// Gathers one bucket at a time, on every rank. The files must exist on the one that `writes`.
-void writeRegions(std::span<const Region> regions, const Buckets& buckets, bool writes);
+/// `wholeBucket`, if given, stands in for what `buckets` hold.
+void writeRegions(std::span<const Region> regions, const Buckets& buckets, bool writes,
+                  const std::function<Tensor(int64_t bucket)>& wholeBucket = nullptr);
 
 }  // namespace cohort

@@ -43,10 +43,16 @@ struct Draw {
   float entropy = 0;
 };
 
-// Multipliers of the 32-bit mixer that makes sampling noise, found by Chris Wellons's hash-prospector project.
-// Both are below 2^31, so the portable kernel can apply them in int64 without overflow.
+// Multipliers of the 32-bit mixer that makes sampling noise and dropout masks, found by Chris Wellons's hash-prospector
+// project. Both are below 2^31, so the portable kernel can apply them in int64 without overflow.
 inline constexpr uint32_t kMixFirst = 0x21f0aaad;
 inline constexpr uint32_t kMixSecond = 0x735a2d97;
+
+struct Dropout {
+  /// Tells apart the masks that one token has in different places.
+  uint32_t salt = 0;
+  double probability = 0;
+};
 
 struct AdamwUpdate {
   double learningRate = 0;

@@ -90,6 +90,8 @@ class Kernels {
 
   /// x wᵀ + bias + residual; the last two may be undefined.
   virtual Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
+  /// output += x wᵀ, where `output` may be some columns of a wider tensor.
+  virtual void addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const;
   virtual Tensor linearInputGradient(const Tensor& gradOutput, const Tensor& w) const;
   /// `gradW` is float32; `precision`, the weights' type, is that of the product.
   virtual void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
@@ -106,6 +108,10 @@ class Kernels {
   /// silu(gate) * up, from [T, 2F] that holds gate and then up.
   virtual Tensor swiglu(const Tensor& gateUp) const;
   virtual Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const;
+
+  /// Zeroes elements of x [T, width] and scales up the rest. Each one's fate depends only on its token's entry of
+  /// `keys` (int64, below 2^32), its column and the salt, so a backward pass meets the same mask.
+  virtual Tensor dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const;
 
   /// pool[slots[i]] = rows[i]. Of rows with the same slot, any mixture may be left there.
   virtual void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const;

@@ -66,6 +66,11 @@ Results norm(Trial& trial) {
   return results;
 }
 
+Results dropout(Trial& trial) {
+  const Tensor keys = toTensor(std::vector<int64_t>{0, 7, 0xfedcba98}, trial.device);
+  return {trial.kernels.dropout(trial.values({3, 1001}), keys, {0x87654321, 0.3})};
+}
+
 Results rotation(Trial& trial) {
   const Tensor angles = trial.floats({9, 32}), forward = trial.values({9, 7, 64}), backward = forward.clone();
   trial.kernels.rotate(forward.narrow(1, 0, 5), angles.cos(), angles.sin(), false);
@@ -201,11 +206,17 @@ struct Case {
   bool rounds = true;
 };
 
-constexpr Case kCases[] = {{"linear", linear},      {"weight-gradient", weightGradient},
-                           {"norm", norm},          {"rotation", rotation},
-                           {"swiglu", swiglu},      {"attention", attention},
-                           {"logprob", logprob},    {"sampling", sampling, false},
-                           {"adamw", adamw, false}, {"graphs", graphs}};
+constexpr Case kCases[] = {{"linear", linear},
+                           {"weight-gradient", weightGradient},
+                           {"norm", norm},
+                           {"rotation", rotation},
+                           {"swiglu", swiglu},
+                           {"dropout", dropout},
+                           {"attention", attention},
+                           {"logprob", logprob},
+                           {"sampling", sampling, false},
+                           {"adamw", adamw, false},
+                           {"graphs", graphs}};
 
 KernelCheck check(const Case& which, const Kernels& kernels, at::Device device, at::ScalarType dtype) {
   const Kernels portable;

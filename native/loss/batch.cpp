@@ -1,5 +1,6 @@
 #include "native/loss/batch.h"
 
+#include "native/model/counted_key.h"
 #include "native/model/token_ids.h"
 
 namespace cohort {
@@ -32,10 +33,13 @@ Places findKept(const Batch& batch, const KeptActivations& kept) {
   Places places;
   std::vector<int64_t> keptTokens(batch.promptOffsets.size());
   std::vector<bool> isSplit(batch.promptOffsets.size());
+  std::vector<const KeptActivations::Prompt*> groups;
+  for (size_t prompt = 0; prompt + 1 < batch.promptOffsets.size(); ++prompt) {
+    groups.push_back(kept.find(part(batch.promptTokens, batch.promptSpan(prompt))));
+  }
   for (int64_t row = 0; row < batch.rows(); ++row) {
     const int64_t prompt = batch.promptOfRow[row];
-    places.push_back(
-        kept.find(part(batch.promptTokens, batch.promptSpan(prompt)), part(batch.tokens, batch.rowSpan(row))));
+    places.push_back(groups[prompt] ? groups[prompt]->find(part(batch.tokens, batch.rowSpan(row))) : std::nullopt);
     if (places.back()) keptTokens[prompt] += batch.rowSpan(row).length;
     if (!places.back()) isSplit[prompt] = true;
   }
@@ -65,18 +69,31 @@ std::vector<Piece> cutIntoPieces(const Batch& batch, int64_t tokenBudget, const 
   return pieces;
 }
 
-void appendPiece(Pass& pass, const Batch& batch, const Piece& piece, const Places& places) {
+/// Keys the tokens at `place`, each by all that came before it, and returns the last key. Sharing a prompt, or cutting
+/// the batch another way, then changes no mask.
+uint64_t addDropoutKeys(PackedTokens& tokens, Span place, uint64_t key) {
+  for (int64_t token = place.start; token < place.end(); ++token) {
+    key = absorb(key, tokens.ids[token]);
+    tokens.dropoutKeys.push_back(key >> 32);
+  }
+  return key;
+}
+
+void appendPiece(Pass& pass, const Batch& batch, const Piece& piece, const Places& places,
+                 std::optional<uint64_t> dropoutSeed) {
   const auto recallFrom = [&](int64_t firstSlot, int64_t count) {
     for (int64_t i = 0; i < count; ++i) pass.tokens.keptSlots.push_back(firstSlot + i);
   };
   const Span prompt = pass.tokens.append(part(batch.promptTokens, batch.promptSpan(piece.prompt)), 0);
   if (piece.isKept) recallFrom(places[piece.rows.front()]->prompt, prompt.length);
+  const uint64_t promptKey = dropoutSeed ? addDropoutKeys(pass.tokens, prompt, absorb(0, *dropoutSeed)) : 0;
   pass.tokens.layout.push_back({{}, {{prompt, prompt}}});
   AttentionGroup group{prompt, {}};
   for (const int64_t row : piece.rows) {
     const int64_t first = batch.offsets[row];
     const Span inputs = pass.tokens.append(part(batch.tokens, {first, inputLength(batch, row)}), prompt.length);
     if (piece.isKept) recallFrom(places[row]->row, inputs.length);
+    if (dropoutSeed) addDropoutKeys(pass.tokens, inputs, promptKey);
     if (inputs.length > 0) group.members.push_back({inputs, inputs});
     for (int64_t i = 0; i <= inputs.length; ++i) {
       if (!batch.scored(first + i)) continue;
@@ -105,8 +122,9 @@ void Batch::validate(const ModelSpec& spec) const {
   }
 }
 
-std::vector<Pass> planPasses(const Batch& batch, int64_t tokenBudget, KeptActivations* kept) {
-  const Places places = kept ? findKept(batch, *kept) : Places(batch.rows());
+std::vector<Pass> planPasses(const Batch& batch, int64_t tokenBudget, KeptActivations* kept,
+                             std::optional<uint64_t> dropoutSeed) {
+  const Places places = kept && !dropoutSeed ? findKept(batch, *kept) : Places(batch.rows());
   std::vector<Piece> pieces = cutIntoPieces(batch, tokenBudget, places);
   std::ranges::stable_sort(pieces, std::greater(), [](const Piece& p) { return std::pair(p.isKept, p.tokens); });
   std::vector<Pass> passes;
@@ -117,7 +135,7 @@ std::vector<Pass> planPasses(const Batch& batch, int64_t tokenBudget, KeptActiva
     });
     Pass& pass = room == passes.end() ? passes.emplace_back() : *room;
     pass.tokens.kept = source;
-    appendPiece(pass, batch, piece, places);
+    appendPiece(pass, batch, piece, places, dropoutSeed);
   }
   return passes;
 }

@@ -33,7 +33,9 @@ struct Pass {
 
 /// Packs the rows that have a scored token into passes of at most `tokenBudget` tokens. A row that is longer by
 /// itself gets a pass of its own. A prompt is repeated only if its rows do not fit one pass.
-/// Rows whose activations are in `kept` have passes of their own, which come first.
-std::vector<Pass> planPasses(const Batch& batch, int64_t tokenBudget, KeptActivations* kept = nullptr);
+/// Rows whose activations are in `kept` have passes of their own, which come first. Sampling has no dropout, so with
+/// a `dropoutSeed` they are of no use.
+std::vector<Pass> planPasses(const Batch& batch, int64_t tokenBudget, KeptActivations* kept = nullptr,
+                             std::optional<uint64_t> dropoutSeed = {});
 
 }  // namespace cohort

@@ -89,7 +89,6 @@ int64_t Passes::fillerPasses(int64_t own, bool inLockstep) const {
 Passes::HeadInputs Passes::HeadInputs::slice(Span span) const { return {part(hidden, span), part(targets, span)}; }
 
 Passes::HeadInputs Passes::headInputs(const Batch& batch, const Pass& pass, Tape* tape) const {
-  const Phase phase(tape ? "forward" : "scoring");
   return {
       pass.tokens.kept ? decoder_.recall(weights_, pass.tokens, *tape) : decoder_.forward(weights_, pass.tokens, tape),
       gather<int64_t>(batch.tokens, pass.scoredTokens, decoder_.device())};
@@ -149,7 +148,10 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
                             const LossSettings& settings, const Tensor& statistics, Gradients& gradients) const {
   Tape tape;
   tape.recompute = limits_.recompute;
-  const HeadInputs head = headInputs(batch, pass, &tape);
+  const HeadInputs head = [&] {
+    const Phase phase("forward");
+    return headInputs(batch, pass, &tape);
+  }();
   const LossInputs inputs = lossInputsOf(pass, targets, decoder_.device());
   const Tensor gradHidden = at::empty_like(head.hidden);
   std::vector<Tensor> logprobs;
@@ -172,8 +174,10 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
 BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
                                   Gradients& gradients, KeptActivations& kept,
                                   const std::function<void()>& release) const {
+  const std::optional<AdapterSpec>& adapter = decoder_.spec().adapter;
+  const auto dropoutSeed = adapter && adapter->dropout > 0 ? std::optional(targets.dropoutSeed) : std::nullopt;
   // With sharded weights every rank has to take part in every forward pass.
-  std::vector<Pass> passes = planPasses(batch, limits_.tokens, weights_.needsLockstep() ? nullptr : &kept);
+  std::vector<Pass> passes = planPasses(batch, limits_.tokens, weights_.needsLockstep() ? nullptr : &kept, dropoutSeed);
   // Even a rank with no rows needs one pass in which to add its zeros to the sum.
   const int64_t fillers =
       std::max<int64_t>(fillerPasses(std::ssize(passes), gradients.needsLockstep()), group_ && passes.empty());

@@ -24,6 +24,9 @@ struct LossTargets {
   /// Per token, or empty. See `LossInputs`.
   std::vector<float> old, reference, sampler, surrogateScales, entropyWeights;
 
+  /// Decides the masks of an adapter that has dropout.
+  uint64_t dropoutSeed = 0;
+
   void validate(const Batch& batch, const LossSettings& settings) const;
 };
 

@@ -4,6 +4,8 @@
 #include <map>
 #include <optional>
 
+#include "native/kernels/arguments.h"
+
 namespace cohort {
 
 /// The unused stretches of a line of addresses or slots. Neighbours merge, and a request takes the tightest fit.
@@ -19,6 +21,13 @@ class FreeList {
     stretches_.erase(best);
     if (available > length) stretches_[start + length] = available - length;
     return start;
+  }
+
+  /// An empty span is always to be had.
+  std::optional<Span> takeSpan(int64_t length) {
+    if (length == 0) return Span{};
+    const std::optional<int64_t> start = take(length);
+    return start ? std::optional(Span{*start, length}) : std::nullopt;
   }
 
   void give(int64_t start, int64_t length) {

@@ -2,10 +2,9 @@
 
 namespace cohort {
 
-Buckets::Buckets(const std::vector<BucketLayout>& layouts, Group* shardedOver, at::ScalarType dtype, at::Device device,
-                 bool offloaded)
-    : layouts_(&layouts), shardedOver_(shardedOver), device_(device) {
-  for (int64_t bucket = 0; bucket < std::ssize(layouts); ++bucket) {
+Buckets::Buckets(Layouts layouts, Group* shardedOver, at::ScalarType dtype, at::Device device, bool offloaded)
+    : layouts_(std::move(layouts)), shardedOver_(shardedOver), device_(device) {
+  for (int64_t bucket = 0; bucket < std::ssize(*layouts_); ++bucket) {
     locals_.push_back(at::zeros({range(bucket).length}, at::dtype(dtype).device(offloaded ? at::kCPU : device)));
     if (!shardedOver && !offloaded) views_.push_back(layout(bucket).view(locals_.back()));
   }

@@ -27,8 +27,7 @@ struct Placement {
 class Buckets {
  public:
   /// Zeros. `shardedOver` is null to hold every bucket whole.
-  Buckets(const std::vector<BucketLayout>& layouts, Group* shardedOver, at::ScalarType dtype, at::Device device,
-          bool offloaded);
+  Buckets(Layouts layouts, Group* shardedOver, at::ScalarType dtype, at::Device device, bool offloaded);
 
   /// The same memory as `other`, seen as shards over `shardedOver`.
   Buckets(const Buckets& other, Group* shardedOver);
@@ -49,7 +48,7 @@ class Buckets {
   std::function<Bucket()> gather(int64_t bucket) const;
 
  private:
-  const std::vector<BucketLayout>* layouts_;
+  Layouts layouts_;
   Group* shardedOver_;
   at::Device device_;
   std::vector<Tensor> locals_;

@@ -44,7 +44,11 @@ PlacedTokens Decoder::place(const PackedTokens& tokens) const {
   return {toTensor(tokens.ids, device_),
           toTensor(tokens.positions, device_),
           toTensor(tokens.outputs, device_),
-          {kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.throughCache},
+          {kernels_.planAttention(tokens.layout, headFormat()),
+           {},
+           {},
+           tokens.throughCache,
+           tokens.dropoutKeys.empty() ? Tensor() : toTensor(tokens.dropoutKeys, device_)},
           tokens.kept,
           tokens.kept ? toTensor(tokens.keptSlots, device_) : Tensor()};
 }
@@ -103,6 +107,7 @@ void Decoder::backward(Weights& weights, Tape& tape, const Tensor& gradHidden, G
     gradients.closeLayer(index, gradient);
   }
 
+  if (spec_.adapter) return;
   grad = grad.to(at::kFloat);
   if (!spec_.rotary()) gradients.outer()[Slot::Positions].index_add_(0, tape.positions, grad);
   grad.masked_fill_((tape.ids == spec_.paddingToken).unsqueeze(1), 0);
@@ -115,8 +120,10 @@ Tensor Decoder::logits(const Weights& weights, const Tensor& hidden) const {
 
 Tensor Decoder::logitsBackward(const Weights& weights, const Tensor& hidden, const Tensor& gradLogits,
                                Gradients& gradients) const {
-  kernels_.addLinearWeightGradient(gradients.outer()[Slot::Head], gradLogits, forHead(hidden, weights),
-                                   weights.head().scalar_type());
+  if (!spec_.adapter) {
+    kernels_.addLinearWeightGradient(gradients.outer()[Slot::Head], gradLogits, forHead(hidden, weights),
+                                     weights.head().scalar_type());
+  }
   return kernels_.linearInputGradient(gradLogits, weights.head());
 }
 

@@ -17,6 +17,8 @@ struct PackedTokens {
   /// If not null, each token's activations go there, or in `recall` come from there, at its entry of `keptSlots`.
   KeptActivations* kept = nullptr;
   std::vector<int64_t> keptSlots;
+  /// One for each token, or none for no dropout.
+  std::vector<int64_t> dropoutKeys;
 
   /// Appends `tokens`, the first at `position`, and returns where they lie.
   Span append(std::span<const int32_t> tokens, int64_t position);
@@ -61,7 +63,7 @@ class Decoder {
   void backward(Weights& weights, Tape& tape, const Tensor& gradHidden, Gradients& gradients) const;
 
   Tensor logits(const Weights& weights, const Tensor& hidden) const;
-  /// Adds the head's gradient to `gradients` and returns that of `hidden`.
+  /// Adds the head's gradient to `gradients`, unless it is frozen, and returns that of `hidden`.
   Tensor logitsBackward(const Weights& weights, const Tensor& hidden, const Tensor& gradLogits,
                         Gradients& gradients) const;
 

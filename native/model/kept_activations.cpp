@@ -25,12 +25,6 @@ void KeptActivations::clear() {
   free_.give(kSpareSlot + 1, tokens_);
 }
 
-std::optional<Span> KeptActivations::take(int64_t length) {
-  if (length == 0) return Span{};
-  const std::optional<int64_t> start = free_.take(length);
-  return start ? std::optional(Span{*start, length}) : std::nullopt;
-}
-
 void KeptActivations::store(int64_t layer, const Tensor& slots, LayerActivations activations) {
   const auto fresh = tensorsOf(activations), pools = tensorsOf(pools_[layer]);
   for (size_t i = 0; i < (inputsOnly_ ? 1 : fresh.size()); ++i) {
@@ -57,14 +51,14 @@ void KeptActivations::remember(const std::vector<int32_t>& prompt, const std::ve
   prompts_.try_emplace(prompt, Prompt{place.prompt, {}}).first->second.rows.try_emplace(completion, place.row);
 }
 
-std::optional<KeptActivations::Place> KeptActivations::find(std::span<const int32_t> prompt,
-                                                            std::span<const int32_t> completion) const {
-  if (prompts_.empty()) return std::nullopt;
-  const auto group = prompts_.find({prompt.begin(), prompt.end()});
-  if (group == prompts_.end()) return std::nullopt;
-  const auto row = group->second.rows.find({completion.begin(), completion.end()});
-  if (row == group->second.rows.end()) return std::nullopt;
-  return Place{group->second.start, row->second};
+const KeptActivations::Prompt* KeptActivations::find(std::span<const int32_t> prompt) const {
+  const auto found = prompts_.empty() ? prompts_.end() : prompts_.find({prompt.begin(), prompt.end()});
+  return found == prompts_.end() ? nullptr : &found->second;
+}
+
+std::optional<KeptActivations::Place> KeptActivations::Prompt::find(std::span<const int32_t> completion) const {
+  const auto row = rows.find({completion.begin(), completion.end()});
+  return row == rows.end() ? std::nullopt : std::optional(Place{start, row->second});
 }
 
 }  // namespace cohort

@@ -20,12 +20,19 @@ class KeptActivations {
     int64_t prompt, row;
   };
 
+  struct Prompt {
+    int64_t start;
+    std::map<std::vector<int32_t>, int64_t> rows;
+
+    std::optional<Place> find(std::span<const int32_t> completion) const;
+  };
+
   /// With `inputsOnly` the backward pass redoes each layer, as it does under recomputation.
   KeptActivations(const Kernels& kernels, int64_t layers, int64_t tokens, bool inputsOnly);
 
   /// Frees the memory. Every span that was taken is void.
   void clear();
-  std::optional<Span> take(int64_t length);
+  std::optional<Span> take(int64_t length) { return free_.takeSpan(length); }
   void give(Span span) { free_.give(span.start, span.length); }
 
   /// One past the last layer stands for the final norm, which has only an input.
@@ -34,14 +41,10 @@ class KeptActivations {
 
   /// Rows are found by their tokens, so a caller cannot name the wrong one.
   void remember(const std::vector<int32_t>& prompt, const std::vector<int32_t>& completion, Place place);
-  std::optional<Place> find(std::span<const int32_t> prompt, std::span<const int32_t> completion) const;
+  /// Null if no row of this prompt is kept.
+  const Prompt* find(std::span<const int32_t> prompt) const;
 
  private:
-  struct Prompt {
-    int64_t start;
-    std::map<std::vector<int32_t>, int64_t> rows;
-  };
-
   const Kernels& kernels_;
   int64_t layers_, tokens_;
   bool inputsOnly_;

@@ -6,6 +6,11 @@ namespace {
 /// A contiguous copy of [T, heads, d] as [T * heads, d].
 Tensor headRows(const Tensor& heads) { return heads.clone(at::MemoryFormat::Contiguous).flatten(0, 1); }
 
+/// The norm kernels always add to a weight's gradient. A frozen weight's goes to waste.
+Tensor gradientOrScratch(const Bucket& gradients, const Bucket& weights, Slot slot) {
+  return gradients[slot].defined() ? gradients[slot] : at::zeros_like(weights[slot], at::kFloat);
+}
+
 }  // namespace
 
 Tensor Norm::forward(const Bucket& weights, const Tensor& x) const {
@@ -17,15 +22,15 @@ Tensor Norm::forward(const Bucket& weights, const Tensor& x) const {
 Tensor Norm::backward(const Bucket& weights, const Bucket& gradients, const Tensor& x, const Tensor& gradOutput,
                       const Tensor& gradResidual) const {
   if (!spec_.layerNorm) {
-    return kernels_.rmsNormBackward(gradOutput, x, weights[weight_], spec_.normEpsilon, gradients[weight_],
-                                    gradResidual);
+    return kernels_.rmsNormBackward(gradOutput, x, weights[weight_], spec_.normEpsilon,
+                                    gradientOrScratch(gradients, weights, weight_), gradResidual);
   }
   const Tensor w = weights[weight_].to(x.scalar_type()), b = weights[bias_].to(x.scalar_type());
   const auto [output, mean, inverseStd] = at::native_layer_norm(x, {spec_.width}, w, b, spec_.normEpsilon);
   const auto [gradX, gradW, gradB] =
       at::native_layer_norm_backward(gradOutput, x, {spec_.width}, mean, inverseStd, w, b, {true, true, true});
-  gradients[weight_].add_(gradW);
-  gradients[bias_].add_(gradB);
+  if (gradients[weight_].defined()) gradients[weight_].add_(gradW);
+  if (gradients[bias_].defined()) gradients[bias_].add_(gradB);
   return gradResidual.defined() ? gradX.add_(gradResidual) : gradX;
 }
 
@@ -42,7 +47,7 @@ Layer::Layer(const ModelSpec& spec, const Kernels& kernels, const Bucket& weight
 LayerActivations Layer::activations(const Tensor& input) const {
   LayerActivations kept;
   kept.input = input;
-  kept.qkv = project(Slot::Qkv, Slot::QkvBias, attentionNorm_.forward(weights_, input));
+  kept.qkv = project(kQkv, attentionNorm_.forward(weights_, input));
   const Qkv heads = splitHeads(kept.qkv);
   if (spec_.queryKeyNorm) {
     const auto normalize = [&](const Tensor& part, Slot slot) {
@@ -55,13 +60,13 @@ LayerActivations Layer::activations(const Tensor& input) const {
   }
   rotate(kept.qkv, false);
   kept.attended = tokens_.attention->forward(tokens_.throughCache ? tokens_.throughCache(index_, heads) : heads);
-  kept.afterAttention = project(Slot::Output, Slot::OutputBias, kept.attended.output.flatten(1), input);
-  kept.up = project(Slot::Up, Slot::UpBias, mlpNorm_.forward(weights_, kept.afterAttention));
+  kept.afterAttention = project(kOutput, kept.attended.output.flatten(1), input);
+  kept.up = project(kUp, mlpNorm_.forward(weights_, kept.afterAttention));
   return kept;
 }
 
 Tensor Layer::output(const LayerActivations& kept) const {
-  return project(Slot::Down, Slot::DownBias, activate(kept.up), kept.afterAttention);
+  return project(kDown, activate(kept.up), kept.afterAttention);
 }
 
 Tensor Layer::backward(const LayerActivations& kept, const Tensor& gradOutput, const Bucket& gradients) const {
@@ -69,18 +74,16 @@ Tensor Layer::backward(const LayerActivations& kept, const Tensor& gradOutput, c
 }
 
 Tensor Layer::mlpBackward(const LayerActivations& kept, const Tensor& gradOutput, const Bucket& gradients) const {
-  addProjectionGradients(gradients, Slot::Down, Slot::DownBias, activate(kept.up), gradOutput);
-  Tensor grad = kernels_.linearInputGradient(gradOutput, weights_[Slot::Down]);
+  Tensor grad = projectBackward(kDown, [&] { return activate(kept.up); }, gradOutput, gradients);
   grad = spec_.gatedMlp ? kernels_.swigluBackward(grad, kept.up) : at::gelu_backward(grad, kept.up, "tanh");
-  addProjectionGradients(gradients, Slot::Up, Slot::UpBias, mlpNorm_.forward(weights_, kept.afterAttention), grad);
-  grad = kernels_.linearInputGradient(grad, weights_[Slot::Up]);
+  grad = projectBackward(kUp, [&] { return mlpNorm_.forward(weights_, kept.afterAttention); }, grad, gradients);
   return mlpNorm_.backward(weights_, gradients, kept.afterAttention, grad, gradOutput);
 }
 
 Tensor Layer::attentionBackward(const LayerActivations& kept, const Tensor& gradOutput, const Bucket& gradients) const {
   const Tensor& attended = kept.attended.output;
-  addProjectionGradients(gradients, Slot::Output, Slot::OutputBias, attended.flatten(1), gradOutput);
-  const Tensor gradAttended = kernels_.linearInputGradient(gradOutput, weights_[Slot::Output]).view(attended.sizes());
+  const Tensor gradAttended =
+      projectBackward(kOutput, [&] { return attended.flatten(1); }, gradOutput, gradients).view(attended.sizes());
   const Tensor gradQkv = at::zeros_like(kept.qkv);
   const Qkv gradHeads = splitHeads(gradQkv);
   tokens_.attention->backward(gradAttended, splitHeads(kept.qkv), kept.attended, gradHeads);
@@ -89,25 +92,48 @@ Tensor Layer::attentionBackward(const LayerActivations& kept, const Tensor& grad
     const auto throughNorm = [&](const Tensor& grad, const Tensor& unnormed, Slot slot) {
       grad.copy_(kernels_
                      .rmsNormBackward(headRows(grad), unnormed.flatten(0, 1), weights_[slot], spec_.normEpsilon,
-                                      gradients[slot], {})
+                                      gradientOrScratch(gradients, weights_, slot), {})
                      .view(grad.sizes()));
     };
     throughNorm(gradHeads.q, kept.unnormedQueries, Slot::QueryNorm);
     throughNorm(gradHeads.k, kept.unnormedKeys, Slot::KeyNorm);
   }
-  addProjectionGradients(gradients, Slot::Qkv, Slot::QkvBias, attentionNorm_.forward(weights_, kept.input), gradQkv);
-  const Tensor gradNormed = kernels_.linearInputGradient(gradQkv, weights_[Slot::Qkv]);
+  const Tensor gradNormed =
+      projectBackward(kQkv, [&] { return attentionNorm_.forward(weights_, kept.input); }, gradQkv, gradients);
   return attentionNorm_.backward(weights_, gradients, kept.input, gradNormed, gradOutput);
 }
 
-Tensor Layer::project(Slot weight, Slot bias, const Tensor& x, const Tensor& residual) const {
-  return kernels_.linear(x, weights_[weight], weights_[bias], residual);
+Tensor Layer::project(Projection projection, const Tensor& x, const Tensor& residual) const {
+  const Tensor &weight = weights_[projection.weight], &bias = weights_[projection.bias];
+  // An adapter's biases can be wider than the base's weights.
+  const Tensor output = kernels_.linear(x, weight, bias.defined() ? bias.to(weight.scalar_type()) : bias, residual);
+  if (weights_[projection.a].defined()) updateOf(projection).addTo(output, x);
+  return output;
 }
 
-void Layer::addProjectionGradients(const Bucket& gradients, Slot weight, Slot bias, const Tensor& x,
-                                   const Tensor& gradOutput) const {
-  kernels_.addLinearWeightGradient(gradients[weight], gradOutput, x, weights_[weight].scalar_type());
-  if (gradients[bias].defined()) gradients[bias].add_(gradOutput.sum(0, false, at::kFloat));
+Tensor Layer::projectBackward(Projection projection, const std::function<Tensor()>& input, const Tensor& gradOutput,
+                              const Bucket& gradients) const {
+  const Tensor& weight = weights_[projection.weight];
+  if (gradients[projection.weight].defined()) {
+    kernels_.addLinearWeightGradient(gradients[projection.weight], gradOutput, input(), weight.scalar_type());
+  }
+  if (gradients[projection.bias].defined()) addBiasGradient(projection, gradOutput, gradients[projection.bias]);
+  const Tensor gradInput = kernels_.linearInputGradient(gradOutput, weight);
+  if (gradients[projection.a].defined()) updateOf(projection).backward(input(), gradOutput, gradients, gradInput);
+  return gradInput;
+}
+
+void Layer::addBiasGradient(Projection projection, const Tensor& gradOutput, const Tensor& gradBias) const {
+  const Tensor sums = gradOutput.sum(0, false, at::kFloat);
+  const bool onlyAdapted = spec_.adapter && spec_.adapter->biases == TrainedBiases::Adapted;
+  for (const auto [start, length] :
+       onlyAdapted ? spec_.adapter->outputsOf(projection) : std::vector{Span{0, sums.size(0)}}) {
+    gradBias.narrow(0, start, length).add_(sums.narrow(0, start, length));
+  }
+}
+
+LowRankUpdate Layer::updateOf(Projection projection) const {
+  return {*spec_.adapter, kernels_, weights_, projection, index_, tokens_.dropoutKeys};
 }
 
 Tensor Layer::activate(const Tensor& up) const { return spec_.gatedMlp ? kernels_.swiglu(up) : at::gelu(up, "tanh"); }

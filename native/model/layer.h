@@ -6,8 +6,7 @@
 
 #include <functional>
 
-#include "native/kernels/kernels.h"
-#include "native/model/parameters.h"
+#include "native/model/adapter.h"
 
 namespace cohort {
 
@@ -18,6 +17,8 @@ struct Positioned {
   Tensor cos, sin;
   /// Given a layer's fresh q, k and v, returns what the layout indexes. Sampling stores k and v and returns its cache.
   std::function<Qkv(int64_t layer, const Qkv&)> throughCache;
+  /// [T], for an adapter's dropout; undefined where there is none.
+  Tensor dropoutKeys = {};
 };
 
 struct LayerActivations {
@@ -53,13 +54,16 @@ class Layer {
   /// Everything up to the last projection, which the backward pass has no use for.
   LayerActivations activations(const Tensor& input) const;
   Tensor output(const LayerActivations& kept) const;
-  /// Adds to `gradients` and returns the gradient of the input.
+  /// Adds to those of `gradients` that are defined, and returns the gradient of the input.
   Tensor backward(const LayerActivations& kept, const Tensor& gradOutput, const Bucket& gradients) const;
 
  private:
-  Tensor project(Slot weight, Slot bias, const Tensor& x, const Tensor& residual = {}) const;
-  void addProjectionGradients(const Bucket& gradients, Slot weight, Slot bias, const Tensor& x,
-                              const Tensor& gradOutput) const;
+  Tensor project(Projection projection, const Tensor& x, const Tensor& residual = {}) const;
+  /// Returns the gradient of the input, which `input` computes again only if a parameter's gradient needs it.
+  Tensor projectBackward(Projection projection, const std::function<Tensor()>& input, const Tensor& gradOutput,
+                         const Bucket& gradients) const;
+  void addBiasGradient(Projection projection, const Tensor& gradOutput, const Tensor& gradBias) const;
+  LowRankUpdate updateOf(Projection projection) const;
   Tensor activate(const Tensor& up) const;
   Tensor mlpBackward(const LayerActivations& kept, const Tensor& gradOutput, const Bucket& gradients) const;
   Tensor attentionBackward(const LayerActivations& kept, const Tensor& gradOutput, const Bucket& gradients) const;

@@ -3,13 +3,27 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace cohort {
 namespace {
 
 constexpr int64_t kAlignment = 64;
 
+Layouts padded(std::vector<BucketLayout> layouts, int64_t ranks) {
+  for (BucketLayout& layout : layouts) layout.padFor(ranks);
+  return std::make_shared<const std::vector<BucketLayout>>(std::move(layouts));
+}
+
 }  // namespace
+
+Bucket Bucket::with(const Bucket& adapter) const {
+  Bucket both = *this;
+  for (size_t slot = 0; slot < views_.size(); ++slot) {
+    if (adapter.views_[slot].defined()) both.views_[slot] = adapter.views_[slot];
+  }
+  return both;
+}
 
 void BucketLayout::add(Slot slot, std::vector<int64_t> shape, bool present) {
   if (!present) return;
@@ -54,9 +68,39 @@ BucketLayout BucketLayout::layer(const ModelSpec& spec) {
   return layout;
 }
 
+BucketLayout BucketLayout::adapted(const AdapterSpec& adapter) const {
+  BucketLayout layout;
+  for (const Projection projection : kProjections) {
+    const Entry* weight = find(projection.weight);
+    const std::vector<Span>& modules = adapter.outputsOf(projection);
+    if (!weight || modules.empty()) continue;
+    int64_t outputs = 0, end = 0;
+    for (const Span module : modules) {
+      require(module.start >= end && module.length > 0 && module.end() <= weight->shape[0],
+              "an adapted module does not fit its projection");
+      outputs += module.length;
+      end = module.end();
+    }
+    layout.add(projection.a, {std::ssize(modules) * adapter.rank, weight->shape[1]});
+    layout.add(projection.b, {outputs, adapter.rank});
+  }
+  const auto addBias = [&](Slot slot, bool isTrained) {
+    if (const Entry* bias = find(slot)) layout.add(slot, bias->shape, isTrained);
+  };
+  for (const Projection projection : kProjections) {
+    addBias(projection.bias, adapter.biases == TrainedBiases::All ||
+                                 (adapter.biases == TrainedBiases::Adapted && !adapter.outputsOf(projection).empty()));
+  }
+  for (const Slot slot : {Slot::AttentionNormBias, Slot::MlpNormBias, Slot::FinalNormBias}) {
+    addBias(slot, adapter.biases == TrainedBiases::All);
+  }
+  return layout;
+}
+
 void BucketLayout::padFor(int64_t ranks) {
   const int64_t unit = ranks * kAlignment;
-  padding_ = (unit - size_ % unit) % unit;
+  // An empty bucket gets padding too, so that no collective or kernel meets an empty tensor.
+  padding_ = size_ == 0 ? unit : (unit - size_ % unit) % unit;
 }
 
 const BucketLayout::Entry* BucketLayout::find(Slot slot) const {
@@ -73,7 +117,7 @@ Bucket BucketLayout::view(const Tensor& flat) const {
   return bucket;
 }
 
-std::vector<BucketLayout> layoutOf(const ModelSpec& spec, int64_t ranks) {
+Layouts layoutOf(const ModelSpec& spec, int64_t ranks) {
   for (const int64_t size : {spec.vocabulary, spec.width, spec.layers, spec.heads, spec.keyHeads, spec.headSize,
                              spec.mlpWidth, spec.context}) {
     require(size > 0 && size <= 1 << 24, "the model's sizes must be between 1 and 2^24");
@@ -82,8 +126,19 @@ std::vector<BucketLayout> layoutOf(const ModelSpec& spec, int64_t ranks) {
   require(!spec.rotary() || 2 * std::ssize(spec.frequencies) == spec.headSize, "need headSize / 2 frequencies");
   std::vector<BucketLayout> layouts(spec.layers + 1, BucketLayout::layer(spec));
   layouts[0] = BucketLayout::outer(spec);
-  for (BucketLayout& layout : layouts) layout.padFor(ranks);
-  return layouts;
+  return padded(std::move(layouts), ranks);
+}
+
+Layouts trainedLayoutOf(const ModelSpec& spec, int64_t ranks) {
+  const Layouts base = layoutOf(spec, ranks);
+  if (!spec.adapter) return base;
+  const AdapterSpec& adapter = *spec.adapter;
+  require(adapter.rank > 0 && adapter.rank <= 1 << 16 && std::isfinite(adapter.scale) && adapter.dropout >= 0 &&
+              adapter.dropout < 1,
+          "an adapter's setting is out of range");
+  std::vector<BucketLayout> layouts;
+  for (const BucketLayout& layout : *base) layouts.push_back(layout.adapted(adapter));
+  return padded(std::move(layouts), ranks);
 }
 
 }  // namespace cohort

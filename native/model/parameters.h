@@ -3,47 +3,20 @@
 #pragma once
 
 #include <array>
-#include <string_view>
+#include <memory>
 
 #include "native/model/spec.h"
 #include "native/torch.h"
 
 namespace cohort {
 
-/// A parameter's role in its bucket. `Qkv` stacks the three projections, and a gated `Up` stacks gate on up.
-enum class Slot {
-  Embedding,
-  Positions,
-  Head,
-  FinalNorm,
-  FinalNormBias,
-  AttentionNorm,
-  AttentionNormBias,
-  Qkv,
-  QkvBias,
-  QueryNorm,
-  KeyNorm,
-  Output,
-  OutputBias,
-  MlpNorm,
-  MlpNormBias,
-  Up,
-  UpBias,
-  Down,
-  DownBias,
-};
-
-/// In the order of `Slot`.
-inline constexpr auto kSlotNames =
-    std::to_array<std::string_view>({"embedding", "positions", "head", "finalNorm", "finalNormBias", "attentionNorm",
-                                     "attentionNormBias", "qkv", "qkvBias", "queryNorm", "keyNorm", "output",
-                                     "outputBias", "mlpNorm", "mlpNormBias", "up", "upBias", "down", "downBias"});
-
 /// Views into one flat tensor. A slot that the model lacks is undefined; a tied head is the embedding.
 class Bucket {
  public:
   const Tensor& operator[](Slot slot) const { return views_[static_cast<size_t>(slot)]; }
   const Tensor& flat() const { return flat_; }
+  /// These views, with the adapter's added. Its biases hide the base's.
+  Bucket with(const Bucket& adapter) const;
 
  private:
   friend class BucketLayout;
@@ -55,6 +28,8 @@ class BucketLayout {
  public:
   static BucketLayout outer(const ModelSpec& spec);
   static BucketLayout layer(const ModelSpec& spec);
+  /// What an adapter adds to this bucket of its base. A bias that it trains, even in part, it holds whole.
+  BucketLayout adapted(const AdapterSpec& adapter) const;
 
   /// Adds zeros at the end, so that the bucket divides into aligned shards.
   void padFor(int64_t ranks);
@@ -82,8 +57,13 @@ class BucketLayout {
   int64_t matrixEnd_ = 0;
 };
 
-/// One layout for each bucket. Throws if `spec` is not a possible model.
-std::vector<BucketLayout> layoutOf(const ModelSpec& spec, int64_t ranks = 1);
+/// One for each bucket. Shared, because a base can outlive the engine that read it.
+using Layouts = std::shared_ptr<const std::vector<BucketLayout>>;
+
+/// Without any adapter. Throws if `spec` is not a possible model.
+Layouts layoutOf(const ModelSpec& spec, int64_t ranks = 1);
+/// Of the adapter if there is one, and otherwise of the model.
+Layouts trainedLayoutOf(const ModelSpec& spec, int64_t ranks = 1);
 
 using Parameters = std::vector<Bucket>;
 

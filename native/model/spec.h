@@ -1,9 +1,28 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "native/kernels/arguments.h"
+#include "native/model/slots.h"
+
 namespace cohort {
+
+/// `Adapted` is the biases of the adapted modules.
+enum class TrainedBiases { None, Adapted, All };
+
+/// A LoRA adapter, the same in every layer.
+struct AdapterSpec {
+  int64_t rank = 0;
+  double scale = 1;
+  double dropout = 0;
+  TrainedBiases biases = TrainedBiases::None;
+  /// For each projection, the outputs of each adapted module in it, in order.
+  std::array<std::vector<Span>, kProjections.size()> outputs = {};
+
+  const std::vector<Span>& outputsOf(Projection projection) const { return outputs[projection.index]; }
+};
 
 /// A decoder as sizes and features. A model family is one way of filling this in.
 struct ModelSpec {
@@ -34,6 +53,9 @@ struct ModelSpec {
   std::vector<float> frequencies;
   /// Multiplies the rotation's cos and sin.
   double rotaryScale = 1;
+
+  /// With one, the model is its frozen base.
+  std::optional<AdapterSpec> adapter = {};
 
   bool rotary() const { return !frequencies.empty(); }
 };

@@ -2,10 +2,15 @@
 
 namespace cohort {
 
-Weights::Weights(const Buckets& stored, bool float32Head, bool gatherAll) : stored_(stored) {
+Weights::Weights(const Buckets& stored, const Buckets* adapter, bool float32Head, bool gatherAll)
+    : stored_(stored), adapter_(adapter) {
   const int64_t count = gatherAll || stored.resident() ? stored.count() : 1;
-  for (int64_t bucket = 0; bucket < count; ++bucket) held_.push_back(stored.gather(bucket)());
+  for (int64_t bucket = 0; bucket < count; ++bucket) held_.push_back(adapted(stored.gather(bucket)(), bucket));
   head_ = float32Head ? outer()[Slot::Head].to(at::kFloat) : outer()[Slot::Head];
+}
+
+Bucket Weights::adapted(const Bucket& base, int64_t bucket) const {
+  return adapter_ ? base.with(adapter_->views()[bucket]) : base;
 }
 
 Bucket Weights::layer(int64_t index, int64_t next) {
@@ -13,7 +18,7 @@ Bucket Weights::layer(int64_t index, int64_t next) {
   const std::function<Bucket()> wanted = fetchingIndex_ == index ? std::move(fetching_) : stored_.gather(index + 1);
   fetchingIndex_ = next >= 0 && next + 1 < stored_.count() ? next : -1;
   fetching_ = fetchingIndex_ >= 0 ? stored_.gather(next + 1) : nullptr;
-  return wanted();
+  return adapted(wanted(), index + 1);
 }
 
 }  // namespace cohort

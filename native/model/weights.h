@@ -7,8 +7,8 @@ namespace cohort {
 
 class Weights {
  public:
-  /// Gathers bucket 0, and with `gatherAll` every layer too.
-  Weights(const Buckets& stored, bool float32Head, bool gatherAll = false);
+  /// Gathers bucket 0, and with `gatherAll` every layer too. `adapter` is null or resident.
+  Weights(const Buckets& stored, const Buckets* adapter, bool float32Head, bool gatherAll = false);
 
   const Bucket& outer() const { return held_.front(); }
   const Tensor& head() const { return head_; }
@@ -24,7 +24,10 @@ class Weights {
   std::function<void()> beforeForward;
 
  private:
+  Bucket adapted(const Bucket& base, int64_t bucket) const;
+
   const Buckets& stored_;
+  const Buckets* adapter_;
   Parameters held_;
   Tensor head_;
   int64_t fetchingIndex_ = -1;

@@ -21,12 +21,6 @@ void KvCache::clear() {
   capacity_ = 0;
 }
 
-std::optional<Span> KvCache::take(int64_t length) {
-  if (length == 0) return Span{};
-  const std::optional<int64_t> start = free_.take(length);
-  return start ? std::optional(Span{*start, length}) : std::nullopt;
-}
-
 Qkv KvCache::store(int64_t layer, const Tensor& slots, const Qkv& fresh) const {
   const Qkv cached{fresh.q, pools_[2 * layer], pools_[2 * layer + 1]};
   kernels_.scatterRows(cached.k, slots, fresh.k);

@@ -21,7 +21,7 @@ class KvCache {
   /// Frees the memory. No span may be in use.
   void clear();
 
-  std::optional<Span> take(int64_t length);
+  std::optional<Span> take(int64_t length) { return free_.takeSpan(length); }
   void give(Span span) { free_.give(span.start, span.length); }
 
   /// Stores a layer's fresh keys and values at `slots`, and returns the queries with the layer's whole pool.

@@ -16,6 +16,7 @@ struct SampleRequest {
   Span members;
   /// A draw depends on this, the member and the position, and on nothing else.
   std::vector<int64_t> key;
+  /// Over all of a row's turns, replies included.
   int64_t maxTokens = 0;
   SamplingFilters filters;
   std::vector<int32_t> stopTokens;
@@ -23,14 +24,24 @@ struct SampleRequest {
   std::vector<std::string> stopStrings;
   /// Whether the rows are to be trained on next, so that their activations are worth keeping.
   bool keepsActivations = false;
+  /// Above 0, the rows are episodes with turns of at most so many tokens. After each turn a row waits for a `Reply`.
+  int64_t turnTokens = 0;
 };
 
+/// Tokens to put after a row's turn, before its next one. None end the row.
+struct Reply {
+  int64_t request = 0;
+  int64_t member = 0;
+  std::vector<int32_t> tokens;
+};
+
+/// What one turn has sampled.
 struct Completion {
   int64_t request = 0;
   int64_t member = 0;
   std::vector<int32_t> tokens;
   std::vector<float> logprobs, entropies;
-  /// False if it ran into `maxTokens`.
+  /// False if it ran into a limit.
   bool stopped = false;
 };
 

@@ -1,40 +1,45 @@
 #include "native/sampler/row.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "native/model/counted_key.h"
 
 namespace cohort {
-namespace {
 
-/// Folds `value` into `state` with SplitMix64's finaliser.
-uint64_t absorb(uint64_t state, uint64_t value) {
-  uint64_t bits = (state ^ value) + 0x9e3779b97f4a7c15;
-  bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-  bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-  return bits ^ (bits >> 31);
-}
-
-}  // namespace
-
-SampledRow::SampledRow(const SampleRequest& request, int64_t member) : request_(&request) {
-  completion_.request = request.id;
-  completion_.member = member;
+SampledRow::SampledRow(const SampleRequest& request, int64_t member) : request_(&request), member_(member) {
   for (const int64_t part : request.key) key_ = absorb(key_, part);
   key_ = absorb(key_, member);
   for (const int32_t token : request.prompt) remember(token);
 }
 
 DrawRequest SampledRow::nextDraw() const {
-  return {request_->filters, absorb(key_, completion_.tokens.size()), seen_.data(), std::ssize(seen_)};
+  return {request_->filters, absorb(key_, tokens_.size()), seen_.data(), std::ssize(seen_)};
 }
 
 bool SampledRow::append(const Draw& draw, const TokenBytes& tokenBytes) {
-  completion_.tokens.push_back(draw.token);
-  completion_.logprobs.push_back(draw.logprob);
-  completion_.entropies.push_back(draw.entropy);
+  lastDrawn_ = std::ssize(tokens_);
+  tokens_.push_back(draw.token);
+  turn_.tokens.push_back(draw.token);
+  turn_.logprobs.push_back(draw.logprob);
+  turn_.entropies.push_back(draw.entropy);
   remember(draw.token);
-  completion_.stopped =
+  turn_.stopped =
       std::ranges::count(request_->stopTokens, draw.token) > 0 || completesStopString(draw.token, tokenBytes);
-  return completion_.stopped || std::ssize(completion_.tokens) == request_->maxTokens;
+  return turn_.stopped || std::ssize(tokens_) == request_->maxTokens ||
+         std::ssize(turn_.tokens) == request_->turnTokens;
+}
+
+Completion SampledRow::takeTurn() {
+  turn_.request = request_->id;
+  turn_.member = member_;
+  tail_.clear();
+  return std::exchange(turn_, {});
+}
+
+void SampledRow::insert(const std::vector<int32_t>& tokens) {
+  tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+  for (const int32_t token : tokens) remember(token);
 }
 
 void SampledRow::remember(int32_t token) {

@@ -22,11 +22,11 @@ void keep(PackedTokens& tokens, KeptActivations& kept, const std::optional<Span>
 
 }  // namespace
 
-Scheduler::Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits)
+Scheduler::Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits, bool keepsOnlyInputs)
     : decoder_(decoder),
       limits_(limits),
       cache_(decoder.spec(), decoder.kernels(), cacheOptions),
-      kept_(decoder.kernels(), decoder.spec().layers, limits.keptTokens, limits.keepsOnlyInputs),
+      kept_(decoder.kernels(), decoder.spec().layers, limits.keptTokens, keepsOnlyInputs),
       graphs_(decoder, cache_) {}
 
 void Scheduler::setTokenBytes(TokenBytes tokenBytes) {
@@ -39,7 +39,8 @@ void Scheduler::validate(const SampleRequest& request) const {
   const auto& [temperature, topK, topP, minP, penalty] = request.filters;
   require(!request.prompt.empty(), "a prompt needs at least one token");
   requireTokenIds(request.prompt, decoder_.spec());
-  require(request.members.length > 0 && request.maxTokens > 0, "a request needs at least one row and one token");
+  require(request.members.length > 0 && request.maxTokens > 0 && request.turnTokens >= 0,
+          "a request needs at least one row and one token");
   require(request.maxTokens <= decoder_.spec().context - std::ssize(request.prompt),
           "prompt and completion do not fit the model's context");
   require(std::isfinite(temperature) && temperature >= 0 && topK >= 0 && topP >= 0 && topP <= 1 && minP >= 0 &&
@@ -58,25 +59,45 @@ void Scheduler::submit(std::vector<SampleRequest> requests) {
 }
 
 void Scheduler::leave(Group& group, int64_t rows) {
+  isCacheFull_ = false;
   group.unfinished -= rows;
   if (group.unfinished == 0 && group.promptSlots) cache_.give(*group.promptSlots);
 }
 
-Completion Scheduler::finish(Running& running) {
-  Completion& completion = running.row.completion();
+void Scheduler::finish(const Running& running) {
+  const std::vector<int32_t>& tokens = running.row.tokens();
   if (const std::optional<Span>& slots = running.keptSlots) {
-    const int64_t used = std::ssize(completion.tokens) - 1;
+    const int64_t used = std::ssize(tokens) - 1;
     kept_.give({slots->start + used, slots->length - used});
-    kept_.remember(running.group->request.prompt, completion.tokens, {running.group->keptSlots->start, slots->start});
+    kept_.remember(running.group->request.prompt, tokens, {running.group->keptSlots->start, slots->start});
   }
   cache_.give(running.slots);
   leave(*running.group, 1);
-  return std::move(completion);
+}
+
+void Scheduler::reply(const Reply& reply) {
+  const auto paused = std::ranges::find_if(paused_, [&](const Running& running) {
+    return running.group->request.id == reply.request && running.row.member() == reply.member;
+  });
+  if (paused == paused_.end()) return;
+  if (reply.tokens.empty()) {
+    finish(*paused);
+  } else {
+    requireTokenIds(reply.tokens, decoder_.spec());
+    require(std::ssize(paused->row.tokens()) + std::ssize(reply.tokens) < paused->group->request.maxTokens,
+            "a reply leaves no room for another turn");
+    paused->row.insert(reply.tokens);
+    answered_.push_back(std::move(*paused));
+  }
+  paused_.erase(paused);
+  if (idle()) freeMemory();
 }
 
 void Scheduler::forgetActivations() {
   kept_.clear();
-  for (Running& running : running_) running.keptSlots = running.group->keptSlots = std::nullopt;
+  for (auto* rows : {&running_, &paused_, &answered_}) {
+    for (Running& running : *rows) running.keptSlots = running.group->keptSlots = std::nullopt;
+  }
   for (const std::shared_ptr<Group>& group : waiting_) group->keptSlots.reset();
 }
 
@@ -86,12 +107,14 @@ void Scheduler::freeMemory() {
 }
 
 void Scheduler::abort(const std::unordered_set<int64_t>& requests) {
-  std::erase_if(running_, [&](const Running& running) {
-    if (!requests.contains(running.group->request.id)) return false;
-    cache_.give(running.slots);
-    leave(*running.group, 1);
-    return true;
-  });
+  for (auto* rows : {&running_, &paused_, &answered_}) {
+    std::erase_if(*rows, [&](const Running& running) {
+      if (!requests.contains(running.group->request.id)) return false;
+      cache_.give(running.slots);
+      leave(*running.group, 1);
+      return true;
+    });
+  }
   std::erase_if(waiting_, [&](const std::shared_ptr<Group>& group) {
     if (!requests.contains(group->request.id)) return false;
     leave(*group, group->unfinished);
@@ -101,17 +124,21 @@ void Scheduler::abort(const std::unordered_set<int64_t>& requests) {
 }
 
 void Scheduler::abortAll() {
-  running_.clear();
+  for (auto* rows : {&running_, &paused_, &answered_}) rows->clear();
+  isCacheFull_ = false;
   waiting_.clear();
   kept_.clear();
   freeMemory();
 }
 
 std::vector<Completion> Scheduler::advance(Weights& weights) {
+  rejoin();
   std::vector<Tensor> hidden;
   if (!running_.empty()) hidden.push_back(decode(weights));
   const size_t continuing = running_.size();
   admit();
+  isCacheFull_ = running_.empty();
+  if (isCacheFull_) return {};
   const std::span<Running> joined = std::span(running_).subspan(continuing);
   prefill(weights, joined);
   for (const Running& running : joined) hidden.push_back(running.group->hidden);
@@ -126,36 +153,68 @@ std::vector<Completion> Scheduler::advance(Weights& weights) {
   for (size_t i = 0; i < draws.size(); ++i) {
     if (!std::isfinite(draws[i].logprob)) throw std::runtime_error("the model's logits are not finite");
     Running& running = running_[i];
-    if (running.row.append(draws[i], tokenBytes_)) {
-      finished.push_back(finish(running));
-    } else {
+    if (!running.row.append(draws[i], tokenBytes_)) {
       unfinished.push_back(std::move(running));
+      continue;
     }
+    finished.push_back(running.row.takeTurn());
+    running.group->request.turnTokens > 0 ? paused_.push_back(std::move(running)) : finish(running);
   }
   running_ = std::move(unfinished);
   if (idle()) freeMemory();
   return finished;
 }
 
+void Scheduler::rejoin() {
+  const int64_t count = std::min(std::ssize(answered_), limits_.rows - std::ssize(running_));
+  for (Running& running : std::span(answered_).first(count)) {
+    running_.insert(std::ranges::find(running_, running.group, &Running::group), std::move(running));
+  }
+  answered_.erase(answered_.begin(), answered_.begin() + count);
+}
+
 Tensor Scheduler::decode(Weights& weights) {
+  // A reply rides with the decoded tokens if there is room, and so costs no reading of the weights. The bound keeps a
+  // CPU's products thin, and those round alike whenever a reply arrives.
+  std::vector<std::vector<int64_t>> passes(1);
+  const auto lengthOf = [](const Running& running) { return running.row.unseen().length; };
+  std::vector<int64_t> loads{std::ranges::count(running_, 1, lengthOf)};
+  for (int64_t row = 0; row < std::ssize(running_); ++row) {
+    const int64_t length = lengthOf(running_[row]);
+    size_t pass = 0;
+    if (length > 1) {
+      while (pass < loads.size() && loads[pass] > 0 && loads[pass] + length > limits_.rows) ++pass;
+      if (pass == loads.size()) passes.emplace_back(), loads.push_back(0);
+      loads[pass] += length;
+    }
+    passes[pass].push_back(row);
+  }
+  if (passes.size() == 1) return decodePass(weights, passes.front());
+  const Tensor hidden = at::empty({std::ssize(running_), decoder_.spec().width},
+                                  at::dtype(decoder_.headFormat().dtype).device(decoder_.device()));
+  for (const auto& rows : passes) hidden.index_copy_(0, toTensor(rows, decoder_.device()), decodePass(weights, rows));
+  return hidden;
+}
+
+Tensor Scheduler::decodePass(Weights& weights, const std::vector<int64_t>& rows) {
   const Phase phase("decode");
   PackedTokens tokens;
   std::vector<int64_t> slots;
   const Group* previous = nullptr;
   int64_t mostOwnKeys = 0;
-  for (Running& running : running_) {
-    const Span prompt = *running.group->promptSlots;
+  for (const int64_t row : rows) {
+    const Running& running = running_[row];
+    const Span prompt = *running.group->promptSlots, unseen = running.row.unseen();
     if (std::exchange(previous, running.group.get()) != running.group.get()) tokens.layout.push_back({prompt, {}});
-    const std::span<const int32_t> sampled = running.row.completion().tokens;
-    const Span keys{running.slots.start, std::ssize(sampled)};
-    const Span query = tokens.append(sampled.last(1), prompt.length + keys.length - 1);
-    tokens.layout.back().members.push_back({query, keys});
-    tokens.outputs.push_back(query.start);
-    slots.push_back(keys.end() - 1);
+    const Span queries =
+        tokens.append(std::span(running.row.tokens()).last(unseen.length), prompt.length + unseen.start);
+    tokens.layout.back().members.push_back({queries, {running.slots.start, unseen.end()}});
+    tokens.outputs.push_back(queries.end() - 1);
+    for (int64_t token = unseen.start; token < unseen.end(); ++token) slots.push_back(running.slots.start + token);
     mostOwnKeys = std::max(mostOwnKeys, running.slots.length);
-    keep(tokens, kept_, running.keptSlots, {keys.length - 1, 1});
+    keep(tokens, kept_, running.keptSlots, unseen);
   }
-  if (!tokens.kept && graphs_.prepare(weights, mostOwnKeys)) {
+  if (!tokens.kept && slots.size() == rows.size() && graphs_.prepare(weights, mostOwnKeys)) {
     return graphs_.decode(weights, std::move(tokens), std::move(slots));
   }
   return forwardThroughCache(weights, std::move(tokens), slots);
@@ -185,9 +244,9 @@ std::optional<Span> Scheduler::takeSlots(int64_t length) {
     room -= rows;
   }
   // With work in flight, small growth would come again and again.
-  if (!running_.empty()) wanted = std::max(wanted, cache_.capacity() * 5 / 4);
+  if (hasRowsInCache()) wanted = std::max(wanted, cache_.capacity() * 5 / 4);
   cache_.growTo(std::min(wanted, limits_.cacheTokens));
-  if (const std::optional<Span> slots = cache_.take(length); slots || !running_.empty()) return slots;
+  if (const std::optional<Span> slots = cache_.take(length); slots || hasRowsInCache()) return slots;
   cache_.growTo(cache_.capacity() + length);
   return cache_.take(length);
 }

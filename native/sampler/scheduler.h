@@ -1,4 +1,5 @@
 // Continuous batching: requests wait in order, and a row joins the decode batch as soon as there is room.
+// Between its turns an episode leaves the batch and keeps its place in the cache.
 #pragma once
 
 #include <deque>
@@ -13,6 +14,7 @@
 namespace cohort {
 
 struct SamplerLimits {
+  /// In the decode batch. Replies join a step's pass up to the same number of tokens.
   int64_t rows = 256;
   /// Exceeded only by a single row that needs more by itself.
   int64_t cacheTokens = 1 << 16;
@@ -20,12 +22,11 @@ struct SamplerLimits {
   int64_t prefillTokens = 2048;
   /// Room for activations. A row that does not fit at its full length is not kept.
   int64_t keptTokens = 0;
-  bool keepsOnlyInputs = false;
 };
 
 class Scheduler {
  public:
-  Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits);
+  Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits, bool keepsOnlyInputs);
 
   void setTokenBytes(TokenBytes tokenBytes);
   /// Takes all the requests, or none if one of them is not valid.
@@ -34,8 +35,13 @@ class Scheduler {
   void abort(const std::unordered_set<int64_t>& requests);
   void abortAll();
 
-  bool idle() const { return waiting_.empty() && running_.empty(); }
-  /// Draws one token for every row in the batch, and returns those that finished.
+  /// A reply to a row that has been dropped is ignored.
+  void reply(const Reply& reply);
+
+  bool idle() const { return waiting_.empty() && !hasRowsInCache(); }
+  /// False if nothing can happen before a reply.
+  bool canAdvance() const { return !running_.empty() || !answered_.empty() || (!waiting_.empty() && !isCacheFull_); }
+  /// Draws one token for every row in the batch, and returns the turns that ended.
   std::vector<Completion> advance(Weights& weights);
 
   KeptActivations& kept() { return kept_; }
@@ -63,13 +69,17 @@ class Scheduler {
   };
 
   void validate(const SampleRequest& request) const;
+  bool hasRowsInCache() const { return !running_.empty() || !paused_.empty() || !answered_.empty(); }
+  void rejoin();
+  /// The hidden state of each running row.
   Tensor decode(Weights& weights);
+  Tensor decodePass(Weights& weights, const std::vector<int64_t>& rows);
   void admit();
   std::optional<Span> takeSlots(int64_t length);
   std::optional<Span> takeKeptSlots(Group& group);
   void prefill(Weights& weights, std::span<Running> rows);
   Tensor forwardThroughCache(Weights& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const;
-  Completion finish(Running& running);
+  void finish(const Running& running);
   void leave(Group& group, int64_t rows);
   void freeMemory();
 
@@ -82,6 +92,10 @@ class Scheduler {
   std::deque<std::shared_ptr<Group>> waiting_;
   /// Rows of one group are always neighbours.
   std::vector<Running> running_;
+  /// Episodes that wait for a reply, and those that have it and wait for room in the batch.
+  std::vector<Running> paused_, answered_;
+  /// Whether paused rows hold the room that the next waiting one needs.
+  bool isCacheFull_ = false;
   int64_t prefilledTokens_ = 0;
 };
 

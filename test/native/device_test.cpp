@@ -70,6 +70,10 @@ void checkSavesAndLoads(Engine& engine, const ModelSpec& spec, const EngineOptio
   }
   engine.write(Part::Weights, regions);
   Engine onCpu(spec, {}), again(spec, options);
+  if (spec.adapter) {
+    at::manual_seed(5);
+    fillAtRandom(again.part(Part::Base));
+  }
   onCpu.read(Part::Weights, regions);
   again.read(Part::Weights, regions);
   EXPECT(at::equal(flatten(onCpu.part(Part::Weights)), flatten(engine.part(Part::Weights)).cpu()));
@@ -125,11 +129,13 @@ void checkEveryPlacement(at::Device device, bool tuned) {
     EngineOptions reusing = options;
     reusing.sampler.keptTokens = 200;
     checkAgainstCpu(rotarySpec(), reusing);
+    checkAgainstCpu(adapted(rotarySpec(), 0.2), options);
     options.placement.float32Head = options.passes.recompute = true;
     checkAgainstCpu(learnedPositionSpec(), options);
     options.placement.zeroStage = 3, options.placement.offload = true;
     options.gatherForSampling = dtype == at::kFloat;
     checkAgainstCpu(rotarySpec(), options);
+    checkAgainstCpu(adapted(learnedPositionSpec()), options);
   }
 }
 

@@ -76,6 +76,22 @@ TEST("top-k keeps every tie at its edge") {
   checkFrequencies(at::arange(24, at::kFloat).div(4).floor() / 3, {.topK = 6});
 }
 
+TEST("top-p keeps its shortlist and no more, however the sums round") {
+  // The likely tokens hold the wanted mass to within rounding, so some cuts come out a hair short of it.
+  const auto kernels = kernelsFor(at::kCPU);
+  for (int trial = 0; trial < 300; ++trial) {
+    Tensor logits = at::full({4000}, -7.0f);
+    const Tensor likely = at::randperm(3999).narrow(0, 0, 40) + 1;
+    logits.index_copy_(0, likely, -at::rand({40}));
+    logits[0] = -6;
+    const float mass = logits.softmax(0).index_select(0, likely).sum().item<float>();
+    std::vector<DrawRequest> requests;
+    for (uint64_t key = 0; key < 50; ++key) requests.push_back({{.topP = mass}, key * 0x9e3779b97f4a7c15});
+    for (const Draw& draw : kernels->draw(logits.repeat({50, 1}), requests))
+      EXPECT(logits[draw.token].item<float>() > -7);
+  }
+}
+
 TEST("a long tail of unlikely tokens gets its whole share") {
   // 150,000 tokens at 1e-6 each: too rare for noise of 24 bits to treat fairly.
   const Tensor logits = at::full({150001}, std::log(1e-6));

@@ -31,6 +31,29 @@ TEST("thin products match for ragged sizes") {
   });
 }
 
+TEST("a product that is added to some columns leaves the others alone") {
+  forEachTuned([](const Kernels& tuned) {
+    for (const int64_t rows : {1, 17, 256, 257}) {
+      const Tensor x = at::randn({rows, 3}), w = at::randn({53, 3}), actual = at::randn({rows, 70}),
+                   expected = actual.clone();
+      tuned.addLinear(actual.narrow(1, 5, 53), x, w);
+      plain.addLinear(expected.narrow(1, 5, 53), x, w);
+      checkClose(actual, expected);
+    }
+  });
+}
+
+TEST("dropout matches, drops its share, and has masks that are independent between tokens and salts") {
+  const Tensor x = at::ones({200, 1003}), keys = at::randint(int64_t{1} << 32, {200}, at::kLong);
+  const Tensor first = plain.dropout(x, keys, {1, 0.25}), second = plain.dropout(x, keys, {2, 0.25});
+  forEachTuned([&](const Kernels& tuned) { checkClose(tuned.dropout(x, keys, {1, 0.25}), first); });
+  const auto isNear = [](const Tensor& values, double mean) {
+    return std::abs(values.to(at::kFloat).mean().item<double>() - mean) < 0.005;
+  };
+  EXPECT(isNear(first == 0, 0.25) && isNear(first, 1));
+  EXPECT(isNear((first == 0) & (second == 0), 0.0625) && isNear((first == 0) & (first.roll(1, 0) == 0), 0.0625));
+}
+
 TEST("thin products widen bf16 weights exactly") {
   forEachTuned([](const Kernels& tuned) {
     for (const int64_t rows : {1, 16, 64, 83}) {

@@ -25,11 +25,15 @@ inline ModelSpec learnedPositionSpec() {
   return spec;
 }
 
-/// Every call gives the same weights.
-inline std::unique_ptr<Engine> randomEngine(const ModelSpec& spec, const EngineOptions& options = {}) {
-  auto engine = std::make_unique<Engine>(spec, options);
-  at::manual_seed(5);
-  const Buckets& masters = engine->part(Part::Weights);
+/// Adapts queries and values but not keys, half of the up projection, and all of the down one.
+inline ModelSpec adapted(ModelSpec spec, double dropout = 0, TrainedBiases biases = TrainedBiases::All) {
+  const int64_t queries = spec.heads * spec.headSize, keys = spec.keyHeads * spec.headSize;
+  spec.adapter = {
+      3, 0.7, dropout, biases, {{{{0, queries}, {queries + keys, keys}}, {}, {{20, 20}}, {{0, spec.width}}}}};
+  return spec;
+}
+
+inline void fillAtRandom(const Buckets& masters) {
   for (int64_t index = 0; index < masters.count(); ++index) {
     const BucketLayout& layout = masters.layout(index);
     const Bucket bucket = layout.view(at::zeros({layout.size()}));
@@ -39,6 +43,14 @@ inline std::unique_ptr<Engine> randomEngine(const ModelSpec& spec, const EngineO
     }
     masters.local(index).copy_(bucket.flat().narrow(0, masters.range(index).start, masters.range(index).length));
   }
+}
+
+/// Every call gives the same weights. An adapter's base is the model that there would be without it.
+inline std::unique_ptr<Engine> randomEngine(const ModelSpec& spec, const EngineOptions& options = {}) {
+  auto engine = std::make_unique<Engine>(spec, options);
+  at::manual_seed(5);
+  if (spec.adapter) fillAtRandom(engine->part(Part::Base));
+  fillAtRandom(engine->part(Part::Weights));
   engine->publishWeights();
   return engine;
 }

@@ -33,14 +33,15 @@ Tensor statisticsOf(Engine& engine, const Problem& problem, const LossSettings& 
 }
 
 TEST("the gradient of every parameter agrees with finite differences") {
-  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec()}) {
+  for (const ModelSpec& spec :
+       {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec(), 0.3), adapted(learnedPositionSpec())}) {
     const auto engine = randomEngine(spec);
     const Problem problem = randomProblem(*engine);
     // Smooth, unlike the clipped surrogate.
     const LossSettings settings{.surrogate = Surrogate::Sapo, .beta = 0.3};
     const auto loss = [&] { return statisticsOf(*engine, problem, settings).select(1, 0).sum().item<double>(); };
     loss();
-    const std::vector<BucketLayout> layouts = layoutOf(spec);
+    const std::vector<BucketLayout> layouts = *trainedLayoutOf(spec);
     Parameters gradients;
     for (size_t i = 0; i < layouts.size(); ++i) {
       gradients.push_back(layouts[i].view(engine->part(Part::Gradients).local(i).clone()));
@@ -81,6 +82,31 @@ TEST("token budget, head slice and recomputation change nothing") {
       checkClose(flatten(cut->part(Part::Gradients)), flatten(whole->part(Part::Gradients)));
     }
   }
+}
+
+TEST("dropout follows its seed, and not how the batch is cut") {
+  const ModelSpec spec = adapted(rotarySpec(), 0.3);
+  Problem problem = randomProblem(*randomEngine(spec));
+  const auto gradientUnder = [&](const PassLimits& limits) {
+    EngineOptions options;
+    options.passes = limits;
+    const auto engine = randomEngine(spec, options);
+    statisticsOf(*engine, problem, {});
+    return flatten(engine->part(Part::Gradients));
+  };
+  const Tensor expected = gradientUnder({});
+  checkClose(gradientUnder({1, 7, true}), expected);
+  ++problem.targets.dropoutSeed;
+  EXPECT(((gradientUnder({}) - expected).norm() / expected.norm()).item<double>() > 0.1);
+}
+
+TEST("an adapter's reference is its base, and its scores have no dropout") {
+  const auto plain = randomEngine(rotarySpec()), engine = randomEngine(adapted(rotarySpec(), 0.5));
+  const Batch batch = randomProblem(*plain).batch;
+  EXPECT(engine->score(batch, 1, true).logprobs == plain->score(batch, 1, false).logprobs);
+  EXPECT(engine->score(batch, 1, false).logprobs ==
+         randomEngine(adapted(rotarySpec()))->score(batch, 1, false).logprobs);
+  EXPECT(engine->score(batch, 1, false).logprobs != plain->score(batch, 1, false).logprobs);
 }
 
 TEST("a prompt is computed once, and passes keep to the budget") {

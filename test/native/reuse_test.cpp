@@ -38,10 +38,12 @@ BatchLoss train(Engine& engine, const Batch& batch) {
   return engine.forwardBackward(batch, targets, {}, 1.5);
 }
 
-std::unique_ptr<Engine> keepingEngine(const ModelSpec& spec, SamplerLimits limits, int64_t passTokens = 4096) {
+std::unique_ptr<Engine> keepingEngine(const ModelSpec& spec, SamplerLimits limits, int64_t passTokens = 4096,
+                                      bool recompute = false) {
   EngineOptions options;
   options.sampler = limits;
   options.passes.tokens = passTokens;
+  options.passes.recompute = recompute;
   return randomEngine(spec, options);
 }
 
@@ -56,11 +58,10 @@ double checkAgainstPlain(Engine& engine, const ModelSpec& spec, const Batch& bat
 }
 
 TEST("kept activations give the gradient of a forward pass, whole or as inputs, in passes of any size") {
-  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec()}) {
+  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec())}) {
     for (const auto& [rows, passTokens, onlyInputs] : {std::tuple{256, 4096, false}, {3, 50, false}, {7, 1, true}}) {
       const Context context(rows, " rows, passes of ", passTokens);
-      const auto engine =
-          keepingEngine(spec, {.rows = rows, .keptTokens = 800, .keepsOnlyInputs = onlyInputs}, passTokens);
+      const auto engine = keepingEngine(spec, {.rows = rows, .keptTokens = 800}, passTokens, onlyInputs);
       Batch batch = sample(*engine, requestsOf());
       batch.mask = toVector<uint8_t>(at::rand({std::ssize(batch.tokens)}) < 0.8);
       EXPECT(checkAgainstPlain(*engine, spec, batch) == 1);

@@ -42,7 +42,7 @@ Completions sample(std::vector<SampleRequest> requests, SamplerLimits limits = {
 }
 
 TEST("sampled log-probs and entropies are those of the training pass") {
-  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec()}) {
+  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec(), 0.5)}) {
     const auto engine = randomEngine(spec);
     const auto requests = someRequests();
     engine->submit(requests);

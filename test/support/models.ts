@@ -2,7 +2,7 @@ import { readFileSync } from "node:fs";
 import { cp, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { onTestFinished } from "vitest";
-import { openModelFolder } from "../../lib/model/folder.js";
+import { openModel } from "../../lib/model/open.js";
 import { Engine } from "../../lib/policy/engine.js";
 import { loadTokenizer } from "../../lib/prompt/tokenizer.js";
 import { packageRoot } from "../../lib/shared/paths.js";
@@ -27,9 +27,12 @@ export async function changedModel(name, config = {}) {
 }
 
 /** Closed when the test ends. */
-export async function openEngine(folder, { ignoreEos = false, dtype = "float32", float32Head = false } = {}) {
-  const model = await openModelFolder(folder);
-  const tokenizer = await loadTokenizer(folder);
+export async function openEngine(
+  folder,
+  { ignoreEos = false, lora = undefined, dtype = "float32", float32Head = false } = {},
+) {
+  const model = await openModel({ model: folder, lora });
+  const tokenizer = await loadTokenizer(model.path);
   const engine = await Engine.open(
     ignoreEos ? { ...model, eosTokens: [] } : model,
     ignoreEos ? { ...tokenizer, eosTokenId: undefined } : tokenizer,
@@ -46,6 +49,6 @@ export async function openEngine(folder, { ignoreEos = false, dtype = "float32",
     { device: "cpu", dtype, threads: 2, trains: true, offload: false, float32Head, tf32: false },
   );
   onTestFinished(() => engine.close());
-  await engine.read("weights", model.regions);
+  await engine.load();
   return engine;
 }

@@ -27,7 +27,9 @@ export function readTensors(file, prefix = "") {
 
 export async function partOf(engine, part) {
   const file = join(await scratchFolder(), "part.safetensors");
-  await writeTensorFile(file, engine.model.tensors, "F32", (regions) => engine.write(part, regions));
+  await writeTensorFile(file, (engine.model.adapter ?? engine.model).tensors, "F32", (regions) =>
+    engine.write(part, regions),
+  );
   return readTensors(file);
 }
 

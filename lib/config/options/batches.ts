@@ -6,7 +6,7 @@ export const batchOptions = {
   per_device_train_batch_size: option(
     count,
     8,
-    "Completions, not prompts, in one micro-batch of one training process.",
+    "Completions, not prompts (sft: rows), in one micro-batch of one training process.",
   ),
   gradient_accumulation_steps: option(count, 1, "Micro-batches in one optimizer step."),
   steps_per_generation: option(

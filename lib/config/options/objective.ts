@@ -16,7 +16,11 @@ import {
 
 /** What every algorithm uses. */
 export const objectiveOptions = {
-  algorithm: mathsOption(choice("grpo", "rloo"), "grpo", "How rewards become a loss."),
+  algorithm: mathsOption(
+    choice("grpo", "rloo", "sft"),
+    "grpo",
+    "How rewards become a loss, or sft to imitate the rows.",
+  ),
   beta: mathsOption(nonNegative, 0, "Weight of the KL penalty to the reference model. At 0 no reference is loaded."),
   epsilon: mathsOption(nonNegative, 0.2, "The probability ratio is clipped below at 1 - epsilon."),
   epsilon_high: mathsOption(

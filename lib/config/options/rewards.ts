@@ -29,13 +29,13 @@ export const rewardOptions = {
   reward: option(
     list(source, "names of built-in rewards or paths of reward files"),
     [],
-    "A built-in reward or a reward file; repeat it for several. Required.",
+    "A built-in reward or a reward file; repeat it for several. Required, unless an environment rewards.",
     { aliases: ["rewards"], changesMaths: true },
   ),
   reward_weights: mathsOption(
     nullable(list(number(), "a list of numbers")),
     null,
-    "One weight for each reward, in their order. Unset, each is 1.",
+    "One weight for each reward, in their order, an environment's first. Unset, each is 1.",
   ),
   reward_timeout: option(positive, 30, "Seconds that one call of a reward may take."),
   reward_on_failure: mathsOption(

@@ -21,6 +21,7 @@ class CpuKernels final : public Kernels {
   std::string describe() const override;
 
   Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const override;
+  void addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const override;
   Tensor linearInputGradient(const Tensor& gradOutput, const Tensor& w) const override;
   void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
                                at::ScalarType precision) const override;
@@ -31,6 +32,7 @@ class CpuKernels final : public Kernels {
   void rotate(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const override;
   Tensor swiglu(const Tensor& gateUp) const override;
   Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const override;
+  Tensor dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const override;
   void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const override;
 
   Attended attend(const Qkv& inputs, const AttentionLayout& layout) const override;
@@ -46,7 +48,9 @@ class CpuKernels final : public Kernels {
   void adamw(const AdamwState& state, const AdamwUpdate& update) const override;
 
  private:
-  Tensor thinLinear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
+  /// `residual` is null, or has the strides of `output`.
+  void thinLinear(const Tensor& output, const Tensor& x, const Tensor& w, const Tensor& bias,
+                  const float* residual) const;
   /// libtorch itself sends bf16 products to oneDNN.
   bool usesOneDnn(at::ScalarType type) const { return largeProducts_ == LargeProducts::OneDnn && type == at::kFloat; }
   bool handlesHeadSize(int64_t size) const { return size % routines_.lanes == 0 && size <= kMaxHeadSize; }

@@ -20,10 +20,10 @@ Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias = {}) {
 
 }  // namespace
 
-Tensor CpuKernels::thinLinear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
+void CpuKernels::thinLinear(const Tensor& output, const Tensor& x, const Tensor& w, const Tensor& bias,
+                            const float* residual) const {
   const int64_t rows = x.size(0), depth = x.size(1), outputs = w.size(0), lanes = routines_.lanes;
   const Tensor packed = at::empty({depth * divideUp(rows, lanes) * lanes}, x.options());
-  const Tensor output = at::empty({rows, outputs}, x.options());
   const float* input = floats(x);
   float* panels = floats(packed);
   forEachRow(divideUp(depth, lanes), rows * lanes, [&](int64_t block) {
@@ -33,21 +33,34 @@ Tensor CpuKernels::thinLinear(const Tensor& x, const Tensor& w, const Tensor& bi
   const Tensor wideBias = bias.defined() ? bias.to(at::kFloat) : bias;
   const bool narrow = w.scalar_type() == at::kBFloat16;
   const Tensor widened = narrow ? at::empty({at::get_num_threads(), kWidenedRows * depth}, x.options()) : Tensor();
-  const ThinProduct product{
-      panels, narrow ? w.const_data_ptr() : floats(w), floats(wideBias), floats(residual), floats(output), rows, depth,
-      outputs};
+  const ThinProduct product{panels,
+                            narrow ? w.const_data_ptr() : floats(w),
+                            floats(wideBias),
+                            residual,
+                            output.data_ptr<float>(),
+                            rows,
+                            depth,
+                            output.stride(0)};
   at::parallel_for(0, divideUp(outputs, kThinBlock), divideUp(1 << 15, kThinBlock * depth), [&](int64_t a, int64_t b) {
     routines_.thinProduct(product, {a * kThinBlock, std::min(b * kThinBlock, outputs) - a * kThinBlock},
                           narrow ? floats(widened) + at::get_thread_num() * widened.size(1) : nullptr);
   });
-  return output;
 }
 
 Tensor CpuKernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
-  if (x.size(0) <= kMostThinRows) return thinLinear(x, w, bias, residual);
+  if (x.size(0) <= kMostThinRows) {
+    const Tensor output = at::empty({x.size(0), w.size(0)}, x.options());
+    thinLinear(output, x, w, bias, floats(residual));
+    return output;
+  }
   if (!usesOneDnn(w.scalar_type())) return Kernels::linear(x, w, bias, residual);
   Tensor output = oneDnnLinear(x, w, bias);
   return residual.defined() ? output.add_(residual) : output;
+}
+
+void CpuKernels::addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const {
+  if (x.size(0) > kMostThinRows) return Kernels::addLinear(output, x, w);
+  thinLinear(output, x, w, {}, output.data_ptr<float>());
 }
 
 Tensor CpuKernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w) const {

@@ -13,7 +13,9 @@ struct ThinProduct {
   const float* bias;
   const float* residual;
   float* output;
-  int64_t rows, depth, outputs;
+  int64_t rows, depth;
+  /// From one row of the output, or of the residual, to the next.
+  int64_t stride;
 };
 
 /// Ranges of a thin product's outputs run fastest when they start at a multiple of this.
@@ -81,6 +83,8 @@ struct Routines {
   void (*rotate)(float* head, const float* cos, const float* sin, int64_t half, float direction);
   void (*swiglu)(const float* gateUp, int64_t width, float* output);
   void (*swigluBackward)(const float* gradOutput, const float* gateUp, int64_t width, float* gradGateUp);
+
+  void (*dropout)(const float* x, int64_t width, uint32_t key, Dropout dropout, float* output);
 
   SoftmaxSummary (*summarize)(const float* logits, int64_t count, float scale);
   void (*logitGradient)(float* logits, int64_t count, float scale, SoftmaxSummary summary, float gradLogprob,

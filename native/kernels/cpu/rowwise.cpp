@@ -82,6 +82,17 @@ Tensor CpuKernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp
   return gradGateUp;
 }
 
+Tensor CpuKernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const {
+  const Tensor output = at::empty(x.sizes(), x.options());
+  const int64_t width = x.size(1), *key = keys.const_data_ptr<int64_t>();
+  const float* input = floats(x);
+  float* result = floats(output);
+  forEachRow(x.size(0), width, [&](int64_t row) {
+    routines_.dropout(input + row * width, width, key[row], dropout, result + row * width);
+  });
+  return output;
+}
+
 void CpuKernels::scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const {
   if (rows.stride(-1) != 1) return Kernels::scatterRows(pool, slots, rows);
   // A row is one run of floats, or one for each head.

@@ -27,6 +27,7 @@ class CudaKernels final : public Kernels {
   void rotate(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const override;
   Tensor swiglu(const Tensor& gateUp) const override;
   Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const override;
+  Tensor dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const override;
 
   std::shared_ptr<const Attention> planAttention(AttentionLayout layout, const HeadFormat& heads) const override;
   std::unique_ptr<Recorder> recorder(const HeadFormat& heads) const override;

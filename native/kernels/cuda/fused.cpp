@@ -89,6 +89,16 @@ Tensor CudaKernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateU
   return gradGateUp;
 }
 
+Tensor CudaKernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const {
+  if (!launches("dropout")) return Kernels::dropout(x, keys, dropout);
+  const Tensor output = at::empty_like(x);
+  runtime_.launch(DropoutTask{array(x), array(output), elements<int64_t>(keys), x.size(1), dropout.salt,
+                              static_cast<uint32_t>(dropout.probability * 0x1p32),
+                              static_cast<float>(1 / (1 - dropout.probability))},
+                  x.size(0), x.size(1));
+  return output;
+}
+
 TokenScores CudaKernels::scoreTokens(const Tensor& logits, const Tensor& targets, double temperature) const {
   if (!launches("logprob")) return Kernels::scoreTokens(logits, targets, temperature);
   const int64_t rows = logits.size(0), vocabulary = logits.size(1);

@@ -1,4 +1,5 @@
 #include "native/kernels/kernels.h"
+#include "native/kernels/portable/mixing.h"
 
 namespace cohort {
 namespace {
@@ -12,6 +13,8 @@ Tensor Kernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, con
   Tensor output = (bias.defined() ? at::addmm(bias, input, w.t()) : at::mm(input, w.t())).to(x.scalar_type());
   return residual.defined() ? output.add_(residual) : output;
 }
+
+void Kernels::addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const { output.addmm_(x, w.t()); }
 
 Tensor Kernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w) const {
   return at::mm(gradOutput.to(w.scalar_type()), w).to(gradOutput.scalar_type());
@@ -59,6 +62,12 @@ Tensor Kernels::swiglu(const Tensor& gateUp) const {
 Tensor Kernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const {
   const auto halves = gateUp.chunk(2, -1);
   return at::cat({at::silu_backward(gradOutput * halves[1], halves[0]), gradOutput * at::silu(halves[0])}, -1);
+}
+
+Tensor Kernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const {
+  const Tensor columns = at::arange(x.size(1), keys.options());
+  const Tensor bits = mix(mix(keys.unsqueeze(1).bitwise_xor(columns)).bitwise_xor(int64_t{dropout.salt}));
+  return (x / (1 - dropout.probability)).masked_fill_(bits < static_cast<int64_t>(dropout.probability * 0x1p32), 0);
 }
 
 void Kernels::scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const {

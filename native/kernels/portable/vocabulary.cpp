@@ -3,18 +3,12 @@
 #include <cmath>
 
 #include "native/kernels/kernels.h"
+#include "native/kernels/portable/mixing.h"
 
 namespace cohort {
 namespace {
 
 Tensor entropyOf(const Tensor& logprobs) { return -(logprobs.exp() * logprobs).sum(-1); }
-
-Tensor mix(Tensor bits) {
-  constexpr int64_t kLow32 = 0xffffffff;
-  bits = (bits.bitwise_xor(bits.bitwise_right_shift(16)) * int64_t{kMixFirst}).bitwise_and(kLow32);
-  bits = (bits.bitwise_xor(bits.bitwise_right_shift(15)) * int64_t{kMixSecond}).bitwise_and(kLow32);
-  return bits.bitwise_xor(bits.bitwise_right_shift(15));
-}
 
 /// One setting of every request, as a [rows, 1] tensor.
 template <typename T, typename Read>

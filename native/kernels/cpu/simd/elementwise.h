@@ -1,4 +1,4 @@
-// Norm, rotation, SwiGLU and AdamW, each in one sweep over memory.
+// Norm, rotation, SwiGLU, dropout and AdamW, each in one sweep over memory.
 #pragma once
 
 #include "native/kernels/cpu/simd/vector.h"
@@ -63,6 +63,14 @@ void swigluBackward(const float* gradOutput, const float* gateUp, int64_t width,
   });
 }
 
+void dropout(const float* x, int64_t width, uint32_t key, Dropout settings, float* output) {
+  const uint32_t leastKept = settings.probability * 0x1p32;
+  const float scale = 1 / (1 - settings.probability);
+  forEachVector(width, [&](int64_t i, int64_t n) {
+    store(output + i, noiseFrom(i, key, settings.salt) >= leastKept ? load(x + i, n) * scale : Floats{}, n);
+  });
+}
+
 double sumOfSquares(const float* values, int64_t count) {
   // Short runs keep float32 rounding out of a sum of many millions.
   constexpr int64_t kRun = 2048;
@@ -80,6 +88,10 @@ void adamw(const AdamwArrays& arrays, Span range, const AdamwUpdate& update) {
   float *const weights = arrays.weights + range.start, *const gradients = arrays.gradient + range.start;
   float *const firsts = arrays.firstMoment + range.start, *const seconds = arrays.secondMoment + range.start;
   forEachVector(range.length, [&](int64_t i, int64_t n) {
+    // The processor's own prefetcher stops at every page, in each of four arrays.
+    const int64_t ahead = i + 16 * kLineFloats;
+    __builtin_prefetch(weights + ahead), __builtin_prefetch(gradients + ahead);
+    __builtin_prefetch(firsts + ahead), __builtin_prefetch(seconds + ahead);
     const Floats gradient = load(gradients + i, n) * scale;
     const Floats first = load(firsts + i, n) + (gradient - load(firsts + i, n)) * firstRate;
     const Floats second = load(seconds + i, n) * beta2 + gradient * gradient * secondRate;

@@ -28,6 +28,20 @@ enum class Mode {
   Stream,
 };
 
+/// sums[i][j] += column[i * stride] * vector j of `row`
+template <int kRows, int kVectors>
+COHORT_INLINE void addProducts(Floats (&sums)[kRows][kVectors], const float* column, int64_t stride, const float* row) {
+  Floats right[kVectors];
+#pragma GCC unroll 4
+  for (int j = 0; j < kVectors; ++j) right[j] = load(row + j * kLanes);
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+    const Floats left = splat(column[i * stride]);
+#pragma GCC unroll 4
+    for (int j = 0; j < kVectors; ++j) sums[i][j] += left * right[j];
+  }
+}
+
 template <Mode kMode, int kRows, int kVectors>
 __attribute__((noinline)) void multiplyTile(const Product& product, int64_t row, int64_t column) {
   const auto [firstA, aRow, aDepth, firstB, bDepth, firstC, cRow, depth] = product;
@@ -44,28 +58,16 @@ __attribute__((noinline)) void multiplyTile(const Product& product, int64_t row,
       sums[i][j] = kMode == Mode::Accumulate ? load(c + i * cRow + j * kLanes) : Floats{};
     }
   }
-  const auto addProducts = [&sums, stride = aRow](const float* column, const float* row)
-                               __attribute__((always_inline)) {
-                                 Floats right[kVectors];
-#pragma GCC unroll 4
-                                 for (int j = 0; j < kVectors; ++j) right[j] = load(row + j * kLanes);
-#pragma GCC unroll 8
-                                 for (int i = 0; i < kRows; ++i) {
-                                   const Floats left = splat(column[i * stride]);
-#pragma GCC unroll 4
-                                   for (int j = 0; j < kVectors; ++j) sums[i][j] += left * right[j];
-                                 }
-                               };
   int64_t k = 0;
   if constexpr (kMode == Mode::Stream) {
     // Both strides are known here. Two steps use no more than a line of the weights.
     for (; k + 2 <= depth; k += 2, a += 2, b += 2 * kVectors * kLanes, ahead += 2 * kRows * sizeof(float)) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      addProducts(a, b);
-      addProducts(a + 1, b + kVectors * kLanes);
+      addProducts(sums, a, aRow, b);
+      addProducts(sums, a + 1, aRow, b + kVectors * kLanes);
     }
   }
-  for (; k < depth; ++k, a += aDepth, b += bDepth) addProducts(a, b);
+  for (; k < depth; ++k, a += aDepth, b += bDepth) addProducts(sums, a, aRow, b);
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 4
@@ -143,12 +145,12 @@ void thinProduct(const ThinProduct& product, Span outputs, float* widened) {
       const int64_t count = smaller<int64_t>(kPanel, rows - row);
       const int64_t width = vectorsFor(count) * kLanes;
       // The output's lines were last used by any core, and arrive while this one multiplies.
-      for (int64_t at = row * product.outputs + first, i = 0; i < count; ++i, at += product.outputs) {
+      for (int64_t at = row * product.stride + first, i = 0; i < count; ++i, at += product.stride) {
         for (int64_t j = 0; j < columns; j += kLineFloats) __builtin_prefetch(product.output + at + j, 1, 2);
       }
       multiplyWeights(product, first, columns, product.packed + row * product.depth, width, widened, transposed);
       forEachTransposed(transposed, width, columns, count, [=](int64_t i, int64_t j, Floats value, int64_t n) {
-        const int64_t at = (row + i) * product.outputs + first + j;
+        const int64_t at = (row + i) * product.stride + first + j;
         if (product.bias) value += load(product.bias + first + j, n);
         if (product.residual) value += load(product.residual + at, n);
         store(product.output + at, value, n);

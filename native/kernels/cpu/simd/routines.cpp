@@ -20,6 +20,7 @@ constinit const Routines routines{
     .rotate = rotate,
     .swiglu = swiglu,
     .swigluBackward = swigluBackward,
+    .dropout = dropout,
     .summarize = summarize,
     .logitGradient = logitGradient,
     .draw = draw,

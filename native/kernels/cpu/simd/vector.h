@@ -199,5 +199,19 @@ void transpose(const float* from, int64_t fromStride, int64_t rows, int64_t colu
   });
 }
 
+COHORT_INLINE Bits mix(Bits bits) {
+  bits = (bits ^ (bits >> 16)) * kMixFirst;
+  bits = (bits ^ (bits >> 15)) * kMixSecond;
+  return bits ^ (bits >> 15);
+}
+
+/// Random bits for the elements from number `first` on, which depend on the two keys alone.
+COHORT_INLINE Bits noiseFrom(int64_t first, uint32_t inner, uint32_t outer) {
+  Bits lanes{};
+#pragma GCC unroll 16
+  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  return mix(mix((lanes + static_cast<uint32_t>(first)) ^ inner) ^ outer);
+}
+
 }  // namespace
 }  // namespace cohort::cpu

@@ -115,20 +115,11 @@ float filterThreshold(const float* odds, int64_t count, const SamplingFilters& f
   return larger(threshold, filters.minP);
 }
 
-COHORT_INLINE Bits mix(Bits bits) {
-  bits = (bits ^ (bits >> 16)) * kMixFirst;
-  bits = (bits ^ (bits >> 15)) * kMixSecond;
-  return bits ^ (bits >> 15);
-}
-
 int32_t race(const float* odds, int64_t count, float threshold, uint64_t key) {
-  Bits lanes{};
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   float bestSpeed = 0;
   int64_t winner = 0;
   forEachVector(count, [&](int64_t i, int64_t n) {
-    const Bits ids = lanes + static_cast<uint32_t>(i);
-    const Bits bits = mix(mix(ids ^ static_cast<uint32_t>(key)) ^ static_cast<uint32_t>(key >> 32)) >> 1;
+    const Bits bits = noiseFrom(i, static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32)) >> 1;
     const Floats uniform = (__builtin_convertvector((Ints)bits, Floats) + 0.5f) * 0x1p-31f;
     const Floats odd = load(odds + i, n);
     const Floats kept = odd >= threshold ? odd : Floats{};

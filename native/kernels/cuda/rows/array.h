@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <cstring>
 
+#include "native/kernels/arguments.h"
+
 #if defined(__CUDACC__)
 #define COHORT_ANYWHERE __host__ __device__ inline
 #else
@@ -27,6 +29,12 @@ COHORT_ANYWHERE float floatOf(uint32_t bits) {
   float value;
   memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+COHORT_ANYWHERE uint32_t mixBits(uint32_t bits) {
+  bits = kMixFirst * (bits ^ bits >> 16);
+  bits = kMixSecond * (bits ^ bits >> 15);
+  return bits ^ bits >> 15;
 }
 
 /// To the nearest, with ties to even.

@@ -1,4 +1,4 @@
-// Norm, rotation and SwiGLU, one token at a time.
+// Norm, rotation, SwiGLU and dropout, one token at a time.
 #pragma once
 
 #include "native/kernels/cuda/rows/array.h"
@@ -111,6 +111,22 @@ struct SwigluBackwardTask {
       const float gate = in[i], up = in[width + i], open = sigmoid(gate), grad = gradOutput[row * width + i];
       out.set(i, grad * up * open * (1 + gate * (1 - open)));
       out.set(width + i, grad * gate * open);
+    });
+  }
+};
+
+struct DropoutTask {
+  Array x, output;
+  const int64_t* keys;
+  int64_t width;
+  uint32_t salt, leastKept;
+  float scale;
+
+  template <typename Team>
+  COHORT_ANYWHERE void operator()(const Team& team, int64_t row) const {
+    forShare(team, width, [&](int64_t i) {
+      const bool isKept = mixBits(mixBits(static_cast<uint32_t>(keys[row] ^ i)) ^ salt) >= leastKept;
+      output.set(row * width + i, isKept ? x[row * width + i] * scale : 0);
     });
   }
 };

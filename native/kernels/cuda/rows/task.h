@@ -8,6 +8,6 @@
 namespace cohort::cuda {
 
 using RowTask = std::variant<NormTask, NormBackwardTask, NormWeightTask, RotationTask, SwigluTask, SwigluBackwardTask,
-                             ScoreTask, ScoreBackwardTask, DrawTask>;
+                             DropoutTask, ScoreTask, ScoreBackwardTask, DrawTask>;
 
 }  // namespace cohort::cuda

@@ -66,12 +66,6 @@ struct ScoreBackwardTask {
   }
 };
 
-COHORT_ANYWHERE uint32_t mixBits(uint32_t bits) {
-  bits = kMixFirst * (bits ^ bits >> 16);
-  bits = kMixSecond * (bits ^ bits >> 15);
-  return bits ^ bits >> 15;
-}
-
 /// The noise of `Kernels::draw`.
 COHORT_ANYWHERE float waitingTime(uint64_t key, uint32_t token) {
   const uint32_t bits = mixBits(mixBits(token ^ static_cast<uint32_t>(key)) ^ static_cast<uint32_t>(key >> 32)) >> 1;

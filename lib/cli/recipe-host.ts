@@ -1,0 +1,86 @@
+// Runs a recipe. Every rank does, and what the recipe asks of its host they do together.
+import { mkdir } from "node:fs/promises";
+import { join } from "node:path";
+import { OutputFolder } from "../checkpoint/output-folder.js";
+import { type RunConfig, resolveConfig } from "../config/index.js";
+import { hardwareOptions } from "../config/options/hardware.js";
+import { loraOptions } from "../config/options/lora.js";
+import type { OptionName } from "../config/schema.js";
+import { openListedRows } from "../data/object-rows.js";
+import type { PlacedRow, RecipeCommand, RecipeHost } from "../recipes/kit.js";
+import { jsonText, writeSynced } from "../shared/files.js";
+import { evaluateModel } from "../training/evaluate-model.js";
+import type { RunEvent, RunHooks } from "../training/events.js";
+import { teamFor } from "../training/inputs.js";
+import { checkOutput } from "../training/resume.js";
+import { runTraining } from "../training/run.js";
+import type { ChosenRecipe } from "./recipe-options.js";
+
+/** What an earlier stage has in common with the run: the model, the machine and the size of a batch. */
+const CARRIED_OVER = [
+  ...Object.keys({ ...hardwareOptions, ...loraOptions }).filter((name) => name !== "merge_lora"),
+  ...["model", "model_revision", "chat_template_kwargs", "seed", "logging_steps", "processes", "zero_stage", "offload"],
+  ...["per_device_train_batch_size", "gradient_accumulation_steps"],
+] as OptionName[];
+
+function datasetOf(source: RunConfig["data"] | null, rows: readonly PlacedRow[]) {
+  return openListedRows(
+    rows.map(({ row }) => row),
+    String(source),
+    rows.map(({ where }) => where),
+  );
+}
+
+export async function runRecipe(
+  { name, recipe, own }: ChosenRecipe,
+  command: RecipeCommand,
+  config: RunConfig,
+  hooks: RunHooks,
+  print: (text: string) => void,
+): Promise<void> {
+  const team = teamFor(config, false, hooks);
+  const resumes = command === "train" && config.resume_from_checkpoint !== false;
+  const output = new OutputFolder(config.output_dir, resumes ? recipe.stages : []);
+  // Before an earlier stage has spent its time.
+  await team.fromLeader(() =>
+    command === "train" ? checkOutput(config, output) : output.check(false, "Choose another folder"),
+  );
+  const common = { settings: { recipe: name, ...own }, stages: recipe.stages };
+
+  const host: RecipeHost = {
+    notice: (message) => hooks.emit({ type: "notice", message }),
+    print,
+    async trainStage(stage, base, options) {
+      const carried = Object.fromEntries(CARRIED_OVER.map((option) => [option, base[option]]));
+      const values = {
+        ...carried,
+        ...options,
+        output_dir: join(output.path, stage),
+        resume_from_checkpoint: resumes,
+        save_total_limit: 1,
+      };
+      const { outputDir } = await runTraining(resolveConfig("train", [{ source: stage, values }]).config, hooks);
+      return outputDir;
+    },
+    async train(run, { model, data, evalData }) {
+      const rows = { data: datasetOf(run.data, data), evalData: evalData && datasetOf(run.eval_data, evalData) };
+      await runTraining(run, { ...hooks, recipe: { ...common, ...rows, model } });
+    },
+    evaluate(run, data, onCompletion) {
+      function emit(event: RunEvent): void {
+        if (event.type === "evaluated") for (const record of event.records) onCompletion(record);
+        // The recipe's own report takes the place of these.
+        else if (event.type !== "saved" && event.type !== "evaluation") hooks.emit(event);
+      }
+      return evaluateModel(run, { ...hooks, emit, recipe: { ...common, data: datasetOf(run.data, data) } });
+    },
+    async report(evaluation) {
+      await team.fromLeader(async () => {
+        await mkdir(output.path, { recursive: true });
+        await writeSynced(join(output.path, "evaluation.json"), jsonText({ format_version: 1, ...evaluation }));
+      });
+      hooks.emit({ type: "saved", what: "evaluation", folder: output.path });
+    },
+  };
+  await recipe.run(command, config, own, host);
+}

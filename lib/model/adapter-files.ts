@@ -1,0 +1,112 @@
+// PEFT's format: adapter_config.json and adapter_model.safetensors.
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { z } from "zod";
+import { adapterConfigFile, adapterWeightsFile } from "../hub/model-files.js";
+import { readModelJson } from "../prompt/tokenizer-files.js";
+import { CohortError } from "../shared/errors.js";
+import { isRecord } from "../shared/values.js";
+import { type Adapter, adapterFor, type LoraSettings, PEFT_DEFAULTS, PEFT_PREFIX } from "./adapter.js";
+import { locate, type ModelShape } from "./folder.js";
+import { readHeader } from "./safetensors.js";
+
+export interface AdapterConfig {
+  settings: LoraSettings;
+  base: { name: string | null; revision: string | null };
+}
+
+/** Each of these, if set, would make PEFT compute something else from the same tensors, or train others. */
+const UNSUPPORTED = [
+  "use_dora",
+  "use_qalora",
+  "lora_bias",
+  "rank_pattern",
+  "alpha_pattern",
+  "modules_to_save",
+  "target_parameters",
+  "trainable_token_indices",
+  "layer_replication",
+  "alora_invocation_tokens",
+  "arrow_config",
+];
+/** These start by changing the base's own weights, so the adapter is wrong on the published ones. */
+const CHANGES_BASE = /^(pissa|olora|corda|loftq|lora_ga)/i;
+
+const configSchema = z.object({
+  peft_type: z.literal("LORA"),
+  base_model_name_or_path: z.string().nullish(),
+  revision: z.string().nullish(),
+  r: z
+    .int()
+    .min(1)
+    .max(2 ** 16)
+    .default(PEFT_DEFAULTS.r),
+  lora_alpha: z.number().default(PEFT_DEFAULTS.alpha),
+  lora_dropout: z.number().min(0).lt(1).default(PEFT_DEFAULTS.dropout),
+  bias: z.enum(["none", "all", "lora_only"]).default(PEFT_DEFAULTS.bias),
+  use_rslora: z.boolean().default(false),
+});
+
+const isSet = (value: unknown) =>
+  isRecord(value) || Array.isArray(value) ? Object.keys(value).length > 0 : Boolean(value);
+
+export async function readAdapterConfig(folder: string): Promise<AdapterConfig> {
+  const path = join(folder, adapterConfigFile);
+  const refuse = (reason: string) => new CohortError("BAD_MODEL", `${path}: ${reason}.`);
+  if (!existsSync(path)) throw refuse("there is no such file, so the folder is not a PEFT adapter");
+  const raw = await readModelJson(folder, adapterConfigFile);
+  const { data, error } = configSchema.safeParse(raw);
+  if (!data) throw refuse(`${error?.issues[0]?.path.join(".")}: ${error?.issues[0]?.message}`);
+  const unsupported = CHANGES_BASE.test(String(raw.init_lora_weights))
+    ? "init_lora_weights"
+    : UNSUPPORTED.find((key) => isSet(raw[key]));
+  if (unsupported)
+    throw refuse(`its ${unsupported} is not supported. Merge the adapter with PEFT, and give the merged model`);
+  const { r, lora_alpha: alpha, lora_dropout: dropout, bias, use_rslora: rslora } = data;
+  return {
+    settings: { r, alpha, dropout, bias, rslora, targetModules: null },
+    base: { name: data.base_model_name_or_path || null, revision: data.revision ?? null },
+  };
+}
+
+/** The tensors say which modules are adapted, however the config spells its targets. */
+export async function readAdapter(
+  folder: string,
+  model: ModelShape,
+  settings: LoraSettings,
+  base: Adapter["base"],
+): Promise<Adapter> {
+  const file = join(folder, adapterWeightsFile);
+  const refuse = (reason: string) => new CohortError("BAD_MODEL", `${file}: ${reason}.`);
+  if (existsSync(join(folder, "adapter_model.bin")) && !existsSync(file)) {
+    throw refuse("there is only adapter_model.bin, a pickle, which can run code and is never loaded; convert it");
+  }
+  const stored = await readHeader(file);
+  const targetModules = [...stored.keys()].flatMap(
+    (name) => /^(.*)\.lora_A\.weight$/.exec(name.replace(PEFT_PREFIX, ""))?.[1] ?? [],
+  );
+  const adapter = adapterFor(model.tensors, { ...settings, targetModules }, base, refuse);
+  const known = new Set(adapter.tensors.map(({ name }) => name));
+  const stray = [...stored.keys()].find((name) => !known.has(name));
+  if (stray) throw refuse(`it holds ${stray}, which a LoRA adapter of ${base.name} does not have`);
+  // As in PEFT, a bias that the file lacks is the base's.
+  const present = adapter.tensors.filter(({ name }) => stored.has(name) || !name.endsWith(".bias"));
+  return { ...adapter, stored: locate(present, stored, file, `${adapterConfigFile} on ${base.name}`) };
+}
+
+export function adapterConfigOf({ settings, base }: Adapter, model: ModelShape): Record<string, unknown> {
+  return {
+    peft_type: "LORA",
+    task_type: "CAUSAL_LM",
+    base_model_name_or_path: base.name,
+    revision: base.revision,
+    r: settings.r,
+    lora_alpha: settings.alpha,
+    lora_dropout: settings.dropout,
+    target_modules: settings.targetModules,
+    bias: settings.bias,
+    use_rslora: settings.rslora,
+    fan_in_fan_out: model.tensors.some(({ place }) => place.transposed),
+    inference_mode: true,
+  };
+}

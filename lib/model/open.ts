@@ -1,0 +1,101 @@
+// From what a user names to a checked model: a whole one, a new adapter on it, or a saved adapter on its base.
+import { existsSync } from "node:fs";
+import { join, resolve } from "node:path";
+import { isDeepStrictEqual } from "node:util";
+import { isAdapterFolder } from "../hub/model-files.js";
+import { type ResolveOptions, resolveModel } from "../hub/resolve.js";
+import { CohortError } from "../shared/errors.js";
+import { type Adapter, adapterFor, type LoraSettings, PEFT_DEFAULTS } from "./adapter.js";
+import { type AdapterConfig, readAdapter, readAdapterConfig } from "./adapter-files.js";
+import { type ModelFolder, type ModelShape, openModelFolder, readModelShape, withTokenizerOf } from "./folder.js";
+
+export interface ModelRequest {
+  model: string;
+  revision?: string;
+  /** A saved adapter to put on `model`, whatever base it names. */
+  adapter?: string;
+  /** The settings that were given. With none at all, a whole model is trained whole. */
+  lora?: Partial<LoraSettings>;
+  /** For the settings of a new adapter that were not given. */
+  loraDefaults?: LoraSettings;
+  disablesDropout?: boolean;
+}
+
+interface Found {
+  folder: string;
+  base: Adapter["base"];
+  saved?: AdapterConfig & { folder: string };
+}
+
+/** A folder is named in full, so that the adapter loads from any working directory. */
+const baseNamed = (name: string, revision: string | null, folder: string) =>
+  name === folder ? { name: resolve(name), revision: null } : { name, revision };
+
+async function find({ model, revision, adapter }: ModelRequest, options: ResolveOptions): Promise<Found> {
+  const folder = await resolveModel(model, { ...options, revision });
+  if (!isAdapterFolder(folder)) {
+    const own = adapter === undefined ? undefined : await resolveModel(adapter, options);
+    const saved = own === undefined ? undefined : { ...(await readAdapterConfig(own)), folder: own };
+    return { folder, base: baseNamed(model, revision ?? null, folder), saved };
+  }
+  if (adapter !== undefined)
+    throw new CohortError("BAD_OPTION", `${model} is an adapter itself; give --lora-adapter a whole model.`);
+  const saved = { ...(await readAdapterConfig(folder)), folder };
+  const { name, revision: baseRevision } = saved.base;
+  const advice = `Give the base as --model, and ${model} as --lora-adapter.`;
+  if (name === null) throw new CohortError("BAD_MODEL", `The adapter ${model} names no base model. ${advice}`);
+  const base = await resolveModel(name, { ...options, revision: baseRevision ?? undefined }).catch((cause) => {
+    if (!(cause instanceof CohortError)) throw cause;
+    throw new CohortError(cause.code, `The base of the adapter ${model}: ${cause.message} ${advice}`, { cause });
+  });
+  return { folder: base, base: baseNamed(name, baseRevision, base), saved };
+}
+
+const FLAGS = {
+  r: "--lora-r",
+  alpha: "--lora-alpha",
+  bias: "--lora-bias",
+  rslora: "--use-rslora",
+  targetModules: "--lora-target-modules",
+} as const;
+
+/** Dropout aside, a saved adapter's settings are part of what its tensors mean. */
+function checkAgreement(model: ModelFolder, saved: Adapter, given: Partial<LoraSettings>, folder: string): void {
+  const asked = adapterFor(model.tensors, { ...saved.settings, ...given }, saved.base).settings;
+  for (const name of Object.keys(FLAGS) as (keyof typeof FLAGS)[]) {
+    if (isDeepStrictEqual(asked[name], saved.settings[name])) continue;
+    const values = `is ${asked[name]}, but the adapter in ${folder} has ${saved.settings[name]}`;
+    throw new CohortError(
+      "BAD_OPTION",
+      `${FLAGS[name]} ${values}. Leave it out, or merge that adapter and train a new one.`,
+    );
+  }
+}
+
+function withDropout(settings: LoraSettings, { lora, disablesDropout }: ModelRequest): LoraSettings {
+  return { ...settings, dropout: disablesDropout ? 0 : (lora?.dropout ?? settings.dropout) };
+}
+
+const newSettings = (request: ModelRequest) =>
+  withDropout({ ...(request.loraDefaults ?? PEFT_DEFAULTS), ...request.lora }, request);
+
+/** No weights are loaded. */
+export async function openModel(request: ModelRequest, options: ResolveOptions = {}): Promise<ModelFolder> {
+  const { folder, base, saved } = await find(request, options);
+  const model = await openModelFolder(folder);
+  if (!saved)
+    return request.lora ? { ...model, adapter: adapterFor(model.tensors, newSettings(request), base) } : model;
+  const adapter = await readAdapter(saved.folder, model, withDropout(saved.settings, request), base);
+  checkAgreement(model, adapter, request.lora ?? {}, saved.folder);
+  const hasTokenizer = existsSync(join(saved.folder, "tokenizer.json"));
+  return { ...(hasTokenizer ? await withTokenizerOf(saved.folder, model) : model), adapter };
+}
+
+/** From the base's config.json alone, so that no weights of it are downloaded. */
+export async function openShape(request: ModelRequest): Promise<ModelShape> {
+  const { folder, base, saved } = await find(request, { configOnly: true });
+  const shape = await readModelShape(folder);
+  if (saved)
+    return { ...shape, adapter: await readAdapter(saved.folder, shape, withDropout(saved.settings, request), base) };
+  return request.lora ? { ...shape, adapter: adapterFor(shape.tensors, newSettings(request), base) } : shape;
+}

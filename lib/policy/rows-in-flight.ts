@@ -1,0 +1,106 @@
+// The rows that the sampler is working on, each with its promise and, for an episode, the turns that it has had.
+import type { Completion, NativeEngine, TokenScores } from "../../bindings/types.js";
+import { type Deferred, defer } from "../shared/deferred.js";
+import { concatenate } from "./batch.js";
+
+export interface SampledRow extends TokenScores {
+  tokens: Int32Array;
+  finishReason: "stop" | "length";
+  /** For an episode: 1 where a token was sampled, and 0 where it was inserted. Those have scores of 0. */
+  mask?: Uint8Array;
+}
+
+/** Gives the tokens to insert after a turn, at most `room` of them, or nothing to end the episode. */
+export type Responder = (turn: SampledRow, room: number) => Promise<Int32Array | undefined>;
+
+interface Row extends Deferred<SampledRow> {
+  respond: Responder | undefined;
+  pieces: Required<Omit<SampledRow, "finishReason">>[];
+  /** Tokens that the row may still grow by. */
+  left: number;
+}
+
+function joined({ pieces }: Row, { finishReason }: SampledRow): SampledRow {
+  return {
+    tokens: concatenate(
+      pieces.map(({ tokens }) => tokens),
+      Int32Array,
+    ),
+    logprobs: concatenate(
+      pieces.map(({ logprobs }) => logprobs),
+      Float32Array,
+    ),
+    entropies: concatenate(
+      pieces.map(({ entropies }) => entropies),
+      Float32Array,
+    ),
+    mask: concatenate(
+      pieces.map(({ mask }) => mask),
+      Uint8Array,
+    ),
+    finishReason,
+  };
+}
+
+export class RowsInFlight {
+  /** By request, and then by member. */
+  private readonly rows = new Map<number, Map<number, Row>>();
+
+  constructor(
+    private readonly sampler: Pick<NativeEngine, "reply" | "abort">,
+    private readonly onChange: () => void,
+  ) {}
+
+  get requests(): number[] {
+    return [...this.rows.keys()];
+  }
+
+  get isEmpty(): boolean {
+    return this.rows.size === 0;
+  }
+
+  add(request: number, member: number, maxTokens: number, respond: Responder | undefined): Promise<SampledRow> {
+    const row = { ...defer<SampledRow>(), respond, pieces: [], left: maxTokens };
+    this.rows.set(request, (this.rows.get(request) ?? new Map()).set(member, row));
+    return row.promise;
+  }
+
+  receive({ request, member, tokens, logprobs, entropies, stopped }: Completion): void {
+    const row = this.rows.get(request)?.get(member);
+    const turn: SampledRow = { tokens, logprobs, entropies, finishReason: stopped ? "stop" : "length" };
+    if (row?.respond) this.goOn(request, member, row, row.respond, turn).catch((error) => this.drop([request], error));
+    else this.finish(request, member, turn);
+  }
+
+  drop(requests: readonly number[], reason: unknown): void {
+    for (const request of requests) {
+      const rows = this.rows.get(request);
+      if (!rows) continue;
+      this.rows.delete(request);
+      this.sampler.abort(request);
+      for (const row of rows.values()) row.reject(reason);
+    }
+    this.onChange();
+  }
+
+  private async goOn(request: number, member: number, row: Row, respond: Responder, turn: SampledRow): Promise<void> {
+    row.pieces.push({ ...turn, mask: new Uint8Array(turn.tokens.length).fill(1) });
+    row.left -= turn.tokens.length;
+    // A reply is of use only if a token can follow it.
+    const tokens = await respond(turn, row.left - 1);
+    if (!this.rows.has(request)) return;
+    this.sampler.reply({ request, member, tokens });
+    if (!tokens?.length) return this.finish(request, member, joined(row, turn));
+    const zeros = new Float32Array(tokens.length);
+    row.pieces.push({ tokens, logprobs: zeros, entropies: zeros, mask: new Uint8Array(tokens.length) });
+    row.left -= tokens.length;
+  }
+
+  private finish(request: number, member: number, result: SampledRow): void {
+    const rows = this.rows.get(request);
+    rows?.get(member)?.resolve(result);
+    rows?.delete(member);
+    if (rows?.size === 0) this.rows.delete(request);
+    this.onChange();
+  }
+}

@@ -1,0 +1,54 @@
+// All that a recipe may use besides the public API: a way to declare options, the file readers, and its host.
+import type { RunConfig, TrainOptions } from "../config/index.js";
+import type { Option } from "../config/option.js";
+import type { OptionName } from "../config/schema.js";
+import type { Row } from "../shared/values.js";
+import type { CompletionRecord } from "../tracking/completions.js";
+
+export { option } from "../config/option.js";
+export * as types from "../config/value-types.js";
+export { openDataset } from "../data/dataset.js";
+export { cellOf, hasColumn, listColumns } from "../data/prompts.js";
+export { located, messageOf } from "../shared/errors.js";
+export { permutation, randomFrom } from "../shared/random.js";
+export { counted } from "../shared/units.js";
+export { at, type Row, sum } from "../shared/values.js";
+export { environmentOf } from "../training/task.js";
+export type { CompletionRecord, RunConfig };
+
+export type RecipeCommand = "train" | "eval";
+
+/** A row, and how a message names its place in the user's file. */
+export interface PlacedRow {
+  row: Row;
+  where: string;
+}
+
+/** Runs what the recipe asks for, on all the command's processes and with its display. */
+export interface RecipeHost {
+  notice(message: string): void;
+  print(text: string): void;
+  /** Trains in a folder of its own within the output folder, on the run's model and hardware. Gives that folder. */
+  trainStage(name: string, config: RunConfig, options: TrainOptions): Promise<string>;
+  train(config: RunConfig, inputs: { model?: string; data: PlacedRow[]; evalData?: PlacedRow[] }): Promise<void>;
+  evaluate(config: RunConfig, data: PlacedRow[], onCompletion: (record: CompletionRecord) => void): Promise<void>;
+  /** Writes evaluation.json. */
+  report(evaluation: object): Promise<void>;
+}
+
+export type ValuesOf<Options extends Record<string, Option>> = { [Name in keyof Options]: Options[Name]["default"] };
+
+export interface Recipe<Options extends Record<string, Option> = Record<string, Option>> {
+  summary: string;
+  options: Options;
+  /** Other spellings of core options. */
+  aliases: Record<string, OptionName>;
+  /** These have no default here. */
+  required: readonly string[];
+  defaults: TrainOptions;
+  /** In the eval command, only a flag overrides these. */
+  evaluatesWith: TrainOptions;
+  /** The folders that `trainStage` may make. */
+  stages: readonly string[];
+  run(command: RecipeCommand, config: RunConfig, own: ValuesOf<Options>, host: RecipeHost): Promise<void>;
+}

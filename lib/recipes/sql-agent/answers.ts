@@ -1,0 +1,99 @@
+// Whether an answer is the gold query's result.
+import { type Cell, cellText, rowText } from "./cells.js";
+
+export const ANSWER_TYPES = ["integer", "float", "string", "list", "table"] as const;
+export type AnswerType = (typeof ANSWER_TYPES)[number];
+
+export interface Gold {
+  rows: Cell[][];
+  type: AnswerType;
+}
+
+/** One value of an answer, in all the ways that it can be read. */
+interface Given {
+  texts: string[];
+  number: number;
+}
+type Test = (given: Given) => boolean;
+
+const NUMBER = /^[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?$/;
+const fold = (text: string) => text.trim().replace(/\s+/g, " ").toLowerCase();
+
+function fromJson(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return undefined;
+  }
+}
+
+function givenOf(value: unknown): Given {
+  const text = typeof value === "string" ? value.trim() : JSON.stringify(value);
+  const parsed = fromJson(text);
+  const bare = fold(typeof parsed === "string" ? parsed : text.replace(/^(["'])(.*)\1$/s, "$2"));
+  return { texts: [bare, fold(text)], number: NUMBER.test(bare) ? Number(bare) : Number.NaN };
+}
+
+function testFor(cell: Cell, type?: AnswerType): Test {
+  if (cell === null) return ({ texts }) => texts.includes("null") || texts.includes("none");
+  const [text, gold] = [fold(cellText(cell)), Number(cell)];
+  const kind = type ?? (typeof cell === "bigint" ? "integer" : typeof cell === "number" ? "float" : "string");
+  if (kind === "float" && Number.isFinite(gold))
+    return ({ number }) => Math.abs(number - gold) <= (gold === 0 ? 1e-9 : 0.01 * Math.abs(gold));
+  // Past 2^53, only the digits tell two integers apart.
+  if (kind === "integer" && Number.isSafeInteger(gold)) return ({ number }) => number === gold;
+  return ({ texts }) => texts.includes(text);
+}
+
+function sameSet(given: readonly unknown[][], gold: readonly Cell[][]): boolean {
+  const rows = given.map((row) => row.map(givenOf));
+  const tests = gold.map((row) => row.map((cell) => testFor(cell)));
+  const matches = (row: Given[], test: Test[]) =>
+    row.length === test.length && row.every((cell, column) => test[column]?.(cell));
+  return (
+    tests.every((test) => rows.some((row) => matches(row, test))) &&
+    rows.every((row) => tests.some((test) => matches(row, test)))
+  );
+}
+
+/** The ways in which `value` can be read as rows. */
+function readings(value: unknown, type: "list" | "table"): unknown[][][] {
+  const parsed = typeof value === "string" ? fromJson(value) : value;
+  if (Array.isArray(parsed)) {
+    const rows = parsed.map((item) => (Array.isArray(item) ? item : [item]));
+    return type === "table" && parsed.length > 0 ? [rows, [parsed]] : [rows];
+  }
+  const lines = (typeof parsed === "string" ? parsed : String(value))
+    .split(/\r?\n/)
+    .filter((line) => line.trim() !== "");
+  if (type === "table") return [lines.map((line) => line.split("|"))];
+  const items = [lines, ...(lines.length === 1 ? lines.map((line) => line.split(",")) : [])];
+  return items.map((list) => list.map((item) => [item]));
+}
+
+export function answerTypeOf(rows: readonly Cell[][]): AnswerType {
+  const [first = []] = rows;
+  if (first.length > 1) return "table";
+  if (rows.length !== 1) return "list";
+  return typeof first[0] === "bigint" ? "integer" : typeof first[0] === "number" ? "float" : "string";
+}
+
+export function isCorrect(value: unknown, { rows, type }: Gold): boolean {
+  if (typeof value === "string" && value.trim() === "") return false;
+  const shape = answerTypeOf(rows);
+  if (shape === "list" || shape === "table" || type === "list" || type === "table") {
+    return readings(value, shape === "table" ? shape : "list").some(
+      (given) => sameSet(given, rows) && (given.length > 0 || rows.length === 0),
+    );
+  }
+  const scalar = Array.isArray(value) && value.length === 1 ? value[0] : value;
+  return testFor(rows[0]?.[0] ?? null, type)(givenOf(scalar));
+}
+
+/** The gold as the system prompt asks for it, or as JSON where that would be misread. */
+export function answerText(gold: Gold): string {
+  const { rows } = gold;
+  const plain = [rows.map(rowText).join(answerTypeOf(rows) === "table" ? "\n" : ", "), rows.map(rowText).join("\n")];
+  const json = JSON.stringify(rows.map((row) => row.map(cellText)));
+  return plain.find((text) => isCorrect(text, gold)) ?? (answerTypeOf(rows) === "string" ? '""' : json);
+}

@@ -1,0 +1,141 @@
+// The environment `sql-agent`. It is an environment file like any user's, and runs in the same workers.
+import { join } from "node:path";
+import { z } from "zod";
+import type { ChatMessage, EnvironmentContext, StartResult, StepInput, StepResult, ToolCall } from "../../index.js";
+import { messageOf, type Row } from "../kit.js";
+import { answerTypeOf, type Gold, isCorrect } from "./answers.js";
+import { Database, MOST_ROWS } from "./database.js";
+import { questionOf } from "./questions.js";
+import { type Call, EMPTY_LEDGER, type Ledger, SHAPINGS, shape } from "./shaping.js";
+import { ARGUMENTS, capped, runTool, SYSTEM_PROMPT, TOOLS } from "./tools.js";
+
+export const tools = TOOLS;
+
+const optionsSchema = z.strictObject({
+  db_dir: z.string().min(1),
+  step_budget: z.int().positive().default(15),
+  shaping: z.enum(SHAPINGS).default("delta"),
+  enable_thinking: z.boolean().default(false),
+  system_prompt: z.string().default(SYSTEM_PROMPT),
+});
+export type SqlOptions = z.input<typeof optionsSchema>;
+
+export interface SqlState {
+  path: string;
+  tables: string[];
+  gold: Gold;
+  stepsLeft: number;
+  ledger: Ledger;
+}
+
+const databases = new Map<string, Promise<Database>>();
+
+function databaseAt(path: string): Promise<Database> {
+  const database = databases.get(path) ?? Database.open(path);
+  databases.set(path, database);
+  return database;
+}
+
+function settingsOf(options: unknown) {
+  const { data, error } = optionsSchema.safeParse(options);
+  if (data) return data;
+  throw new Error(`environment_options ${error?.issues[0]?.path.join(".")}: ${error?.issues[0]?.message}`);
+}
+
+/** Worked episodes to put before the question, which the recipe adds to a row. */
+const examplesIn = ({ examples }: Row): ChatMessage[] => (Array.isArray(examples) ? examples : []);
+
+export async function start({ row, options }: EnvironmentContext): Promise<StartResult<SqlState>> {
+  const { db_dir, step_budget, enable_thinking, system_prompt } = settingsOf(options);
+  const question = questionOf(row);
+  const path = join(db_dir, question.database_name, `${question.database_name}.sqlite`);
+  const database = await databaseAt(path);
+  let rows: Gold["rows"];
+  try {
+    const result = database.query(question.gold_sql);
+    if (result.isCut) throw new Error(`it gives over ${MOST_ROWS} rows`);
+    rows = result.rows;
+  } catch (error) {
+    throw new Error(`the gold SQL fails: ${messageOf(error)}`);
+  }
+  const tables = database.tables.map(({ name }) => name);
+  const gold = { rows, type: question.answer_type ?? answerTypeOf(rows) };
+  return {
+    observation: [
+      { role: "system", content: enable_thinking ? system_prompt : `/no_think\n${system_prompt}` },
+      ...examplesIn(row),
+      { role: "user", content: `${question.question_text}\n\nTables: ${tables.join(", ")}` },
+    ],
+    state: { path, tables, gold, stepsLeft: step_budget, ledger: EMPTY_LEDGER },
+  };
+}
+
+/** The call's one argument. Throws what the model should be told of a call that is wrong. */
+function argumentOf({ name, arguments: given, error }: ToolCall): unknown {
+  if (error !== undefined) throw new Error(error);
+  const wanted = ARGUMENTS.get(name)?.argument;
+  if (wanted === undefined)
+    throw new Error(`there is no tool ${JSON.stringify(name)}. The tools are ${[...ARGUMENTS.keys()].join(", ")}`);
+  const value = given[wanted] ?? null;
+  const isAlone = Object.entries(given).every(([key, other]) => key === wanted || other === null);
+  if (value !== null && isAlone && (name === "answer" || typeof value === "string")) return value;
+  throw new Error(`${name} takes one argument, the text ${wanted}`);
+}
+
+function keyOf(call: ToolCall | undefined): string | undefined {
+  const value = call?.arguments[ARGUMENTS.get(call.name)?.argument ?? ""];
+  return typeof value === "string" ? `${call?.name} ${value.trim().replace(/\s+/g, " ")}` : undefined;
+}
+
+function spend(
+  { state, options, calls }: StepInput<SqlState>,
+  text: string,
+  call: Omit<Call, "key">,
+): StepResult<SqlState> {
+  const { ledger, reward, progress } = shape(
+    settingsOf(options).shaping,
+    state.ledger,
+    { ...call, key: keyOf(calls[0]) },
+    state.gold.rows,
+  );
+  return {
+    observation: capped(text),
+    reward,
+    done: state.stepsLeft === 1,
+    state: { ...state, ledger, stepsLeft: state.stepsLeft - 1 },
+    metrics: { correctness: 0, progress, operational: reward - progress, steps: 1, errors: Number(!call.worked) },
+  };
+}
+
+function finish(isRight: boolean, steps: number): StepResult<SqlState> {
+  return {
+    done: true,
+    reward: Number(isRight),
+    metrics: { correctness: Number(isRight), progress: 0, operational: 0, steps, errors: 0 },
+  };
+}
+
+/** Only the first call of a turn runs. */
+export async function step(input: StepInput<SqlState>): Promise<StepResult<SqlState>> {
+  const {
+    state,
+    calls: [call],
+  } = input;
+  if (!call) return finish(false, 0);
+  const database = await databaseAt(state.path);
+  try {
+    const argument = argumentOf(call);
+    if (call.name === "answer") return finish(isCorrect(argument, state.gold), 1);
+    const { text, rows } = runTool(database, call.name, String(argument));
+    return spend(input, text, { worked: true, rows });
+  } catch (error) {
+    return spend(input, `Error: ${messageOf(error)}`, { worked: false });
+  }
+}
+
+/** A query that ran out of time or memory took its worker with it. It costs a step like any other error. */
+export async function recover(input: StepInput<SqlState> & { error: string }): Promise<StepResult<SqlState>> {
+  // A database that is gone is no fault of the model's.
+  await databaseAt(input.state.path);
+  return spend(input, `Error: the query ${input.error}`, { worked: false });
+}

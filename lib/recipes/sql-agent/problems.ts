@@ -1,0 +1,68 @@
+// A file's questions, each checked against its database before any model loads.
+import { type ChatMessage, CohortError, type Environment } from "../../index.js";
+import { counted, located, openDataset, type PlacedRow, type RecipeHost, type RunConfig } from "../kit.js";
+import { isCorrect } from "./answers.js";
+import type { SqlState } from "./environment.js";
+import { type Question, questionOf } from "./questions.js";
+import { SHOWN_ROWS } from "./tools.js";
+
+/** A constant [] answers every empty question, and no one result can show a long one's rows. */
+export type GoldKind = "regular" | "empty" | "long";
+
+export interface Problem extends PlacedRow {
+  question: Question;
+  opening: ChatMessage[];
+  state: SqlState;
+  kind: GoldKind;
+}
+
+async function problemOf(environment: Environment, placed: PlacedRow, question: Question): Promise<Problem> {
+  const { observation, state } = await located(placed.where, () => environment.start(placed.row));
+  const { length } = (state as SqlState).gold.rows;
+  const kind = length === 0 ? "empty" : length > SHOWN_ROWS ? "long" : "regular";
+  return { ...placed, question, opening: observation as ChatMessage[], state: state as SqlState, kind };
+}
+
+/** `difficulties` is null to take all. */
+export async function readProblems(
+  source: RunConfig["data"],
+  difficulties: readonly string[] | null,
+  environment: Environment,
+  host: RecipeHost,
+): Promise<Problem[]> {
+  const dataset = await openDataset(source);
+  const problems: Problem[] = [];
+  try {
+    for (let index = 0; index < dataset.length; index++) {
+      const placed = { row: await dataset.row(index), where: dataset.locate(index) };
+      const question = await located(placed.where, () => questionOf(placed.row));
+      if (difficulties?.includes(question.difficulty) ?? true)
+        problems.push(await problemOf(environment, placed, question));
+    }
+  } finally {
+    await dataset.close();
+  }
+  if (problems.length === 0)
+    throw new CohortError(
+      "BAD_DATA",
+      `${dataset.name} has no question of difficulty_filter ${difficulties?.join(", ")}.`,
+    );
+  const differing = problems.filter(
+    ({ question: { gold_answer: answer }, state }) => answer !== undefined && !isCorrect(answer, state.gold),
+  );
+  if (differing[0]) {
+    host.notice(
+      `The gold_answer of ${counted(differing.length, "question")} is not what its gold_sql gives, which is what counts. The first: ${differing[0].where}.`,
+    );
+  }
+  return problems;
+}
+
+export function regularOf(problems: readonly Problem[], source: RunConfig["data"], host: RecipeHost): Problem[] {
+  const regular = problems.filter(({ kind }) => kind === "regular");
+  const rule = `whose gold is empty or longer than ${SHOWN_ROWS} rows`;
+  if (regular.length === 0) throw new CohortError("BAD_DATA", `${source} has only questions ${rule}.`);
+  if (regular.length < problems.length)
+    host.notice(`Leaving out ${counted(problems.length - regular.length, "question")} of ${source} ${rule}.`);
+  return regular;
+}

@@ -1,0 +1,140 @@
+// `cohort sql-agent`: a model answers questions about SQLite databases by calling tools. After SQLEnv, by hjerpe.
+import { CohortError, type Environment } from "../../index.js";
+import { at, environmentOf, permutation, type Recipe, type RecipeHost, type RunConfig } from "../kit.js";
+import type { SqlOptions } from "./environment.js";
+import { type EpisodeResult, episodeResult, evaluationOf, evaluationText } from "./evaluation.js";
+import { type SqlSettings, sqlOptions } from "./options.js";
+import { oracle, play, randomPlayer, transcriptsOf } from "./policies.js";
+import { type Problem, readProblems, regularOf } from "./problems.js";
+
+const WARM_START = "warm-start";
+
+interface Job {
+  config: RunConfig;
+  own: SqlSettings;
+  environment: Environment;
+  host: RecipeHost;
+}
+
+/** Files list their questions by database, so the first ones would not do. The choice keeps the file's order. */
+function someOf(problems: readonly Problem[], count: number | null, seed: number): Problem[] {
+  const chosen = permutation(problems.length, "questions", seed).slice(0, count ?? undefined);
+  return Array.from(chosen.sort(), (index) => at(problems, index));
+}
+
+async function train({ config, own, environment, host }: Job): Promise<void> {
+  if (config.learning_rate === 0) throw new CohortError("BAD_OPTION", "learning_rate must be above 0.");
+  const read = async (source: RunConfig["data"]) =>
+    regularOf(await readProblems(source, own.difficulty_filter ?? ["easy", "medium"], environment, host), source, host);
+  const data = await read(config.data);
+  const evalData =
+    config.eval_data === null ? undefined : someOf(await read(config.eval_data), config.max_eval_rows, config.seed);
+  if (!own.warm_start) return host.train(config, { data, evalData });
+
+  const transcripts = await transcriptsOf(environment, someOf(data, own.warm_start_examples, config.seed));
+  const model = await host.trainStage(WARM_START, config, {
+    algorithm: "sft",
+    data: transcripts.map((messages) => ({ messages, tools: environment.tools })),
+    max_length: null,
+    num_train_epochs: own.warm_start_epochs,
+    learning_rate: own.warm_start_learning_rate,
+  });
+  return host.train(config, { model, data, evalData });
+}
+
+async function playWithModel(
+  { config, own, environment, host }: Job,
+  problems: readonly Problem[],
+): Promise<EpisodeResult[]> {
+  if (own.examples > 0 && own.examples_path === null)
+    throw new CohortError("BAD_OPTION", "--examples needs --examples-path, a file of other questions.");
+  const solved =
+    own.examples > 0 && own.examples_path !== null
+      ? regularOf(await readProblems(own.examples_path, null, environment, host), own.examples_path, host)
+      : [];
+  const examples = (await transcriptsOf(environment, someOf(solved, own.examples, config.seed)))
+    .flat()
+    .filter(({ role }) => role !== "system");
+  const results: EpisodeResult[] = [];
+  await host.evaluate(
+    { ...config, num_generations: 1, num_generations_eval: 1 },
+    problems.map(({ row, where }) => ({ row: { ...row, examples }, where })),
+    ({ row, reward, metrics = {}, faults = [] }) =>
+      results.push(episodeResult(row, at(problems, row), { reward, metrics, faults })),
+  );
+  return results;
+}
+
+async function evaluate(job: Job): Promise<void> {
+  const { config, own, environment, host } = job;
+  const problems = someOf(
+    await readProblems(config.data, own.difficulty_filter, environment, host),
+    config.max_eval_rows,
+    config.seed,
+  );
+  const results = own.policy === "model" ? await playWithModel(job, problems) : [];
+  for (const [index, problem] of own.policy === "model" ? [] : problems.entries()) {
+    const player = own.policy === "oracle" ? oracle(problem) : randomPlayer(problem, config.seed, index);
+    results.push(episodeResult(index, problem, await play(environment, problem, player)));
+  }
+  const evaluation = evaluationOf(results);
+  await host.report({
+    policy: own.policy,
+    model: own.policy === "model" ? config.model : null,
+    questions_path: config.data,
+    ...evaluation,
+  });
+  host.print(evaluationText(evaluation));
+}
+
+export const sqlAgent: Recipe<typeof sqlOptions> = {
+  summary: "Train an agent that answers questions about SQLite databases, or with eval, score one.",
+  options: sqlOptions,
+  aliases: {
+    questions_path: "data",
+    eval_questions_path: "eval_data",
+    model_name: "model",
+    max_new_tokens: "max_turn_length",
+    max_episode_tokens: "max_completion_length",
+  },
+  required: ["data", "db_dir", "output_dir"],
+  defaults: {
+    model: "Qwen/Qwen3-0.6B",
+    environment: "sql-agent",
+    max_turn_length: 256,
+    max_completion_length: 1024,
+    num_train_epochs: 1,
+    per_device_train_batch_size: 2,
+    gradient_accumulation_steps: 4,
+    learning_rate: 5e-6,
+    num_generations: 4,
+    beta: 0.04,
+  },
+  evaluatesWith: { temperature: 0 },
+  stages: [WARM_START],
+
+  async run(command, given, own, host) {
+    if (given.environment !== "sql-agent" || given.algorithm === "sft") {
+      throw new CohortError(
+        "BAD_OPTION",
+        "sql-agent has its own environment, and --warm-start for supervised training.",
+      );
+    }
+    const enable_thinking = own.enable_thinking ?? given.chat_template_kwargs?.enable_thinking === true;
+    const { db_dir, step_budget, shaping } = own;
+    const options = {
+      db_dir: db_dir ?? "",
+      step_budget,
+      shaping,
+      enable_thinking,
+      ...(given.system_prompt !== null && { system_prompt: given.system_prompt }),
+    } satisfies SqlOptions;
+    const config = {
+      ...given,
+      environment_options: options,
+      chat_template_kwargs: { ...given.chat_template_kwargs, enable_thinking },
+    };
+    await using environment = await environmentOf(config, given.environment);
+    await (command === "train" ? train : evaluate)({ config, own, environment, host });
+  },
+};

@@ -1,0 +1,88 @@
+// The small rewards for the calls on the way to an answer.
+import { sum } from "../kit.js";
+import type { Cell } from "./cells.js";
+
+export const SHAPINGS = ["delta", "capped", "none"] as const;
+export type Shaping = (typeof SHAPINGS)[number];
+
+const STEP_COST = -0.005;
+const SUCCESS = 0.02;
+const NEW_INFORMATION = 0.01;
+const REPEAT = -0.01;
+const PROGRESS = 0.15;
+const MOST_NEW_QUERIES = 10;
+/** Under "delta". A good call earns more than it costs, so without this bound padding would pay. */
+const MOST_BONUS_CALLS = 4;
+const [LEAST_TOTAL, MOST_TOTAL] = [-0.2, 0.5];
+
+/** What the shaping remembers of an episode. */
+export interface Ledger {
+  seen: string[];
+  successes: number;
+  newQueries: number;
+  /** The best bin so far under "capped", and the last one under "delta". */
+  bin: number;
+  total: number;
+}
+
+export const EMPTY_LEDGER: Ledger = { seen: [], successes: 0, newQueries: 0, bin: 0, total: 0 };
+
+export interface Call {
+  /** The tool and its argument; undefined for a call that could not be read. */
+  key?: string;
+  worked: boolean;
+  /** Of a query that worked. */
+  rows?: readonly Cell[][];
+}
+
+const numbersIn = (rows: readonly Cell[][]) =>
+  rows
+    .flat()
+    .filter((cell) => typeof cell === "number" || typeof cell === "bigint")
+    .map(Number);
+
+function nearness(result: readonly Cell[][], gold: readonly Cell[][]): number {
+  const [given, wanted] = [[...new Set(numbersIn(result))], numbersIn(gold)];
+  if (wanted.length === 0) return 1;
+  const distanceTo = (number: number) =>
+    given.reduce(
+      (least, other) => Math.min(least, other === number ? 0 : Math.abs(other - number)),
+      Number.POSITIVE_INFINITY,
+    );
+  return sum(wanted.map((number) => 1 / (1 + Math.log1p(distanceTo(number))))) / wanted.length;
+}
+
+/** From 0 to 1: how like the gold a result is in its row count, its values and its numbers. */
+export function progressScore(result: readonly Cell[][], gold: readonly Cell[][]): number {
+  const count = 1 - Math.abs(result.length - gold.length) / Math.max(result.length, gold.length, 1);
+  const [given, wanted] = [new Set(result.flat().map(String)), new Set(gold.flat().map(String))];
+  const union = new Set([...given, ...wanted]).size;
+  const overlap = union === 0 ? 1 : (given.size + wanted.size - union) / union;
+  return 0.25 * count + 0.5 * overlap + 0.25 * nearness(result, gold);
+}
+
+export function shape(shaping: Shaping, ledger: Ledger, { key, worked, rows }: Call, gold: readonly Cell[][]) {
+  if (shaping === "none") return { ledger, reward: 0, progress: 0 };
+  const isRepeat = key !== undefined && ledger.seen.includes(key);
+  const isNew = worked && !isRepeat;
+  const isPaid = isNew && (shaping === "capped" || ledger.successes < MOST_BONUS_CALLS);
+  const informs = isPaid && rows !== undefined && ledger.newQueries < MOST_NEW_QUERIES;
+  const scored = rows ? Math.round(4 * progressScore(rows, gold)) / 4 : ledger.bin;
+  const bin = shaping === "capped" ? Math.max(scored, ledger.bin) : scored;
+  const progress = PROGRESS * (bin - ledger.bin);
+  const earned =
+    STEP_COST + SUCCESS * Number(isPaid) + NEW_INFORMATION * Number(informs) + REPEAT * Number(isRepeat) + progress;
+  const total = ledger.total + earned;
+  const clamp = (value: number) => Math.min(MOST_TOTAL, Math.max(LEAST_TOTAL, value));
+  return {
+    ledger: {
+      seen: key === undefined || isRepeat ? ledger.seen : [...ledger.seen, key],
+      successes: ledger.successes + Number(isNew),
+      newQueries: ledger.newQueries + Number(informs),
+      bin,
+      total,
+    },
+    reward: shaping === "capped" ? clamp(total) - clamp(ledger.total) : earned,
+    progress,
+  };
+}

@@ -1,0 +1,119 @@
+#include "native/model/adapter.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <cmath>
+
+#include "native/model/counted_key.h"
+
+namespace cohort {
+namespace {
+
+/// The rows of a stacked A, or of its gradient, that belong to these modules.
+Tensor rowsOfA(const Tensor& a, const AdapterSpec& spec, Span modules) {
+  return a.narrow(0, modules.start * spec.rank, modules.length * spec.rank);
+}
+
+Tensor rowsOfB(const Tensor& b, const std::vector<Span>& outputs, int64_t module) {
+  int64_t first = 0;
+  for (int64_t earlier = 0; earlier < module; ++earlier) first += outputs[earlier].length;
+  return b.narrow(0, first, outputs[module].length);
+}
+
+Tensor columns(const Tensor& values, Span span) { return values.narrow(1, span.start, span.length); }
+
+}  // namespace
+
+LowRankUpdate::LowRankUpdate(const AdapterSpec& spec, const Kernels& kernels, const Bucket& weights,
+                             Projection projection, int64_t layer, const Tensor& dropoutKeys)
+    : spec_(spec),
+      kernels_(kernels),
+      weights_(weights),
+      projection_(projection),
+      layer_(layer),
+      dropoutKeys_(dropoutKeys) {}
+
+std::vector<Span> LowRankUpdate::runsOfModules() const {
+  const int64_t count = std::ssize(spec_.outputsOf(projection_));
+  if (!dropoutKeys_.defined()) return {{0, count}};
+  std::vector<Span> runs;
+  for (int64_t module = 0; module < count; ++module) runs.push_back({module, 1});
+  return runs;
+}
+
+Tensor LowRankUpdate::dropped(const Tensor& x, int64_t module) const {
+  if (!dropoutKeys_.defined()) return x;
+  const uint32_t salt = absorb(absorb(absorb(0, layer_), projection_.index), module);
+  return kernels_.dropout(x, dropoutKeys_, {salt, spec_.dropout});
+}
+
+void LowRankUpdate::addTo(const Tensor& output, const Tensor& x) const {
+  const std::vector<Span>& outputs = spec_.outputsOf(projection_);
+  for (const Span run : runsOfModules()) {
+    const Tensor low = kernels_.linear(dropped(x, run.start), rowsOfA(weights_[projection_.a], spec_, run), {}, {});
+    for (int64_t module = run.start; module < run.end(); ++module) {
+      const Tensor own = columns(low, {(module - run.start) * spec_.rank, spec_.rank}) * spec_.scale;
+      kernels_.addLinear(columns(output, outputs[module]), own.contiguous(),
+                         rowsOfB(weights_[projection_.b], outputs, module));
+    }
+  }
+}
+
+void LowRankUpdate::backward(const Tensor& x, const Tensor& gradOutput, const Bucket& gradients,
+                             const Tensor& gradX) const {
+  const std::vector<Span>& outputs = spec_.outputsOf(projection_);
+  // The plain product, as the tuned ones take no strided input and gain nothing at this width.
+  const auto addGradient = [&](const Tensor& gradW, const Tensor& gradY, const Tensor& input) {
+    kernels_.Kernels::addLinearWeightGradient(gradW, gradY, input, input.scalar_type());
+  };
+  for (const Span run : runsOfModules()) {
+    const Tensor input = dropped(x, run.start), a = rowsOfA(weights_[projection_.a], spec_, run);
+    const Tensor low = kernels_.linear(input, a, {}, {}).mul_(spec_.scale);
+    std::vector<Tensor> gradLows;
+    for (int64_t module = run.start; module < run.end(); ++module) {
+      const Tensor grad = columns(gradOutput, outputs[module]);
+      addGradient(rowsOfB(gradients[projection_.b], outputs, module), grad,
+                  columns(low, {(module - run.start) * spec_.rank, spec_.rank}));
+      gradLows.push_back(at::mm(grad, rowsOfB(weights_[projection_.b], outputs, module)));
+    }
+    const Tensor gradLow = at::cat(gradLows, 1).mul_(spec_.scale);
+    addGradient(rowsOfA(gradients[projection_.a], spec_, run), gradLow, input);
+    dropoutKeys_.defined() ? gradX.add_(dropped(at::mm(gradLow, a), run.start)) : gradX.addmm_(gradLow, a);
+  }
+}
+
+void drawAdapter(const Buckets& adapter, uint64_t seed) {
+  at::Generator generator = at::detail::createCPUGenerator(absorb(0, seed));
+  for (int64_t index = 0; index < adapter.count(); ++index) {
+    const BucketLayout& layout = adapter.layout(index);
+    const Bucket whole = layout.view(at::zeros({layout.size()}));
+    for (const Projection projection : kProjections) {
+      const Tensor& a = whole[projection.a];
+      if (a.defined()) a.uniform_(-1 / std::sqrt(a.size(1)), 1 / std::sqrt(a.size(1)), generator);
+    }
+    adapter.local(index).copy_(whole.flat().narrow(0, adapter.range(index).start, adapter.range(index).length));
+  }
+}
+
+Tensor mergedBucket(const AdapterSpec& spec, const Buckets& base, const Buckets& adapter, int64_t bucket) {
+  const Tensor flat = base.gather(bucket)().flat().to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  const Bucket merged = base.layout(bucket).view(flat);
+  const Bucket update = adapter.layout(bucket).view(adapter.gather(bucket)().flat().to(at::kFloat));
+  for (size_t index = 0; index < kSlotNames.size(); ++index) {
+    const auto slot = static_cast<Slot>(index);
+    if (merged[slot].defined() && update[slot].defined()) merged[slot].copy_(update[slot]);
+  }
+  for (const Projection projection : kProjections) {
+    if (!update[projection.a].defined()) continue;
+    const std::vector<Span>& outputs = spec.outputsOf(projection);
+    for (int64_t module = 0; module < std::ssize(outputs); ++module) {
+      merged[projection.weight]
+          .narrow(0, outputs[module].start, outputs[module].length)
+          .addmm_(rowsOfB(update[projection.b], outputs, module), rowsOfA(update[projection.a], spec, {module, 1}), 1,
+                  spec.scale);
+    }
+  }
+  return flat;
+}
+
+}  // namespace cohort
