@@ -53,6 +53,7 @@ const rollout = z.object({
     z.object({
       value: z.number().nullable(),
       metrics: z.record(z.string(), anyNumber),
+      isSummed: z.boolean().optional(),
       failure: z.string().optional(),
     }),
   ),

@@ -4,6 +4,8 @@ import type { RewardInput } from "./types.js";
 export interface Score {
   value: number | null;
   metrics: Record<string, number>;
+  /** Its metrics are sums over an episode's steps, so one that it lacks is 0, and not unknown. */
+  isSummed?: boolean;
   /** What went wrong, with the reward's name. The value is then null. */
   failure?: string;
 }

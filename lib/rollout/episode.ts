@@ -111,7 +111,7 @@ export class EpisodeInPlay {
       ...played,
       score: failure
         ? { value: null, metrics: {}, failure }
-        : { value: reward, metrics: Object.fromEntries(this.metrics) },
+        : { value: reward, metrics: Object.fromEntries(this.metrics), isSummed: true },
     };
   }
 

@@ -43,7 +43,9 @@ function rewardMetrics(name: string, results: readonly Episode["results"][number
   const values = results.map(({ value }) => value ?? Number.NaN);
   const own = new Set(results.flatMap(({ metrics }) => Object.keys(metrics)));
   const ownValues = (key: string) =>
-    results.map(({ metrics }) => (Object.hasOwn(metrics, key) ? Number(metrics[key]) : Number.NaN));
+    results.map(({ metrics, isSummed }) =>
+      Object.hasOwn(metrics, key) ? Number(metrics[key]) : isSummed ? 0 : Number.NaN,
+    );
   return {
     ...Object.fromEntries([...own].map((key) => [`rewards/${name}/${key}`, mean(ownValues(key))])),
     [`rewards/${name}/mean`]: mean(values),

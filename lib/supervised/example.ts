@@ -7,7 +7,7 @@ import { Dialogue } from "../prompt/dialogue.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
 import { located } from "../shared/errors.js";
 import type { ChatMessage, ToolSchema } from "../shared/messages.js";
-import { isRecord, type Row } from "../shared/values.js";
+import { at, isRecord, type Row } from "../shared/values.js";
 
 export interface Example {
   tokens: Int32Array;
@@ -123,9 +123,7 @@ export class ExampleReader {
       ];
       for (const [place, index] of turns.entries()) {
         const next = turns[place + 1];
-        for (const message of messages.slice(index, index + 1))
-          pieces.push([await dialogue.turn(message, tools), true]);
-        if (next === undefined && assistant_only_loss) break;
+        pieces.push([await dialogue.turn(at(messages, index), tools), true]);
         pieces.push([
           await dialogue.reply(messages.slice(index + 1, next), tools, true, next !== undefined),
           !assistant_only_loss,

@@ -5,6 +5,7 @@ import type { OutputFolder } from "../checkpoint/output-folder.js";
 import type { CheckpointState } from "../checkpoint/state.js";
 import { type RunConfig, trainingDifferences } from "../config/index.js";
 import { isAdapterFolder } from "../hub/model-files.js";
+import { readAdapterConfig } from "../model/adapter-files.js";
 import { haveSameSettings, type ModelFolder, trainedPartOf } from "../model/folder.js";
 import { BYTES_PER_ELEMENT } from "../model/safetensors.js";
 import { STORED_TYPES } from "../model/save.js";
@@ -82,6 +83,10 @@ export async function checkResume(
     differences.push(
       `--model, which is the ${model.adapter ? "base of the adapter" : "reference of the KL penalty"}, has other weights`,
     );
+  }
+  if (model.adapter && differences.length === 0) {
+    const [was, now] = [(await readAdapterConfig(folder)).settings.dropout, model.adapter.settings.dropout];
+    if (was !== now) differences.push(`the adapter's dropout was ${was} and is now ${now}`);
   }
   if (differences.length > 0) throw refusal(differences.join("; "));
   if (!resumeParts(config).every((part) => hasPart(checkpoint, part))) {

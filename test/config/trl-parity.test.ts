@@ -5,9 +5,8 @@ import { refusal, resolve } from "./resolving.js";
 
 type Values = Record<string, unknown>;
 
-const fixture: { grpo: Values; rloo: Values; cases: { given: Values; derived: Values | null }[] } = JSON.parse(
-  readFileSync(new URL("../fixtures/config/trl-defaults.json", import.meta.url), "utf8"),
-);
+const fixture: { grpo: Values; rloo: Values; sft: Values; cases: { given: Values; derived: Values | null }[] } =
+  JSON.parse(readFileSync(new URL("../fixtures/config/trl-defaults.json", import.meta.url), "utf8"));
 
 /** What TRL's None stands for, where a config here holds that instead of null. */
 const meaningOfNone = (trl: Values): Values => ({
@@ -40,6 +39,17 @@ describe.each(["grpo", "rloo"] as const)("TRL's config for %s", (algorithm) => {
     expect(config).toEqual(resolve({ algorithm }).config);
     expect(notices.filter((notice) => !notice.includes("has no effect when"))).toEqual([]);
   });
+});
+
+it("knows every field of TRL's SFTConfig, and has its defaults", () => {
+  // Rows are shuffled in each epoch, as TRL's sampler does whatever it is told, and chats train the assistant only.
+  const { shuffle_dataset: _, assistant_only_loss: __, remove_unused_columns: ___, loss_type, ...trl } = fixture.sft;
+  const { config, notices } = resolve({ algorithm: "sft" }, { ...trl, loss_type });
+  const shared = Object.entries(resolve({ algorithm: "sft" }).config).filter(([name]) => name in trl);
+  expect(shared.length).toBeGreaterThan(25);
+  expect(shared).toEqual(shared.map(([name]) => [name, trl[name] ?? meaningOfNone(trl)[name] ?? null]));
+  expect(config).toEqual(resolve({ algorithm: "sft" }).config);
+  expect(notices.filter((notice) => !notice.includes("has no effect when"))).toEqual([]);
 });
 
 it.each(fixture.cases)("derives or refuses as TRL does: $given", async ({ given, derived }) => {

@@ -5,33 +5,10 @@ import { describe, expect, it } from "vitest";
 import { resolveModel } from "../../lib/hub/resolve.js";
 import { loadPolicy } from "../../lib/index.js";
 import { saveModel } from "../../lib/model/save.js";
-import { clippedLoss } from "../../lib/policy/loss.js";
+import { gradientOf, rowsOf } from "../support/expected.js";
 import { changedModel, fixture, GREEDY, openEngine, readJson } from "../support/models.js";
 import { scratchFolder } from "../support/scratch.js";
-import { distance, largestGap, partOf, readTensors } from "../support/tensors.js";
-
-function rowsOf({ groups }) {
-  return groups.flatMap((group) => {
-    const prompt = Int32Array.from(group.prompt);
-    return group.completions.map((completion) => ({
-      ...completion,
-      prompt,
-      tokens: Int32Array.from(completion.tokens),
-    }));
-  });
-}
-
-/** On-policy, with advantage 1, the loss has the gradient of -sum(surrogateScales * logprobs). */
-async function gradientOf(engine, expected) {
-  const rows = rowsOf(expected).map((row) => ({
-    ...row,
-    advantage: 1,
-    weight: 1,
-    surrogateScales: Float32Array.from(row.weights),
-  }));
-  await engine.forwardBackward(rows, clippedLoss(expected.temperature, 0.2, 0.2));
-  return partOf(engine, "gradients");
-}
+import { distance, largestGap, readTensors } from "../support/tensors.js";
 
 describe.for(["qwen2", "qwen3", "llama", "llama-bf16", "gpt2"])("%s", (name) => {
   const folder = fixture("models", name);

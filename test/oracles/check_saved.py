@@ -1,4 +1,4 @@
-"""Checks that transformers loads a folder that Cohort saved, and computes the expected log-probs from it."""
+"""Checks that transformers or PEFT loads a folder that Cohort saved, and computes the expected log-probs from it."""
 
 import argparse
 import sys
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tiny
 import torch
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TOLERANCE = 1e-4
@@ -16,6 +17,8 @@ def load(folder):
     if not (folder / "tokenizer.json").is_file():
         sys.exit(f"{folder} has no tokenizer.json")
     AutoTokenizer.from_pretrained(folder)
+    if (folder / "adapter_config.json").is_file():
+        return AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     faults = {kind: sorted(names) for kind, names in report.items() if names}
     if faults:

@@ -49,6 +49,7 @@ def main():
         "trl": trl.__version__,
         "grpo": defaults(trl.GRPOConfig),
         "rloo": defaults(trl.RLOOConfig),
+        "sft": defaults(trl.SFTConfig),
         "cases": [{"given": given, "derived": outcome(given)} for given in CASES],
     }
     OUTPUT.write_text(json.dumps(fixture, indent=1) + "\n")

@@ -16,6 +16,8 @@ export const readLines = (...path) =>
     .filter(Boolean)
     .map((line) => JSON.parse(line));
 
+export const FAMILIES = ["qwen2", "qwen3", "llama", "gpt2"];
+
 export const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, stopStrings: [] };
 
 /** A copy of a fixture model with some keys of its config.json replaced. */

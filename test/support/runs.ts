@@ -49,6 +49,17 @@ export async function run(options = {}) {
   return { ...resultsIn(folder), result, notices };
 }
 
+/** Supervised training of the small chat model, with none of the options above that are about sampling. */
+export function supervise(options) {
+  const unset = Object.fromEntries(
+    ["reward", "log_completions", "num_generations", "max_completion_length", "max_steps"].map((name) => [
+      name,
+      undefined,
+    ]),
+  );
+  return run({ ...unset, algorithm: "sft", model: fixture("sft/model"), ...options });
+}
+
 export function flagsOf(options) {
   return Object.entries(options).flatMap(([name, value]) => [value].flat().map((item) => `--${name}=${item}`));
 }

@@ -66,6 +66,7 @@ function readings(value: unknown, type: "list" | "table"): unknown[][][] {
   const lines = (typeof parsed === "string" ? parsed : String(value))
     .split(/\r?\n/)
     .filter((line) => line.trim() !== "");
+  if (lines.length === 0) return [];
   if (type === "table") return [lines.map((line) => line.split("|"))];
   const items = [lines, ...(lines.length === 1 ? lines.map((line) => line.split(",")) : [])];
   return items.map((list) => list.map((item) => [item]));
@@ -82,9 +83,7 @@ export function isCorrect(value: unknown, { rows, type }: Gold): boolean {
   if (typeof value === "string" && value.trim() === "") return false;
   const shape = answerTypeOf(rows);
   if (shape === "list" || shape === "table" || type === "list" || type === "table") {
-    return readings(value, shape === "table" ? shape : "list").some(
-      (given) => sameSet(given, rows) && (given.length > 0 || rows.length === 0),
-    );
+    return readings(value, shape === "table" ? shape : "list").some((given) => sameSet(given, rows));
   }
   const scalar = Array.isArray(value) && value.length === 1 ? value[0] : value;
   return testFor(rows[0]?.[0] ?? null, type)(givenOf(scalar));

@@ -1,0 +1,23 @@
+// Each config in examples/, on a tiny model in place of the one that it would download.
+import { existsSync, readdirSync } from "node:fs";
+import { join } from "node:path";
+import { expect, it } from "vitest";
+import { fixture } from "../support/models.js";
+import { command, flagsOf } from "../support/runs.js";
+import { scratchFolder } from "../support/scratch.js";
+
+const CALCULATOR = ["--environment", "examples/environments/calculator.js"];
+
+it.for([
+  ...readdirSync("examples")
+    .filter((name) => name.endsWith(".yaml"))
+    .map((name) => [name]),
+  ["lora.yaml", ...CALCULATOR],
+])("runs %s", async ([name, ...more]) => {
+  const output_dir = await scratchFolder();
+  const words = [...(name === "sql-agent.yaml" ? ["sql-agent"] : []), "--config", join("examples", name), ...more];
+  expect(
+    await command([...words, ...flagsOf({ model: fixture("sft/model"), max_steps: 1, output_dir })]),
+  ).toMatchObject({ status: 0, stderr: "" });
+  expect(existsSync(join(output_dir, "finished.json"))).toBe(true);
+});

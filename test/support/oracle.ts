@@ -1,0 +1,14 @@
+import { execFile } from "node:child_process";
+import { existsSync } from "node:fs";
+import { join } from "node:path";
+import { promisify } from "node:util";
+import { cacheFolder } from "../../bench/peer/python.js";
+import { packageRoot } from "../../lib/shared/paths.js";
+
+const python = join(cacheFolder, "oracle/bin/python");
+
+/** The output of a script in test/oracles. Without their Python, the test is skipped. */
+export async function askOracle(skip, script, ...args) {
+  if (!existsSync(python)) skip("needs the Python environment that .ci/run makes");
+  return (await promisify(execFile)(python, [join(packageRoot, "test/oracles", script), ...args])).stdout;
+}
