@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { CohortError } from "../lib/shared/errors.js";
 import { packageRoot } from "../lib/shared/paths.js";
 import { flagParser, runBenchmark, writeResult } from "./shared/command.js";
-import { openForSampling } from "./shared/engine.js";
+import { openOnCpu } from "./shared/engine.js";
 import { randomModel } from "./shared/runs.js";
 import { spreadOf } from "./shared/spread.js";
 
@@ -20,7 +20,7 @@ function run(program: string, args: string[], output: "inherit" | "ignore"): voi
 /** From JavaScript to the engine's thread and back, with nothing to do there. */
 async function microsecondsPerCall(scratch: string): Promise<number> {
   const sizes = { hidden_size: 16, intermediate_size: 16, num_hidden_layers: 1, num_attention_heads: 1 };
-  const engine = await openForSampling(await randomModel(scratch, { vocab_size: 16, ...sizes }), 1);
+  const engine = await openOnCpu(await randomModel(scratch, { vocab_size: 16, ...sizes }), 1);
   const times: number[] = [];
   for (let call = 0; call < CALLS; call++) {
     const began = performance.now();

@@ -4,7 +4,7 @@ import { pathToFileURL } from "node:url";
 import { examineRun } from "../lib/cli/doctor-run.js";
 import { total } from "../lib/policy/memory-sizes.js";
 import { packageRoot } from "../lib/shared/paths.js";
-import { markdownTable } from "../scripts/markdown.js";
+import { markdownTable } from "./shared/table.js";
 
 const BATCH = { max_prompt_length: 512, max_completion_length: 1024, gradient_accumulation_steps: 8 };
 const CASES = [

@@ -1,11 +1,16 @@
 #include "native/engine.h"
 
+#include <thread>
+
 #include "native/io/shared_base.h"
 #include "native/model/lockstep.h"
 #include "native/profile.h"
 
 namespace cohort {
 namespace {
+
+/// What a rank that samples in lockstep tells the others. They go by the busiest.
+constexpr int64_t kDone = 0, kWaiting = 1, kForwarding = 2;
 
 constexpr size_t indexOf(Part part) { return static_cast<size_t>(part); }
 
@@ -142,8 +147,15 @@ void Engine::broadcastWeights(Group& everyone) {
   }
 }
 
-bool Engine::anyRankHasForward(bool thisRankHas) const {
-  return largestOverRanks(*placement().group, thisRankHas, placement().device) > 0;
+bool Engine::keepStep(bool waitsForReplies) {
+  const int64_t busiest = largestOverRanks(*placement().group, waitsForReplies ? kWaiting : kDone, device());
+  if (busiest == kWaiting) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  if (busiest == kForwarding) {
+    const std::function<void()> announce = std::exchange(rollout_->beforeForward, nullptr);
+    decoder_.forward(*rollout_, PackedTokens::filler());
+    rollout_->beforeForward = announce;
+  }
+  return busiest != kDone;
 }
 
 void Engine::submit(std::vector<SampleRequest> requests) {
@@ -155,7 +167,8 @@ void Engine::submit(std::vector<SampleRequest> requests) {
     scheduler_.abortAll();
     throw;
   }
-  if (rollout_->needsLockstep()) rollout_->beforeForward = [this] { anyRankHasForward(true); };
+  if (rollout_->needsLockstep())
+    rollout_->beforeForward = [this] { largestOverRanks(*placement().group, kForwarding, device()); };
 }
 
 bool Engine::canAdvanceSampler() const {
@@ -166,12 +179,12 @@ std::vector<Completion> Engine::advanceSampler() {
   if (scheduler_.canAdvance()) return scheduler_.advance(*rollout_);
   if (!scheduler_.idle()) {
     // A slow reply must not hold up the ranks that wait for this one's shards.
-    if (rollout_->needsLockstep()) decoder_.forward(*rollout_, PackedTokens::filler());
+    if (rollout_->needsLockstep()) keepStep(true);
     return {};
   }
   // The other ranks still need this one's shards for each of their forward passes.
-  rollout_->beforeForward = nullptr;
-  while (rollout_->needsLockstep() && anyRankHasForward(false)) decoder_.forward(*rollout_, PackedTokens::filler());
+  while (rollout_->needsLockstep() && keepStep(false)) {
+  }
   rollout_.reset();
   return {};
 }

@@ -87,7 +87,8 @@ class Engine {
   bool offloadsWeights() const { return placement().offload && placement().zeroStage == 3; }
   bool mastersAreTheWeights() const { return weights_.local(0).scalar_type() == at::kFloat && !placement().offload; }
   int64_t ranks() const { return hasGroup() ? placement().group->size() : 1; }
-  bool anyRankHasForward(bool thisRankHas) const;
+  /// Lends this rank's shards to one forward pass of the others, if any has one. False once all ranks are done.
+  bool keepStep(bool waitsForReplies);
 
   EngineOptions options_;
   Layouts layouts_;

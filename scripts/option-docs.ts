@@ -3,21 +3,24 @@ import { writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { z } from "zod";
+import { markdownTable } from "../bench/shared/table.js";
 import { folds } from "../lib/config/folded-options.js";
+import type { Option } from "../lib/config/option.js";
 import { describeDefault, topicsFor } from "../lib/config/reference.js";
 import { FORMAT_VERSION } from "../lib/config/run-config.js";
-import { COMMAND_DEFAULTS, type OptionName, optionNames, options } from "../lib/config/schema.js";
+import { COMMAND_DEFAULTS, optionNames, options } from "../lib/config/schema.js";
 import { ignoredGroups, refusedGroups, type TrlOnlyGroup } from "../lib/config/trl-only.js";
 import type { ValueType } from "../lib/config/value-types.js";
+import { RECIPES } from "../lib/recipes/index.js";
 import { packageRoot } from "../lib/shared/paths.js";
-import { markdownTable } from "./markdown.js";
 
 const INTRODUCTION = `# Options
 
 <!-- Generated from lib/config by \`npx tsx scripts/option-docs.ts\`. -->
 
-An option that TRL's \`GRPOConfig\` or \`RLOOConfig\` has keeps its name, meaning and default here, except that
-hardware options default to what suits the machine, and that \`vllm_importance_sampling_correction\`, if given, acts
+An option that TRL's \`GRPOConfig\`, \`RLOOConfig\` or \`SFTConfig\` has keeps its name, meaning and default here, except
+as [Supervised training](supervised.md) says, that hardware options default to what suits the machine, and that
+\`vllm_importance_sampling_correction\`, if given, acts
 without \`use_vllm\` too. An unknown option is an error that names the nearest one.
 
 | Where | Spelling |
@@ -46,12 +49,11 @@ Its default \`output_dir\` is \`${COMMAND_DEFAULTS.eval.output_dir}\`, also with
 
 const code = (name: string) => `\`${name}\``;
 
-function optionRow(name: OptionName): string[] {
-  const { aliases, changesMaths, help, type } = options[name];
+function optionRow(name: string, { aliases, changesMaths, help, type }: Option, fallback = "unset"): string[] {
   return [
     code(name) + (changesMaths ? " †" : ""),
     type.choices?.map(code).join(", ") ?? type.expected,
-    describeDefault(name, "train") ?? "unset",
+    fallback,
     help + (aliases ? ` Also ${aliases.map(code).join(", ")}.` : ""),
   ];
 }
@@ -68,7 +70,23 @@ function referencePage(): string {
     INTRODUCTION,
     ...topicsFor("train").flatMap(({ title, names }) => [
       `## ${title}`,
-      markdownTable(["Option", "Value", "Default", "Meaning"], names.map(optionRow)),
+      markdownTable(
+        ["Option", "Value", "Default", "Meaning"],
+        names.map((name) => optionRow(name, options[name], describeDefault(name, "train"))),
+      ),
+    ]),
+    ...[...RECIPES].flatMap(([name, recipe]) => [
+      `## The recipe [${name}](${name}.md)`,
+      markdownTable(
+        ["Option", "Value", "Default", "Meaning"],
+        Object.entries(recipe.options).map(([own, option]) => optionRow(own, option, option.default?.toString())),
+      ),
+      `Other spellings: ${Object.entries(recipe.aliases)
+        .map(([alias, core]) => `${code(alias)} for ${code(core)}`)
+        .join(", ")}.`,
+      `Its own defaults: ${Object.entries(recipe.defaults)
+        .map(([core, value]) => `${code(core)} ${value}`)
+        .join(", ")}.`,
     ]),
     "## TRL options that set the ones above",
     markdownTable(

@@ -6,12 +6,10 @@ import { prepareModel } from "../peer/inputs.js";
 import { findPython } from "../peer/python.js";
 import { workloads } from "../peer/workloads.js";
 import { flagParser, runBenchmark, wholeNumber, writeResult } from "../shared/command.js";
-import { openForSampling } from "../shared/engine.js";
+import { openOnCpu, UNFILTERED } from "../shared/engine.js";
 import { type Spread, spreadOf } from "../shared/spread.js";
 import { formatTable } from "../shared/table.js";
 import { type DecodeJob, findLlamaCpp, LLAMA_SETTINGS, runLlamaCpp, toGguf, versionOf } from "./llama-cpp.js";
-
-const UNFILTERED = { temperature: 1, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, stopStrings: [] };
 
 /** Tokens a second, after the prompt. Unlike llama.cpp's figure, it includes drawing them. */
 async function runCohort(engine: Engine, { rows, promptTokens, newTokens }: DecodeJob): Promise<number> {
@@ -37,7 +35,7 @@ await runBenchmark(async (args) => {
   const [program, python] = [findLlamaCpp(), findPython()];
   const folder = prepareModel(workloads["smol-128"], python);
   const gguf = toGguf(python, folder);
-  const engine = await openForSampling(folder, threads);
+  const engine = await openOnCpu(folder, threads);
   await engine.startProfile();
 
   const results = [];

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -46,6 +47,8 @@ def parse_arguments():
     sizes = ["num-generations", "per-device-train-batch-size", "gradient-accumulation-steps"]
     for name in [*sizes, "max-completion-length", "max-steps", "threads"]:
         parser.add_argument(f"--{name}", type=int, required=True)
+    parser.add_argument("--lora-r", type=int)
+    parser.add_argument("--lora-target-modules")
     return parser.parse_args()
 
 
@@ -101,7 +104,8 @@ def main():
     )
     with open(Path(args.output_dir) / "metrics.jsonl", "w") as metrics:
         rows = Dataset.from_dict({"prompt": prompts})
-        trainer = GRPOTrainer(args.model, reward, config, rows, callbacks=[WholeStepLog(metrics)])
+        lora = args.lora_r and LoraConfig(task_type="CAUSAL_LM", r=args.lora_r, target_modules=args.lora_target_modules)
+        trainer = GRPOTrainer(args.model, reward, config, rows, callbacks=[WholeStepLog(metrics)], peft_config=lora)
         trainer.train()
     if trainer.model.dtype != torch.float32:
         raise SystemExit("TRL cast its master weights to bfloat16, so the two sides would not have the same precision.")

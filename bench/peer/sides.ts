@@ -68,6 +68,8 @@ function measure(job: Job, side: string, command: string[], ownFlags: Flags): Ru
     dtype: job.dtype,
     device: job.device,
     "output-dir": output,
+    ...(job.workload.kind === "fixed" &&
+      job.workload.loraRank && { "lora-r": job.workload.loraRank, "lora-target-modules": "all-linear" }),
     ...ownFlags,
   };
   try {

@@ -5,7 +5,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-found = {name: version(name) for name in ["trl", "transformers", "torch"]}
+found = {name: version(name) for name in ["trl", "peft", "transformers", "torch"]}
 if sys.argv[1] == "cuda":
     import torch
 

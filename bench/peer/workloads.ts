@@ -6,8 +6,8 @@ export const COMPLETIONS_PER_STEP = PROMPTS_PER_STEP * GROUP_SIZE;
 export type Shape = Record<string, string | number>;
 
 export type Workload =
-  /** Every prompt and every completion has exactly the given length. */
-  | { kind: "fixed"; shape: Shape; promptTokens: number; completionTokens: number }
+  /** Every prompt and every completion has exactly the given length. An adapter is on every linear module. */
+  | { kind: "fixed"; shape: Shape; promptTokens: number; completionTokens: number; loraRank?: number }
   /** A published model answers real questions, and stops when it likes, up to the given length. */
   | { kind: "natural"; model: string; completionTokens: number };
 
@@ -28,6 +28,7 @@ const tiny = { ...shape("llama", 2, 64, 128, 4, 2), vocab_size: 512 };
 
 export const workloads = {
   "smol-128": { kind: "fixed", shape: smol, promptTokens: 128, completionTokens: 128 },
+  "smol-128-lora": { kind: "fixed", shape: smol, promptTokens: 128, completionTokens: 128, loraRank: 16 },
   "smol-512": { kind: "fixed", shape: smol, promptTokens: 512, completionTokens: 64 },
   "qwen-128": { kind: "fixed", shape: qwen, promptTokens: 128, completionTokens: 64 },
   gsm8k: { kind: "natural", model: "HuggingFaceTB/SmolLM2-135M-Instruct", completionTokens: 256 },

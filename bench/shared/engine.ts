@@ -14,11 +14,18 @@ const ROOMY: WorkPlan = {
   gatherForSampling: true,
 };
 
-/** In float32, on the CPU. */
-export async function openForSampling(folder: string, threads: number): Promise<Engine> {
+export const UNFILTERED = { temperature: 1, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, stopStrings: [] };
+
+/** In float32. It can train if it is given room to keep activations in. */
+export async function openOnCpu(folder: string, threads: number, keptTokens = 0): Promise<Engine> {
   const model = await openModelFolder(folder);
-  const placement = { device: "cpu", threads, trains: false, offload: false, float32Head: false, tf32: false };
-  const engine = await Engine.open(model, await loadTokenizer(folder), ROOMY, { ...placement, dtype: "float32" });
+  const placement = { device: "cpu", threads, trains: keptTokens > 0, offload: false, float32Head: false, tf32: false };
+  const engine = await Engine.open(
+    model,
+    await loadTokenizer(folder),
+    { ...ROOMY, keptTokens },
+    { ...placement, dtype: "float32" },
+  );
   await engine.load();
   return engine;
 }

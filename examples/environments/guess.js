@@ -16,7 +16,9 @@ export function start({ row }) {
   };
 }
 
-export function step({ state, calls: [call], row }) {
+export function step({ state, calls: [call], isCut, row }) {
+  // A turn that ran out of tokens ends the episode, so it must cost more than any number of wasted tries.
+  if (isCut) return { reward: -1 };
   const triesLeft = state.triesLeft - 1;
   const goOn = (observation, reward) => ({ observation, reward, state: { triesLeft }, done: triesLeft === 0 });
   const number = call?.arguments.number;

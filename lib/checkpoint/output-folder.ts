@@ -35,6 +35,10 @@ export class OutputFolder {
     return join(this.path, LOGS[name]);
   }
 
+  get merged(): string {
+    return join(this.path, "merged");
+  }
+
   checkpoint(step: number): string {
     return join(this.path, `checkpoint-${step}`);
   }

@@ -15,15 +15,16 @@ const RECENT_STEPS = 10;
 /** Where steps are quick, plain lines come no more often than this. */
 const QUIET_MILLISECONDS = 5000;
 
-/** Supervised training has no reward. */
-const headline = (metrics: object) => ("reward" in metrics ? "reward" : "loss");
+/** Supervised training has no reward, and neither has a step that only trains again on earlier completions. */
+const headline = (...all: object[]) => (all.some((metrics) => "reward" in metrics) ? "reward" : "loss");
 
 function stepText(steps: readonly EventOf<"step">[], last: EventOf<"step">, bar: boolean): string {
   const seconds = sum(steps.map((step) => step.seconds));
   const average = (name: string) => mean(steps.map(({ metrics }) => metrics[name] ?? Number.NaN));
+  const shown = headline(...steps.map(({ metrics }) => metrics));
   return [
     `step ${last.step}/${last.totalSteps}${bar ? ` ${progressBar(last.step / last.totalSteps)}` : ""}`,
-    `${headline(last.metrics)} ${formatNumber(average(headline(last.metrics)))}`,
+    `${shown} ${formatNumber(average(shown))}`,
     `${Math.round(sum(steps.map((step) => step.sampledTokens)) / seconds)} tokens/s`,
     `${formatDuration((seconds / steps.length) * (last.totalSteps - last.step))} left`,
   ].join("  ");

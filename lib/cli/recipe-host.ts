@@ -10,17 +10,19 @@ import { openListedRows } from "../data/object-rows.js";
 import type { PlacedRow, RecipeCommand, RecipeHost } from "../recipes/kit.js";
 import { jsonText, writeSynced } from "../shared/files.js";
 import { evaluateModel } from "../training/evaluate-model.js";
-import type { RunEvent, RunHooks } from "../training/events.js";
-import { teamFor } from "../training/inputs.js";
+import type { RecipeInputs, RunEvent, RunHooks } from "../training/events.js";
+import { openInputs, planFor, teamFor } from "../training/inputs.js";
+import { Resources } from "../training/resources.js";
 import { checkOutput } from "../training/resume.js";
 import { runTraining } from "../training/run.js";
+import { Timeline } from "../training/timeline.js";
 import type { ChosenRecipe } from "./recipe-options.js";
 
 /** What an earlier stage has in common with the run: the model, the machine and the size of a batch. */
 const CARRIED_OVER = [
   ...Object.keys({ ...hardwareOptions, ...loraOptions }).filter((name) => name !== "merge_lora"),
   ...["model", "model_revision", "chat_template_kwargs", "seed", "logging_steps", "processes", "zero_stage", "offload"],
-  ...["per_device_train_batch_size", "gradient_accumulation_steps"],
+  ...["per_device_train_batch_size", "gradient_accumulation_steps", "save_strategy", "save_only_model"],
 ] as OptionName[];
 
 function datasetOf(source: RunConfig["data"] | null, rows: readonly PlacedRow[]) {
@@ -45,26 +47,47 @@ export async function runRecipe(
   await team.fromLeader(() =>
     command === "train" ? checkOutput(config, output) : output.check(false, "Choose another folder"),
   );
-  const common = { settings: { recipe: name, ...own }, stages: recipe.stages };
+  const inputsOf = (run: RunConfig, { model, data, evalData }: Parameters<RecipeHost["train"]>[1]): RecipeInputs => ({
+    settings: { recipe: name, ...own },
+    stages: recipe.stages,
+    model,
+    data: datasetOf(run.data, data),
+    evalData: evalData && datasetOf(run.eval_data, evalData),
+  });
 
   const host: RecipeHost = {
     notice: (message) => hooks.emit({ type: "notice", message }),
     print,
+    async check(run, rows) {
+      await using resources = new Resources();
+      const quiet = {
+        ...hooks,
+        emit: (event: RunEvent) => event.type !== "notice" && hooks.emit(event),
+        recipe: inputsOf(run, rows),
+      };
+      const inputs = await openInputs(run, true, teamFor(run, true, hooks), resources, quiet);
+      new Timeline(run, inputs.task.data.length, inputs.dataset.name);
+      planFor(run, inputs, true);
+    },
     async trainStage(stage, base, options) {
+      // Checkpoints of the run itself need this stage as it was, whatever the options say now.
+      const folder = new OutputFolder(join(output.path, stage));
+      const isSettled = async () =>
+        (await output.checkpointSteps()).length > 0 && (await folder.finishedStep()) !== undefined;
+      if (await team.fromLeader(isSettled)) return folder.path;
       const carried = Object.fromEntries(CARRIED_OVER.map((option) => [option, base[option]]));
       const values = {
         ...carried,
         ...options,
-        output_dir: join(output.path, stage),
+        output_dir: folder.path,
         resume_from_checkpoint: resumes,
         save_total_limit: 1,
       };
       const { outputDir } = await runTraining(resolveConfig("train", [{ source: stage, values }]).config, hooks);
       return outputDir;
     },
-    async train(run, { model, data, evalData }) {
-      const rows = { data: datasetOf(run.data, data), evalData: evalData && datasetOf(run.eval_data, evalData) };
-      await runTraining(run, { ...hooks, recipe: { ...common, ...rows, model } });
+    async train(run, rows) {
+      await runTraining(run, { ...hooks, recipe: inputsOf(run, rows) });
     },
     evaluate(run, data, onCompletion) {
       function emit(event: RunEvent): void {
@@ -72,7 +95,7 @@ export async function runRecipe(
         // The recipe's own report takes the place of these.
         else if (event.type !== "saved" && event.type !== "evaluation") hooks.emit(event);
       }
-      return evaluateModel(run, { ...hooks, emit, recipe: { ...common, data: datasetOf(run.data, data) } });
+      return evaluateModel(run, { ...hooks, emit, recipe: inputsOf(run, { data }) });
     },
     async report(evaluation) {
       await team.fromLeader(async () => {

@@ -1,7 +1,7 @@
 // A recipe's options beside the core ones: its own, its other spellings, and its defaults.
 import type { Layer } from "../config/index.js";
-import { mergeLayers } from "../config/layers.js";
-import { flagOf, squash } from "../config/names.js";
+import { FILE_KEYS, mergeLayers } from "../config/layers.js";
+import { canonicalName, flagOf, squash, unknownOption } from "../config/names.js";
 import { badOption, label, parseSetting } from "../config/setting.js";
 import type { Recipe, RecipeCommand } from "../recipes/kit.js";
 
@@ -34,6 +34,9 @@ function splitLayer(recipe: Recipe, { source, values, spellings }: Layer): { cor
       throw badOption(`${label({ spelling, source })} and ${core.spellings[name]} are the same option; give only one`);
     core.spellings[name] = spelling;
     const option = Object.hasOwn(recipe.options, name) ? recipe.options[name] : undefined;
+    if (!option && !canonicalName(name) && !["recipe", ...FILE_KEYS].includes(key)) {
+      throw unknownOption(key, source, Object.keys({ ...recipe.options, ...recipe.aliases }));
+    }
     if (option) own.set(name, parseSetting(option.type, { value, spelling, source, rank: 0, replayed: false }));
     else if (key !== "recipe") core.values[name] = value;
   }

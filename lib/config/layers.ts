@@ -8,7 +8,7 @@ import { badOption, type Layer, label, type Setting, show } from "./setting.js";
 import { readNumber } from "./value-types.js";
 
 /** Keys that say what a file is. */
-const FILE_KEYS = ["format_version", "$schema"];
+export const FILE_KEYS = ["format_version", "$schema"];
 
 function readLayer({ source, values, spellings }: Layer, rank: number): Map<string, Setting> {
   const replayed = values.format_version !== undefined;

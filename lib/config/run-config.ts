@@ -1,6 +1,7 @@
 import { parse } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import type { RewardSource } from "../rewards/types.js";
+import { isRecord } from "../shared/values.js";
 import type { RowSource } from "./options/inputs.js";
 import { optionNames, options, type RunConfig } from "./schema.js";
 import { show } from "./setting.js";
@@ -47,6 +48,10 @@ function trainingFacts(saved: Record<string, unknown>, config: RunConfig): Map<s
     "reward",
     rewards.map((reward) => parse(reward).name),
   );
+  if (isRecord(saved.environment_options) && facts.has("environment_options")) {
+    const settings = Object.entries(saved.environment_options).filter(([name]) => !/_(dir|path)$/.test(name));
+    facts.set("environment_options", Object.fromEntries(settings));
+  }
   facts.set("environment", saved.environment ? parse(String(saved.environment)).name : null);
   facts.set("reward_weights", saved.reward_weights ?? rewards.map(() => 1));
   facts.set("vllm_importance_sampling_correction", saved.vllm_importance_sampling_correction === true);

@@ -147,7 +147,8 @@ export function withSynonyms<T>(
 ): ValueType<T> {
   const readSynonym = (value: unknown) => {
     const readings = type.isText ? [value] : [readNumber(value), readBoolean(value), readNull(value)];
-    return synonyms.find(([synonym]) => readings.includes(synonym))?.[1] ?? value;
+    const found = synonyms.find(([synonym]) => readings.includes(synonym));
+    return found ? found[1] : value;
   };
   return {
     ...type,

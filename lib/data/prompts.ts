@@ -75,7 +75,7 @@ function toMessage(value: unknown, number: number, where: string, of = "the prom
     throw badData(where, `message ${number} of ${of} has no role. A message looks like ${messageExample}`);
   }
   const { role, content } = value;
-  const callsTools = (content ?? null) === null && Array.isArray(value.tool_calls);
+  const callsTools = (content ?? null) === null && Boolean(value.tool_calls);
   if (typeof content !== "string" && !Array.isArray(content) && !callsTools) {
     throw badData(where, `message ${number} of ${of} has no text as content. A message looks like ${messageExample}`);
   }

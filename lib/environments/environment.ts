@@ -47,14 +47,14 @@ function messagesOf(observation: Observation, { calls: [call] }: Pick<Turn, "cal
   ];
 }
 
-function steppedFrom({ observation, state, reward = 0, metrics = {}, done }: StepResult, turn: Turn): Stepped {
+function steppedFrom({ observation, state, reward = 0, metrics = {}, done, failed }: StepResult, turn: Turn): Stepped {
   return {
     messages: messagesOf(observation ?? [], turn),
     state,
     reward,
     metrics,
     done: done ?? observation === undefined,
-    failedCalls: 0,
+    failedCalls: Number(failed === true && turn.calls.length > 0),
     faults: [],
   };
 }

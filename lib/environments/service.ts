@@ -66,6 +66,7 @@ const stepped = started.extend({
     .refine((all) => Object.keys(all).length <= 100, "there are over 100")
     .optional(),
   done: z.boolean().optional(),
+  failed: z.boolean().optional(),
 });
 
 function firstIssue({ issues: [issue] }: z.ZodError): string {

@@ -33,6 +33,8 @@ export interface Turn<State = unknown> {
   calls: ToolCall[];
   /** Counts from 1. */
   turn: number;
+  /** The turn ran into a limit on tokens. It is the last, whatever the step gives, and has only its whole calls. */
+  isCut?: boolean;
 }
 
 export type StepInput<State = unknown, Options = Record<string, unknown>> = Turn<State> & EnvironmentContext<Options>;
@@ -42,6 +44,8 @@ export interface StepResult<State = unknown> extends StartResult<State> {
   reward?: number;
   metrics?: Record<string, number>;
   done?: boolean;
+  /** Counts the turn's call in `tools/failure_frequency`. */
+  failed?: boolean;
 }
 
 /** A step as it turned out. */

@@ -4,6 +4,7 @@ import { join, resolve } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import { isAdapterFolder } from "../hub/model-files.js";
 import { type ResolveOptions, resolveModel } from "../hub/resolve.js";
+import { tokenizerFiles } from "../prompt/tokenizer-files.js";
 import { CohortError } from "../shared/errors.js";
 import { type Adapter, adapterFor, type LoraSettings, PEFT_DEFAULTS } from "./adapter.js";
 import { type AdapterConfig, readAdapter, readAdapterConfig } from "./adapter-files.js";
@@ -80,7 +81,10 @@ const newSettings = (request: ModelRequest) =>
   withDropout({ ...(request.loraDefaults ?? PEFT_DEFAULTS), ...request.lora }, request);
 
 /** No weights are loaded. */
-export async function openModel(request: ModelRequest, options: ResolveOptions = {}): Promise<ModelFolder> {
+export async function openModel(
+  request: ModelRequest,
+  options: ResolveOptions & { onNotice?(message: string): void } = {},
+): Promise<ModelFolder> {
   const { folder, base, saved } = await find(request, options);
   const model = await openModelFolder(folder);
   if (!saved)
@@ -88,7 +92,13 @@ export async function openModel(request: ModelRequest, options: ResolveOptions =
   const adapter = await readAdapter(saved.folder, model, withDropout(saved.settings, request), base);
   checkAgreement(model, adapter, request.lora ?? {}, saved.folder);
   const hasTokenizer = existsSync(join(saved.folder, "tokenizer.json"));
-  return { ...(hasTokenizer ? await withTokenizerOf(saved.folder, model) : model), adapter };
+  if (hasTokenizer) return { ...(await withTokenizerOf(saved.folder, model)), adapter };
+  const unused = tokenizerFiles.find((name) => existsSync(join(saved.folder, name)));
+  if (unused)
+    options.onNotice?.(
+      `${saved.folder} has ${unused} but no tokenizer.json, so the base's tokenizer and template are used.`,
+    );
+  return { ...model, adapter };
 }
 
 /** From the base's config.json alone, so that no weights of it are downloaded. */

@@ -85,12 +85,13 @@ function samplingBytes(job: Job, plan: WorkPlan, isSharded: boolean): Parts {
       : { activations: bytesPerToken(job).forward * scored, logits: logitBytes(job, plan.headSlice) };
   }
   const rows = rowsDecoded(job, plan.decodeRows);
+  const cachedRows = job.work.hasEpisodes ? rowsDecoded(job, Number.POSITIVE_INFINITY) : rows;
   const prefilled = Math.max(job.work.longestPrompt, Math.min(plan.passTokens, promptTokensIn(job, rows)));
   const gathered = plan.gatherForSampling ? wholeWeightBytes(job) : passCopyBytes(job, 3).weights;
   const perToken = bytesPerToken(job);
   return {
     "gathered weights": isSharded ? gathered : 0,
-    cache: perToken.cached * Math.max(longestRow(job), Math.min(plan.cacheTokens, tokensIn(job, rows))),
+    cache: perToken.cached * Math.max(longestRow(job), Math.min(plan.cacheTokens, tokensIn(job, cachedRows))),
     activations: perToken.forward * prefilled + keptBytes(job, plan),
     logits: logitBytes(job, rows),
   };

@@ -10,6 +10,8 @@ export interface Workload {
   adapter?: Pick<Adapter, "parameters" | "spec" | "stored">;
   /** Rows come from the data, and nothing is sampled. */
   isSupervised?: boolean;
+  /** Rows keep their cache while they are out of the decode batch. */
+  hasEpisodes?: boolean;
   trains: boolean;
   hasReference: boolean;
   longestPrompt: number;
@@ -49,7 +51,8 @@ export const onGpu = ({ hardware }: Job) => hardware.device.startsWith("cuda");
 
 /** `longest` is the tokens of the longest prompt or, in supervised training, of the longest row or pack. */
 export function workloadOf(
-  config: Pick<RunConfig, "beta" | "max_completion_length" | "num_generations"> & Partial<Pick<RunConfig, "algorithm">>,
+  config: Pick<RunConfig, "beta" | "max_completion_length" | "num_generations"> &
+    Partial<Pick<RunConfig, "algorithm" | "environment">>,
   { spec, parameters, adapter }: Pick<Workload, "spec" | "parameters" | "adapter">,
   longest: number,
   trains: boolean,
@@ -69,6 +72,7 @@ export function workloadOf(
     ...model,
     // A new adapter's reference is its base.
     hasReference: trains && config.beta !== 0 && (!adapter || adapter.stored !== undefined),
+    hasEpisodes: Boolean(config.environment),
     longestPrompt: longest,
     longestCompletion: config.max_completion_length,
     groupSize: config.num_generations,

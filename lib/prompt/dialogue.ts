@@ -106,7 +106,7 @@ export class Dialogue {
   private render(messages: readonly ChatMessage[], tools: Tools, opensTurn: boolean): string {
     const usual = messages.map((message) => forTemplate(message, this.tokenizer.asText));
     const variables = { ...this.variables, add_generation_prompt: opensTurn };
-    if (!this.templateKnowsTools()) return this.tokenizer.renderPrompt(usual.map(spelledOut), variables);
+    if (!this.templateKnowsTools()) return this.tokenizer.renderPrompt(spelledOut(usual), variables);
     return this.tokenizer.renderPrompt(usual, tools.length > 0 ? { ...variables, tools } : variables);
   }
 }

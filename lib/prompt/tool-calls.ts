@@ -10,6 +10,8 @@ export interface ParsedTurn {
   /** What the turn says besides its calls. */
   content: string;
   calls: ToolCall[];
+  /** It has no call, but the look of one under the wrong tags, which is how a policy's collapse often starts. */
+  isGarbled?: boolean;
 }
 
 const TAGGED_CALL = /<tool_call>(.*?)(?:<\/tool_call>|$)/gs;
@@ -52,5 +54,9 @@ export function parseTurn(text: string, format: CallFormat): ParsedTurn {
       : { content: text, calls: [] };
   }
   const calls = [...said.matchAll(TAGGED_CALL)].map(([, json = ""]) => readCall(json));
-  return { content: calls.length > 0 ? (thinking + said.replace(TAGGED_CALL, "")).trim() : text, calls };
+  return {
+    content: calls.length > 0 ? (thinking + said.replace(TAGGED_CALL, "")).trim() : text,
+    calls,
+    isGarbled: calls.length === 0 && /<\/?tool_(call|response)>|\{\s*"name"/.test(said),
+  };
 }

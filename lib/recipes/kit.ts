@@ -24,13 +24,20 @@ export interface PlacedRow {
   where: string;
 }
 
+interface TrainingRows {
+  data: PlacedRow[];
+  evalData?: PlacedRow[];
+}
+
 /** Runs what the recipe asks for, on all the command's processes and with its display. */
 export interface RecipeHost {
   notice(message: string): void;
   print(text: string): void;
+  /** Refuses what `train` would refuse, without loading any weights. */
+  check(config: RunConfig, inputs: TrainingRows): Promise<void>;
   /** Trains in a folder of its own within the output folder, on the run's model and hardware. Gives that folder. */
   trainStage(name: string, config: RunConfig, options: TrainOptions): Promise<string>;
-  train(config: RunConfig, inputs: { model?: string; data: PlacedRow[]; evalData?: PlacedRow[] }): Promise<void>;
+  train(config: RunConfig, inputs: TrainingRows & { model?: string }): Promise<void>;
   evaluate(config: RunConfig, data: PlacedRow[], onCompletion: (record: CompletionRecord) => void): Promise<void>;
   /** Writes evaluation.json. */
   report(evaluation: object): Promise<void>;

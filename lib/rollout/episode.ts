@@ -74,16 +74,21 @@ export class EpisodeInPlay {
     const last = tokens.at(-1) ?? -1;
     const text = await tokenizer.decodeTurn(tokens);
     const turn = ++this.log.turns;
-    // A turn that was cut off is not an action.
-    const { content, calls } = finishReason === "stop" ? parseTurn(text, format) : { content: text, calls: [] };
-    const malformed = calls.filter(({ error }) => error !== undefined).length;
-    this.log.messages.push(assistantMessage(malformed > 0 ? { content: text, calls: [] } : { content, calls }));
-    this.log.calls += calls.length;
+    const isCut = finishReason === "length";
+    const { content, calls: found, isGarbled } = parseTurn(text, format);
+    const whole = found.filter(({ error }) => error === undefined);
+    const calls = isCut ? whole : found;
+    const malformed = calls.length - whole.length + Number(isGarbled === true && !isCut);
+    this.log.messages.push(
+      assistantMessage(whole.length < found.length ? { content: text, calls: [] } : { content, calls }),
+    );
+    this.log.calls += whole.length + malformed;
     this.log.malformedCalls += malformed;
-    const getsReply = turn <= this.mostReplies;
-    if (finishReason === "length" || !(getsReply || environment.hasStep)) return undefined;
+    const getsReply = !isCut && turn <= this.mostReplies;
+    // A step scores even a turn that gets no reply. Otherwise running out of tokens would dodge its penalties.
+    if (!getsReply && !environment.hasStep) return undefined;
 
-    const stepped = await environment.step(this.source.row, { state: this.state, text, calls, turn });
+    const stepped = await environment.step(this.source.row, { state: this.state, text, calls, turn, isCut });
     this.note(stepped);
     if (stepped.done || !getsReply) return undefined;
     const reply = await dialogue.reply(

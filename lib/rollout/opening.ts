@@ -39,7 +39,7 @@ export async function openEpisode(
   const observed = messagesIn(observation);
   const { prompt_column: column, system_prompt: system } = config;
   const own =
-    observed.length > 0 && !hasColumn(row, column)
+    observed.length > 0 && column === "prompt" && !hasColumn(row, column)
       ? []
       : promptOf(row, { column, chat: true, systemPrompt: undefined }, where);
   function promptWith(messages: ChatMessage[]): ChatMessage[] {

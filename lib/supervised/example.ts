@@ -47,9 +47,9 @@ function toolsOf(row: Row, where: string): ToolSchema[] {
 }
 
 function textIn(row: Row, column: string, where: string): string {
-  const cell = cellOf(row, column, where);
+  const cell = hasColumn(row, column) ? cellOf(row, column, where) : "";
   if (typeof cell === "number" || (typeof cell === "string" && cell.trim() !== "")) return String(cell);
-  throw badData(where, `column "${column}" must hold text, and not be empty`);
+  throw badData(where, `column "${column}" must hold text, and not be empty. ${listColumns(row)}`);
 }
 
 export class ExampleReader {
@@ -66,23 +66,38 @@ export class ExampleReader {
     const { prompt_column, completion_column, dataset_text_field, chat, system_prompt } = this.config;
     const promptIn = (column: string, chat: boolean) =>
       promptOf(row, { column, chat, systemPrompt: system_prompt ?? undefined }, where);
-    if (hasColumn(row, completion_column)) {
-      const completion = chatIn(row, completion_column, where);
-      const prompt = promptIn(prompt_column, chat || completion !== undefined);
-      if (typeof prompt === "string") return this.readText(prompt, textIn(row, completion_column, where));
-      return this.readChat(
-        row,
+    const form = this.formOf(row, where);
+    if (form === "text") return this.readText("", textIn(row, dataset_text_field, where));
+    if (form !== "completion") {
+      const messages = promptIn(form.chatColumn, true) as ChatMessage[];
+      if (form.chatColumn === "messages" || messages.at(-1)?.role === "assistant")
+        return this.readChat(row, where, [], messages);
+      throw badData(
         where,
-        prompt,
-        completion ?? [{ role: "assistant", content: textIn(row, completion_column, where) }],
+        `the prompt does not end with an assistant turn, and there is nothing in column "${completion_column}"`,
       );
     }
-    const chatColumn = ["messages", prompt_column].find(
-      (column) => hasColumn(row, column) && chatIn(row, column, where),
+    const completion = hasColumn(row, completion_column) ? chatIn(row, completion_column, where) : undefined;
+    const prompt = promptIn(prompt_column, chat || completion !== undefined);
+    if (typeof prompt === "string") return this.readText(prompt, textIn(row, completion_column, where));
+    return this.readChat(
+      row,
+      where,
+      prompt,
+      completion ?? [{ role: "assistant", content: textIn(row, completion_column, where) }],
     );
-    const messages = chatColumn === undefined ? "" : promptIn(chatColumn, true);
-    if (typeof messages !== "string") return this.readChat(row, where, [], messages);
-    if (hasColumn(row, dataset_text_field)) return this.readText("", textIn(row, dataset_text_field, where));
+  }
+
+  /** A column that the user has named decides the form, so that a mistyped one is an error and not another column. */
+  private formOf(row: Row, where: string): "text" | "completion" | { chatColumn: string } {
+    const { prompt_column, completion_column, dataset_text_field } = this.config;
+    const isChat = (column: string) => hasColumn(row, column) && chatIn(row, column, where) !== undefined;
+    if (completion_column !== "completion") return "completion";
+    if (dataset_text_field !== "text") return "text";
+    if (hasColumn(row, completion_column)) return "completion";
+    const chatColumn = (prompt_column === "prompt" ? ["messages", prompt_column] : [prompt_column]).find(isChat);
+    if (chatColumn !== undefined) return { chatColumn };
+    if (prompt_column === "prompt" && hasColumn(row, dataset_text_field)) return "text";
     const forms = `"messages", "${prompt_column}" and "${completion_column}", or "${dataset_text_field}"`;
     throw badData(
       where,

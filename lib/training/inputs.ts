@@ -52,7 +52,11 @@ async function modelFor(config: RunConfig, trains: boolean, { emit, signal, reci
     // A new adapter would change nothing in an evaluation.
     ...(!trains && { lora: undefined }),
   };
-  const model = await openModel(request, { onProgress: (progress) => emit({ type: "download", ...progress }), signal });
+  const model = await openModel(request, {
+    onProgress: (progress) => emit({ type: "download", ...progress }),
+    onNotice: (message) => emit({ type: "notice", message }),
+    signal,
+  });
   const refusal = (reason: string) => new CohortError("BAD_OPTION", reason);
   if (trains && config.merge_lora && !model.adapter)
     throw refusal("--merge-lora needs an adapter to merge; give --lora-r.");

@@ -1,4 +1,6 @@
 // Whether a run may start, or go on from a checkpoint, and whether there is room for what it will save.
+import { existsSync } from "node:fs";
+import { isDeepStrictEqual } from "node:util";
 import type { WorkPlan } from "../../bindings/types.js";
 import { type Checkpoint, hasPart, modelIn, type SavedPart } from "../checkpoint/checkpoint.js";
 import type { OutputFolder } from "../checkpoint/output-folder.js";
@@ -48,13 +50,24 @@ export async function alreadyFinished(
   checkpoint: Checkpoint | undefined,
 ): Promise<number | undefined> {
   const step = config.resume_from_checkpoint === true ? await output.finishedStep() : undefined;
-  if (step === undefined || step >= timeline.totalSteps) return step;
+  const isToMerge = config.merge_lora && !existsSync(output.merged);
+  if (step === undefined || (step >= timeline.totalSteps && !isToMerge)) return step;
   if (step === checkpoint?.state.progress.step) return undefined;
   const advice = "To train on from it, give that folder as --model, with a new --output-dir.";
   throw new CohortError(
     "BAD_CHECKPOINT",
     `${output.path} holds a model of step ${step}, but no checkpoint of that step. ${advice}`,
   );
+}
+
+/** By the settings that came of the options, since several options, and a saved adapter, can decide each. */
+async function adapterDifferences(folder: string, { adapter }: ModelFolder): Promise<string[]> {
+  if (isAdapterFolder(folder) !== (adapter !== undefined)) return ["only one of the two runs trains an adapter"];
+  if (!adapter) return [];
+  const { settings } = await readAdapterConfig(folder);
+  return (["r", "alpha", "dropout", "bias", "rslora"] as const)
+    .filter((name) => settings[name] !== adapter.settings[name])
+    .map((name) => `the adapter's ${name} was ${settings[name]} and is now ${adapter.settings[name]}`);
 }
 
 export async function checkResume(
@@ -73,20 +86,17 @@ export async function checkResume(
   if (state.fingerprints.data !== fingerprints.data || state.fingerprints.rows !== fingerprints.rows) {
     differences.push("--data holds other rows");
   }
+  differences.push(...(await adapterDifferences(folder, model)));
+  // Another adapter's tensors could not even be read.
+  if (differences.length > 0 && (model.adapter || isAdapterFolder(folder))) throw refusal(differences.join("; "));
   const needsSameWeights = model.adapter || (config.beta !== 0 && !config.sync_ref_model);
-  if (isAdapterFolder(folder) !== (model.adapter !== undefined))
-    differences.push("only one of the two runs trains an adapter");
-  else if (differences.length > 0 && model.adapter) throw refusal(differences.join("; "));
-  else if (!haveSameSettings(await modelIn(checkpoint, model), model))
+  const saved = await modelIn(checkpoint, model);
+  if (!isDeepStrictEqual(saved.adapter?.spec, model.adapter?.spec)) differences.push("the adapter is on other modules");
+  if (!haveSameSettings(saved, model)) {
     differences.push("--model has another architecture, EOS or tokenizer");
-  else if (needsSameWeights && state.fingerprints.model !== fingerprints.model) {
-    differences.push(
-      `--model, which is the ${model.adapter ? "base of the adapter" : "reference of the KL penalty"}, has other weights`,
-    );
-  }
-  if (model.adapter && differences.length === 0) {
-    const [was, now] = [(await readAdapterConfig(folder)).settings.dropout, model.adapter.settings.dropout];
-    if (was !== now) differences.push(`the adapter's dropout was ${was} and is now ${now}`);
+  } else if (needsSameWeights && state.fingerprints.model !== fingerprints.model) {
+    const role = model.adapter ? "base of the adapter" : "reference of the KL penalty";
+    differences.push(`--model, which is the ${role}, has other weights`);
   }
   if (differences.length > 0) throw refusal(differences.join("; "));
   if (!resumeParts(config).every((part) => hasPart(checkpoint, part))) {

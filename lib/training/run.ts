@@ -1,5 +1,6 @@
 // A training run from start to end: check everything, load, loop, save the model.
 
+import { existsSync } from "node:fs";
 import { join } from "node:path";
 import {
   type Checkpoint,
@@ -117,7 +118,7 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
 
   emit({ type: "activity", activity: "saving the model" });
   const step = Math.max(first.step, timeline.totalSteps);
-  const merged = join(output.path, "merged");
+  const { merged } = output;
   await model.save(async (write) => {
     await saveModel(base, output.path, config.save_dtype, (regions) => write("weights", regions));
     if (config.merge_lora) await saveMerged(base, merged, config.save_dtype, (regions) => write("merged", regions));
@@ -125,5 +126,7 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
   });
   emit({ type: "saved", what: base.adapter ? "adapter" : "model", folder: output.path });
   if (config.merge_lora) emit({ type: "saved", what: "merged model", folder: merged });
+  else if (existsSync(merged))
+    emit({ type: "notice", message: `${merged} is from an earlier step; --merge-lora writes it again.` });
   return { outputDir: output.path, step, metrics };
 }

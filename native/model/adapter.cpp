@@ -96,7 +96,10 @@ void drawAdapter(const Buckets& adapter, uint64_t seed) {
 }
 
 Tensor mergedBucket(const AdapterSpec& spec, const Buckets& base, const Buckets& adapter, int64_t bucket) {
-  const Tensor flat = base.gather(bucket)().flat().to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  const Tensor whole = base.gather(bucket)().flat();
+  // That is the embedding and the head, whose copy no plan has room for.
+  if (adapter.layout(bucket).unpaddedSize() == 0) return whole;
+  const Tensor flat = whole.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
   const Bucket merged = base.layout(bucket).view(flat);
   const Bucket update = adapter.layout(bucket).view(adapter.gather(bucket)().flat().to(at::kFloat));
   for (size_t index = 0; index < kSlotNames.size(); ++index) {

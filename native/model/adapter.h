@@ -33,7 +33,7 @@ class LowRankUpdate {
 /// PEFT's start: A is uniform within 1 / sqrt(inputs), and all else 0. It does not depend on how `adapter` is sharded.
 void drawAdapter(const Buckets& adapter, uint64_t seed);
 
-/// A float32 copy of one bucket of the base, with the adapter folded in.
+/// One bucket of the base with the adapter folded in, in float32 if that changes it.
 Tensor mergedBucket(const AdapterSpec& spec, const Buckets& base, const Buckets& adapter, int64_t bucket);
 
 }  // namespace cohort

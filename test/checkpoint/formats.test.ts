@@ -11,10 +11,16 @@ import { fixture, readJson, readLines } from "../support/models.js";
 import { scratchFolder } from "../support/scratch.js";
 import { distance, readTensors } from "../support/tensors.js";
 
-const weightsIn = (...folder) => readTensors(join(...folder, "model.safetensors"));
+const weightsIn = (...folder) =>
+  readTensors(
+    join(
+      ...folder,
+      readdirSync(join(...folder)).find((name) => name.endsWith("model.safetensors")),
+    ),
+  );
 
 // Each run was made by the command with its own run_config.json. Checkpoint 1 holds a sampled batch in use, and
-// checkpoint 2 groups sampled ahead.
+// checkpoint 2 groups sampled ahead. Version 2 trains an adapter, on episodes.
 describe.for(readdirSync(fixture("formats")).filter((name) => /^v\d+$/.test(name)))("a run of format %s", (version) => {
   const stored = fixture("formats", version);
 
@@ -43,5 +49,7 @@ describe.for(readdirSync(fixture("formats")).filter((name) => /^v\d+$/.test(name
 });
 
 it("keeps the library's exports", () => {
-  expect(Object.keys(library)).toEqual(expect.arrayContaining(["CohortError", "loadPolicy", "train"]));
+  expect(Object.keys(library)).toEqual(
+    expect.arrayContaining(["CohortError", "loadPolicy", "openEnvironment", "train"]),
+  );
 });

@@ -118,4 +118,9 @@ it("keeps one live line on a terminal", () => {
   display.show({ type: "step", step: 5, totalSteps: 100, seconds: 2, sampledTokens: 300, metrics: { reward: 0.5 } });
   display.show({ type: "activity", activity: "sampling" });
   expect(screen).toMatch(/step 5\/100 \[-+\] {2}reward 0.500 {2}150 tokens\/s {2}3m10s left {2}sampling/);
+  // As with num_iterations, where only some steps sample.
+  screen = "";
+  display.show({ type: "step", step: 6, totalSteps: 100, seconds: 2, sampledTokens: 0, metrics: { loss: 7 } });
+  display.show({ type: "activity", activity: "training" });
+  expect(screen).toContain("reward 0.500");
 });

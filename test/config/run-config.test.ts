@@ -1,3 +1,4 @@
+import { readFileSync } from "node:fs";
 import { describe, expect, it } from "vitest";
 import { runConfigJson, trainingDifferences } from "../../lib/config/index.js";
 import { refusal, resolve } from "./resolving.js";
@@ -95,4 +96,17 @@ describe("differences on resume", () => {
     expect(trainingDifferences(older, resolve().config)).toEqual([]);
     expect(trainingDifferences(older, resolve({ min_p: 0.1 }).config)).toEqual(["min_p was null and is now 0.1"]);
   });
+});
+
+it("lets a run of format 1 resume with the options that it accepted and did not save", () => {
+  const saved = JSON.parse(readFileSync("test/fixtures/formats/v1/run_config.json", "utf8"));
+  const given = { use_peft: false, disable_dropout: null, max_tool_calling_iterations: -1 };
+  expect(trainingDifferences(saved, resolve(given, saved).config)).toEqual([]);
+});
+
+it("lets an environment's files move, but not its settings change", () => {
+  const configWith = (environment_options) => resolve({ environment: "a/world.js", environment_options }).config;
+  const saved = JSON.parse(runConfigJson(configWith({ db_dir: "a", budget: 1 })));
+  expect(trainingDifferences(saved, configWith({ db_dir: "b", budget: 1 }))).toEqual([]);
+  expect(trainingDifferences(saved, configWith({ db_dir: "a", budget: 2 }))).toHaveLength(1);
 });

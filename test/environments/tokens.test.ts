@@ -117,6 +117,24 @@ describe("with a template of our own", () => {
     expect(text).toContain("<|im_start|>user\n<tool_response>\nmild\n</tool_response><|im_end|>");
   });
 
+  it("gives such a template one message for a turn's results", async () => {
+    const { text } = await playScript(fixture("models/qwen2"), WEATHER, { prompt: "?", result: "mild" }, [
+      `${CALL}${CALL}<|im_end|>`,
+    ]);
+    expect(text).toContain("</tool_response>\n<tool_response>");
+  });
+
+  it("lets a step score a turn that was cut off, and counts calls under the wrong tags", async () => {
+    const source = "export const step = ({ calls, isCut }) => ({ observation: '', reward: isCut ? -calls.length : 0 })";
+    const { stage } = await playScript(model, source, { prompt: "?" }, []);
+    const episode = new EpisodeInPlay(stage, { row: {} }, 9);
+    const say = async (text, finishReason) =>
+      episode.respond({ tokens: await stage.tokenizer.encode(text), finishReason }, 99);
+    expect(await say(CALL.replaceAll("tool_call", "tool_response"), "stop")).toBeDefined();
+    expect(await say(CALL + CALL.slice(0, 30), "length")).toBeUndefined();
+    expect(episode.outcome({})).toMatchObject({ score: { value: -1 }, log: { calls: 2, malformedCalls: 1 } });
+  });
+
   it("refuses a template whose calls it cannot read", async () => {
     const template =
       "{{ tools }}{% for turn in messages %}{{ turn.content }}{% for call in turn.tool_calls or [] %}<f={{ call.function.name }}>{% endfor %}{% endfor %}";

@@ -57,6 +57,14 @@ async function plant(path: string, content: string): Promise<void> {
 }
 
 describe("the cache", () => {
+  it("gets an adapter without its pickles, and finds it again offline", async () => {
+    const adapter = { "adapter_config.json": "{}", "adapter_model.safetensors": weights };
+    const { resolve } = await setUp({ ...adapter, "training_args.bin": "pickle" });
+    const folder = await resolve();
+    expect((await readdir(folder)).sort()).toEqual(Object.keys(adapter));
+    expect(await resolve({ env: { HF_HUB_OFFLINE: "1" } })).toBe(folder);
+  });
+
   it("gets only the needed files, in the layout of huggingface_hub, once", async () => {
     const { hub, cache, resolve, fetchWeights } = await setUp();
     const progress: DownloadProgress[] = [];

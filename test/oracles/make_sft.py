@@ -16,7 +16,9 @@ TAGS = [f"<{slash}{name}>" for name in ["tool_call", "tool_response", "think"] f
 CORPUS = ['{"name": "add", "arguments": {"a": 1, "b": 2}}\n\n', "the user asks, and the assistant answers\n\n"] * 3
 
 TEMPLATE = """\
-{% if tools %}{{ '<|im_start|>tools\\n' + tools | map(attribute='function.name') | join(' ') + '<|im_end|>\\n' }}{% endif %}
+{% if tools %}
+{{ '<|im_start|>tools\\n' + tools | map(attribute='function.name') | join(' ') + '<|im_end|>\\n' -}}
+{% endif %}
 {% for turn in messages %}
 {{ '<|im_start|>' + turn.role + '\\n' -}}
 {% if turn.role == 'assistant' %}

@@ -4,13 +4,15 @@ import fc from "fast-check";
 import { describe, expect, it } from "vitest";
 import { plansTable } from "../../bench/memory-plans.js";
 import { parseArguments } from "../../lib/cli/arguments.js";
-import { resolveConfig } from "../../lib/config/index.js";
+import { modelRequestOf, resolveConfig } from "../../lib/config/index.js";
 import { readModelShape } from "../../lib/model/folder.js";
+import { openShape } from "../../lib/model/open.js";
 import { remedies } from "../../lib/policy/memory-advice.js";
 import { bestFit } from "../../lib/policy/memory-fit.js";
 import { type Job, workloadOf } from "../../lib/policy/memory-job.js";
 import { planWork } from "../../lib/policy/work-plan.js";
 import { packageRoot } from "../../lib/shared/paths.js";
+import { resumedPlan } from "../../lib/training/resume.js";
 import { fixture, readJson } from "../support/models.js";
 import { run } from "../support/runs.js";
 
@@ -201,4 +203,39 @@ it("has its current table in docs/scaling.md", async () => {
   const bare = (text: string) => text.replace(/[ -]+/g, "");
   const page = readFileSync(join(packageRoot, "docs/scaling.md"), "utf8");
   expect(bare(page), "run: node dist/bench/memory-plans.js").toContain(bare(await plansTable()));
+});
+
+it("keeps a resumed run's activations as they were planned, as far as they still fit", () => {
+  const { config } = resolveConfig("doctor", []);
+  const plan = { ...planWork(job().work, { ...job().hardware, memory: 900 * GIB }), recompute: false, keptTokens: 500 };
+  const resumed = (saved, fresh) =>
+    resumedPlan(
+      config,
+      { state: { config: JSON.stringify(config), plan: { ...plan, ...saved } } },
+      { ...plan, ...fresh },
+    );
+  expect(resumed({}, { keptTokens: 900 }).keptTokens).toBe(500);
+  expect(resumed({}, { keptTokens: 100 }).keptTokens).toBe(100);
+  expect(resumed({ recompute: true }, { keptTokens: 100 })).toMatchObject({ recompute: true, keptTokens: 500 });
+});
+
+it("plans an adapter by what the engine holds for it", async () => {
+  const options = { lora_r: 4, lora_target_modules: "all-linear", beta: 0.1 };
+  const held = readJson((await run({ ...options, max_steps: 1 })).folder, "memory.json");
+  const { hardware, options: config } = job(
+    { ...options, dtype: "float32", model: fixture("models/qwen2") },
+    { device: "cpu" },
+  );
+  const work = workloadOf(config, await openShape(modelRequestOf(config)), 16, true);
+  const planned = bestFit({ work, hardware, options: config }).estimate.trainer.held;
+  for (const part of ["base", "weights", "gradients", "moments"])
+    expect(planned[part] / held[part], part).toBeCloseTo(0.95, 0.7);
+  expect([planned.reference, held.reference]).toEqual([0, 0]);
+});
+
+it("counts the cache of episodes that wait outside the decode batch", () => {
+  const cacheWith = (values) =>
+    bestFit(job({ ...values, max_decode_rows: 8, per_device_train_batch_size: 64 }, { gibibytes: 900 })).estimate
+      .trainer.sampling.cache;
+  expect(cacheWith({ environment: "world.js" }) / cacheWith({})).toBe(8);
 });

@@ -35,7 +35,7 @@ it("evaluates the oracle and a seeded random policy, and reports empty and long 
   const questions_path = await fileOf([
     ...questions,
     raw("SELECT 1 WHERE 0"),
-    raw("SELECT * FROM book, book AS other"),
+    raw("SELECT * FROM book, book b, book c, book d, book e, shelf"),
   ]);
   const oracle = await evaluationBy({ policy: "oracle", questions_path });
   expect(oracle).toMatchObject({
@@ -106,7 +106,9 @@ it("teaches a tiny model by the warm start, goes on with GRPO, resumes, and repe
   expect(
     (await command(["sql-agent", "--config", config, "--resume-from-checkpoint", "--shaping", "none"])).stderr,
   ).toMatch(/environment_options was/);
-  expect((await command(["sql-agent", "--config", config, "--resume-from-checkpoint"])).status).toBe(0);
+  expect(
+    (await command(["sql-agent", "--config", config, "--resume-from-checkpoint", "--warm-start-epochs", "151"])).status,
+  ).toBe(0);
   expect(readFileSync(join(folder, "model.safetensors")).equals(weights)).toBe(true);
 });
 
@@ -139,13 +141,16 @@ it.for([
   [{ difficulty_filter: "hard" }, /has no question of difficulty_filter hard/],
   [{ db_dir: undefined, questions_path: undefined }, /missing --questions-path, --db-dir/],
   [{ step_budgte: 3 }, /did you mean --step_budget/],
+  [{ config: { step_budgit: 3 } }, /did you mean step_budget/],
+  [{ policy: "oracle" }, /cohort sql-agent eval/],
+  [{ warm_start: true, model: fixture("sft/model"), merge_lora: true }, /--merge-lora needs/],
   [{ config: { difficulty_filter: [] } }, /difficulty_filter .*one or more/],
   [{ config: { model_name: "a", model: "b" } }, /the same option/],
   [{ rows: { database_name: "../library" } }, /(line|row) \d: database_name: expected only letters/],
   [{ rows: { database_name: "absent" } }, /(line|row) \d: .*no database file .*absent.sqlite/],
   [{ rows: { gold_sql: "SELECT nothing" } }, /(line|row) \d: .*the gold SQL fails/],
   [{ rows: { gold_sql: undefined } }, /(line|row) \d: there is no "gold_sql" or "query"/],
-])("refuses %j before it looks for the model", async ([{ rows, config, ...options }, message]) => {
+])("refuses %j before it loads a model", async ([{ rows, config, ...options }, message]) => {
   const files = {
     ...(rows && { questions_path: await fileOf([questions[0], { ...questions[1], ...rows }]) }),
     ...(config && { config: await fileOf(config) }),

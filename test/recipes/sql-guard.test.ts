@@ -9,7 +9,7 @@ import { episode } from "./support.js";
 
 const NUMBERS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n)";
 
-async function setUp({ journal = "delete", timeout = undefined, ...options } = {}) {
+async function setUp({ journal = "delete", timeout = undefined, more = "", ...options } = {}) {
   const db_dir = join(await scratchFolder(), "50% #1?");
   const folder = join(db_dir, "shop");
   await mkdir(folder, { recursive: true });
@@ -17,7 +17,7 @@ async function setUp({ journal = "delete", timeout = undefined, ...options } = {
   database.exec(`PRAGMA journal_mode = ${journal};
     CREATE TABLE item (id INTEGER, name TEXT, price REAL, photo BLOB);
     ${NUMBERS} INSERT INTO item SELECT i, 'item ' || i, nullif(i, 2), x'0102' FROM n LIMIT 30;
-    CREATE TABLE "odd ""name" (a);`);
+    CREATE TABLE "odd ""name" (a); ${more}`);
   database.close();
   const filesNow = () =>
     readdirSync(db_dir, { recursive: true }).map((name) => [
@@ -90,6 +90,15 @@ it("shows columns, samples and results", async () => {
   expect((await query("SELECT id FROM item")).text).toMatch(/\n20\n\(10 more rows not shown\)$/);
   expect((await query("SELECT 9007199254740993 AS a, 1 AS a")).text).toBe("a | a\n9007199254740993 | 1");
   expect((await query("SELECT hex(zeroblob(5000))")).text).toHaveLength(2000);
+});
+
+it("reads generated columns and full-text tables, and passes over a broken view", async () => {
+  const more =
+    "CREATE TABLE g (a, b AS (a + 1)); CREATE VIEW stale AS SELECT * FROM gone; CREATE VIRTUAL TABLE f USING fts5(t); INSERT INTO f VALUES ('x y')";
+  const { describe, query } = await setUp({ more });
+  expect((await describe("g")).text).toBe("g (0 rows): a, b");
+  expect((await query("SELECT t FROM f WHERE f MATCH 'y'")).text).toBe("t\nx y");
+  expect(await describe("stale")).toMatchObject({ text: expect.stringContaining("no table"), failedCalls: 1 });
 });
 
 it("counts every call but the answer against the budget, and runs only a turn's first", async () => {

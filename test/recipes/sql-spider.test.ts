@@ -45,7 +45,9 @@ it("gives errors that cost a step, and reads double-quoted strings", async ({ sk
     await query(endless),
   ];
   expect(steps.map(({ text }) => text)).toEqual(
-    [/only a SELECT/, /only one statement/, /stadium, singer/, /deadline/].map(expect.stringMatching),
+    [/only a SELECT/, /only one statement/, /stadium, singer/, /deadline/].map((pattern) =>
+      expect.stringMatching(pattern),
+    ),
   );
   expect(rewardsOf(steps)).toEqual([-0.005, -0.005, -0.005, -0.005]);
   expect((await query(`${COUNT} WHERE country = "France"`)).text).toBe("count(*)\n4");

@@ -164,3 +164,45 @@ it("shares a start that is common to the rows and carries no loss", () => {
   const twin = { tokens: Int32Array.of(7, 8, 9, 1), mask: Uint8Array.of(0, 0, 0, 1) };
   expect(withSharedStart([twin, twin])[0].prompt).toHaveLength(3);
 });
+
+describe("rows that could be misread", () => {
+  const chatWith = (assistant) => ({
+    messages: [
+      { role: "user", content: "?" },
+      { role: "assistant", ...assistant },
+    ],
+  });
+  const call = { name: "add", arguments: { a: 1 } };
+  const weightsFrom = async (row, options = {}) =>
+    (await supervise({ data: [row], max_steps: 1, ...options })).weights();
+
+  it.for([
+    [chatWith({ tool_calls: JSON.stringify([call]) }), chatWith({ tool_calls: [call] }), {}],
+    [chatWith({ tool_calls: call }), chatWith({ tool_calls: [call] }), {}],
+    [chatWith({ content: [{ type: "text", text: "Hi" }] }), chatWith({ content: "Hi" }), {}],
+    [
+      { ...chatWith({ content: "No" }), chosen: chatWith({ content: "Hi" }).messages },
+      chatWith({ content: "Hi" }),
+      { prompt_column: "chosen" },
+    ],
+  ])("are read as meant: %j", async ([row, meant, options]) => {
+    expect((await weightsFrom(row, options)).equals(await weightsFrom(meant))).toBe(true);
+  });
+
+  it.for([
+    [chatWith({ tool_calls: [{ arguments: {} }] }), {}, /row 1: tool_calls must be a list/],
+    [chatWith({ content: [{ type: "image" }] }), {}, /row 1: .*not text/],
+    [
+      { prompt: "a", answer: "b", text: "c" },
+      { completion_column: "anwser" },
+      /column "anwser" must hold text.*"answer"/,
+    ],
+    [
+      { prompt: [...chatWith({ content: "Hi" }).messages, { role: "user", content: "?" }], completion: "" },
+      {},
+      /nothing in column "completion"/,
+    ],
+  ])("are refused: %j", async ([row, options, message]) => {
+    await expect(weightsFrom(row, options)).rejects.toThrow(message);
+  });
+});

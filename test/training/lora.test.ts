@@ -60,7 +60,13 @@ it("resumes bit for bit, and refuses other settings or another base", async () =
 });
 
 it("writes an adapter and a merged model that agree", async () => {
-  const { folder } = await run({ ...LORA, merge_lora: true });
+  // The merge is asked for only once the run has finished.
+  const { folder } = await run({
+    ...LORA,
+    merge_lora: true,
+    resume_from_checkpoint: true,
+    output_dir: (await run(LORA)).folder,
+  });
   expect(readJson(folder, "adapter_config.json")).toMatchObject({
     r: 4,
     lora_alpha: 8,
@@ -73,6 +79,14 @@ it("writes an adapter and a merged model that agree", async () => {
   }
   expect(largestGap(logprobs[0], logprobs[1])).toBeLessThan(1e-4);
   expect(largestGap(logprobs[0], logprobs[2])).toBeGreaterThan(0.01);
+});
+
+it("refuses to resume without the saved adapter that gave the run its scale", async () => {
+  const options = { lora_r: 3, lora_bias: "lora_only" };
+  const { folder } = await run({ ...options, lora_adapter: fixture("lora/qwen2") });
+  await expect(run({ ...options, resume_from_checkpoint: join(folder, "checkpoint-3") })).rejects.toThrow(
+    /alpha was 5 and is now 8/,
+  );
 });
 
 it("measures the KL of a saved adapter from that adapter, and of a new one from the base", async () => {

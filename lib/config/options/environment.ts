@@ -1,6 +1,6 @@
 import { z } from "zod";
 import { mathsOption, option } from "../option.js";
-import { count, integer, jsonObject, nullable, path, positive } from "../value-types.js";
+import { count, integer, jsonObject, nullable, path, positive, withSynonyms } from "../value-types.js";
 
 export const environmentOptions = {
   environment: option(
@@ -19,7 +19,7 @@ export const environmentOptions = {
     "Most tokens in one turn. max_completion_length bounds the episode, replies included.",
   ),
   max_tool_calling_iterations: mathsOption(
-    nullable(integer({ min: 0 })),
+    withSynonyms(nullable(integer({ min: 0 })), [-1, null]),
     null,
     "Most turns of an episode that get a reply.",
   ),

@@ -1,5 +1,16 @@
 import { mathsOption, option } from "../option.js";
-import { boolean, choice, integer, list, nonEmptyText, nullable, number, path, positive } from "../value-types.js";
+import {
+  boolean,
+  choice,
+  integer,
+  list,
+  nonEmptyText,
+  nullable,
+  number,
+  path,
+  positive,
+  withSynonyms,
+} from "../value-types.js";
 
 export const loraOptions = {
   lora_r: mathsOption(
@@ -28,12 +39,16 @@ export const loraOptions = {
     "Which of the base's biases the adapter trains copies of.",
   ),
   use_rslora: mathsOption(nullable(boolean), null, "Scale by lora_alpha over the square root of the rank."),
-  use_peft: mathsOption(
+  use_peft: option(
     nullable(boolean),
     null,
     "true turns LoRA on with the defaults of TRL's scripts: rank 16, alpha 32, dropout 0.05. false turns it off.",
   ),
-  disable_dropout: option(boolean, false, "Make lora_dropout 0. A model's own dropout is never applied."),
+  disable_dropout: option(
+    withSynonyms(boolean, [null, false]),
+    false,
+    "Make lora_dropout 0. A model's own dropout is never applied.",
+  ),
   lora_adapter: option(
     nullable(path("a folder or a hub id")),
     null,

@@ -1,4 +1,5 @@
 // Whether an answer is the gold query's result.
+import { at } from "../kit.js";
 import { type Cell, cellText, rowText } from "./cells.js";
 
 export const ANSWER_TYPES = ["integer", "float", "string", "list", "table"] as const;
@@ -27,10 +28,14 @@ function fromJson(text: string): unknown {
   }
 }
 
+function unquoted(text: string): string {
+  const parsed = fromJson(text);
+  return typeof parsed === "string" ? parsed : text.replace(/^(["'])(.*)\1$/s, "$2");
+}
+
 function givenOf(value: unknown): Given {
   const text = typeof value === "string" ? value.trim() : JSON.stringify(value);
-  const parsed = fromJson(text);
-  const bare = fold(typeof parsed === "string" ? parsed : text.replace(/^(["'])(.*)\1$/s, "$2"));
+  const bare = fold(unquoted(text));
   return { texts: [bare, fold(text)], number: NUMBER.test(bare) ? Number(bare) : Number.NaN };
 }
 
@@ -50,9 +55,13 @@ function sameSet(given: readonly unknown[][], gold: readonly Cell[][]): boolean 
   const tests = gold.map((row) => row.map((cell) => testFor(cell)));
   const matches = (row: Given[], test: Test[]) =>
     row.length === test.length && row.every((cell, column) => test[column]?.(cell));
+  // Nearly always a row is written just as the gold has it, which spares a long result the search.
+  const givenKeys = rows.map((row) => JSON.stringify(row.map(({ texts }) => texts[1])));
+  const goldKeys = gold.map((row) => JSON.stringify(row.map((cell) => fold(cellText(cell)))));
+  const [isGiven, isGold] = [new Set(givenKeys), new Set(goldKeys)];
   return (
-    tests.every((test) => rows.some((row) => matches(row, test))) &&
-    rows.every((row) => tests.some((test) => matches(row, test)))
+    tests.every((test, index) => isGiven.has(at(goldKeys, index)) || rows.some((row) => matches(row, test))) &&
+    rows.every((row, index) => isGold.has(at(givenKeys, index)) || tests.some((test) => matches(row, test)))
   );
 }
 
@@ -63,13 +72,15 @@ function readings(value: unknown, type: "list" | "table"): unknown[][][] {
     const rows = parsed.map((item) => (Array.isArray(item) ? item : [item]));
     return type === "table" && parsed.length > 0 ? [rows, [parsed]] : [rows];
   }
-  const lines = (typeof parsed === "string" ? parsed : String(value))
-    .split(/\r?\n/)
-    .filter((line) => line.trim() !== "");
-  if (lines.length === 0) return [];
-  if (type === "table") return [lines.map((line) => line.split("|"))];
-  const items = [lines, ...(lines.length === 1 ? lines.map((line) => line.split(",")) : [])];
-  return items.map((list) => list.map((item) => [item]));
+  const text = String(value).trim();
+  // Quotes at the ends may be around the whole, or belong to its first and last values.
+  return [text, unquoted(text)].flatMap((whole) => {
+    const lines = whole.split(/\r?\n/).filter((line) => line.trim() !== "");
+    if (lines.length === 0) return [];
+    if (type === "table") return [lines.map((line) => line.split("|"))];
+    const items = [lines, ...(lines.length === 1 ? lines.map((line) => line.split(",")) : [])];
+    return items.map((list) => list.map((item) => [item]));
+  });
 }
 
 export function answerTypeOf(rows: readonly Cell[][]): AnswerType {
@@ -85,8 +96,9 @@ export function isCorrect(value: unknown, { rows, type }: Gold): boolean {
   if (shape === "list" || shape === "table" || type === "list" || type === "table") {
     return readings(value, shape === "table" ? shape : "list").some((given) => sameSet(given, rows));
   }
-  const scalar = Array.isArray(value) && value.length === 1 ? value[0] : value;
-  return testFor(rows[0]?.[0] ?? null, type)(givenOf(scalar));
+  const parsed = typeof value === "string" ? fromJson(value) : value;
+  const alone = Array.isArray(parsed) && parsed.length === 1 ? parsed : [];
+  return [value, ...alone].map(givenOf).some(testFor(rows[0]?.[0] ?? null, type));
 }
 
 /** The gold as the system prompt asks for it, or as JSON where that would be misread. */

@@ -2,6 +2,7 @@
 import { existsSync, statSync } from "node:fs";
 import { pathToFileURL } from "node:url";
 import type { DatabaseSyncInstance } from "@photostructure/sqlite";
+import { messageOf } from "../kit.js";
 import type { Cell } from "./cells.js";
 
 export interface Result {
@@ -66,34 +67,34 @@ export class Database {
       limits: { length: MOST_VALUE_BYTES, attach: 0 },
     });
     const all = (sql: string, ...values: string[]): unknown[][] => connection.prepare(sql).all(...values);
+    function tableNamed(name: string): Table[] {
+      try {
+        const columns = all("SELECT name, type FROM pragma_table_xinfo(?) WHERE hidden != 1", name);
+        return [{ name, columns: columns.map(([column, type]) => ({ name: String(column), type: String(type) })) }];
+      } catch {
+        return []; // A view of a table that is gone cannot be queried either.
+      }
+    }
     let tables: Table[];
     try {
       // A large sort would otherwise spill into a file.
       connection.exec("PRAGMA temp_store = MEMORY; PRAGMA query_only = ON; PRAGMA trusted_schema = OFF");
-      tables = all(
+      const names = all(
         "SELECT name FROM sqlite_schema WHERE type IN ('table', 'view') AND substr(name, 1, 7) != 'sqlite_'",
-      ).map(([table]) => ({
-        name: String(table),
-        columns: all("SELECT name, type FROM pragma_table_info(?)", String(table)).map(([name, type]) => ({
-          name: String(name),
-          type: String(type),
-        })),
-      }));
+      );
+      tables = names.flatMap(([name]) => tableNamed(String(name)));
     } catch (cause) {
       connection.close();
-      throw new Error(`${path} cannot be read as a SQLite database`, { cause });
+      throw new Error(`${path} cannot be read as a SQLite database (${messageOf(cause)})`);
     }
-    const allowed = [
-      constants.SQLITE_SELECT,
-      constants.SQLITE_READ,
-      constants.SQLITE_FUNCTION,
-      constants.SQLITE_RECURSIVE,
-    ];
-    connection.setAuthorizer((action, _, name) =>
-      allowed.includes(action) && !(action === constants.SQLITE_FUNCTION && name === "load_extension")
-        ? constants.SQLITE_OK
-        : constants.SQLITE_DENY,
-    );
+    connection.setAuthorizer((action, first, second) => {
+      const isAllowed =
+        [constants.SQLITE_SELECT, constants.SQLITE_READ, constants.SQLITE_RECURSIVE].includes(action) ||
+        (action === constants.SQLITE_FUNCTION && second !== "load_extension") ||
+        // A full-text table asks this of its own accord.
+        (action === constants.SQLITE_PRAGMA && first === "data_version");
+      return isAllowed ? constants.SQLITE_OK : constants.SQLITE_DENY;
+    });
     return new Database(connection, tables);
   }
 

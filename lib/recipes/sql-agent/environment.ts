@@ -4,7 +4,7 @@ import { z } from "zod";
 import type { ChatMessage, EnvironmentContext, StartResult, StepInput, StepResult, ToolCall } from "../../index.js";
 import { messageOf, type Row } from "../kit.js";
 import { answerTypeOf, type Gold, isCorrect } from "./answers.js";
-import { Database, MOST_ROWS } from "./database.js";
+import { Database } from "./database.js";
 import { questionOf } from "./questions.js";
 import { type Call, EMPTY_LEDGER, type Ledger, SHAPINGS, shape } from "./shaping.js";
 import { ARGUMENTS, capped, runTool, SYSTEM_PROMPT, TOOLS } from "./tools.js";
@@ -52,9 +52,8 @@ export async function start({ row, options }: EnvironmentContext): Promise<Start
   const database = await databaseAt(path);
   let rows: Gold["rows"];
   try {
-    const result = database.query(question.gold_sql);
-    if (result.isCut) throw new Error(`it gives over ${MOST_ROWS} rows`);
-    rows = result.rows;
+    // A gold that is cut short is still far too long for any model to give.
+    rows = database.query(question.gold_sql).rows;
   } catch (error) {
     throw new Error(`the gold SQL fails: ${messageOf(error)}`);
   }
@@ -102,8 +101,9 @@ function spend(
     observation: capped(text),
     reward,
     done: state.stepsLeft === 1,
+    failed: !call.worked,
     state: { ...state, ledger, stepsLeft: state.stepsLeft - 1 },
-    metrics: { correctness: 0, progress, operational: reward - progress, steps: 1, errors: Number(!call.worked) },
+    metrics: { correctness: 0, progress, operational: reward - progress, steps: 1 },
   };
 }
 
@@ -111,7 +111,7 @@ function finish(isRight: boolean, steps: number): StepResult<SqlState> {
   return {
     done: true,
     reward: Number(isRight),
-    metrics: { correctness: Number(isRight), progress: 0, operational: 0, steps, errors: 0 },
+    metrics: { correctness: Number(isRight), progress: 0, operational: 0, steps },
   };
 }
 

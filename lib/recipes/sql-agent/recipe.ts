@@ -23,6 +23,12 @@ function someOf(problems: readonly Problem[], count: number | null, seed: number
 }
 
 async function train({ config, own, environment, host }: Job): Promise<void> {
+  if (own.policy !== "model" || own.examples > 0)
+    throw new CohortError("BAD_OPTION", "--policy and --examples are for: cohort sql-agent eval");
+  const idle = (["warm_start_examples", "warm_start_epochs", "warm_start_learning_rate"] as const).find(
+    (name) => own[name] !== sqlOptions[name].default,
+  );
+  if (idle && !own.warm_start) host.notice(`${idle} is ignored: it has no effect without warm_start`);
   if (config.learning_rate === 0) throw new CohortError("BAD_OPTION", "learning_rate must be above 0.");
   const read = async (source: RunConfig["data"]) =>
     regularOf(await readProblems(source, own.difficulty_filter ?? ["easy", "medium"], environment, host), source, host);
@@ -31,6 +37,7 @@ async function train({ config, own, environment, host }: Job): Promise<void> {
     config.eval_data === null ? undefined : someOf(await read(config.eval_data), config.max_eval_rows, config.seed);
   if (!own.warm_start) return host.train(config, { data, evalData });
 
+  await host.check(config, { data, evalData });
   const transcripts = await transcriptsOf(environment, someOf(data, own.warm_start_examples, config.seed));
   const model = await host.trainStage(WARM_START, config, {
     algorithm: "sft",
@@ -129,6 +136,9 @@ export const sqlAgent: Recipe<typeof sqlOptions> = {
       enable_thinking,
       ...(given.system_prompt !== null && { system_prompt: given.system_prompt }),
     } satisfies SqlOptions;
+    if (given.environment_options !== null && given.environment_options.db_dir === undefined) {
+      host.notice("environment_options is ignored: the recipe makes it from its own options");
+    }
     const config = {
       ...given,
       environment_options: options,
