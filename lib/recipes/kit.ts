@@ -5,15 +5,18 @@ import type { OptionName } from "../config/schema.js";
 import type { Row } from "../shared/values.js";
 import type { CompletionRecord } from "../tracking/completions.js";
 
+export { excerpt, printable } from "../cli/text.js";
 export { option } from "../config/option.js";
 export * as types from "../config/value-types.js";
 export { openDataset } from "../data/dataset.js";
 export { cellOf, hasColumn, listColumns } from "../data/prompts.js";
 export { located, messageOf } from "../shared/errors.js";
 export { permutation, randomFrom } from "../shared/random.js";
+export { readTextFile } from "../shared/text-file.js";
 export { counted } from "../shared/units.js";
 export { at, type Row, sum } from "../shared/values.js";
 export { environmentOf } from "../training/task.js";
+export { compiledModule } from "../workers/worker-process.js";
 export type { CompletionRecord, RunConfig };
 
 export type RecipeCommand = "train" | "eval";

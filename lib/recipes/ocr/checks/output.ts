@@ -1,0 +1,57 @@
+import { excerpt } from "../../kit.js";
+import { withoutFrontMatter } from "../front-matter.js";
+import type { Grid } from "../tables/grid.js";
+import { htmlTables } from "../tables/html.js";
+import { markdownTables } from "../tables/markdown.js";
+import { lengthOf } from "../text/characters.js";
+import { needleRatio, partialRatio } from "../text/fuzzy.js";
+import { normalise } from "../text/normalise.js";
+import type { ScoringMode } from "./schema.js";
+
+/** Far more than a page holds. In UTF-16 units. */
+export const MOST_OUTPUT_LENGTH = 200_000;
+
+/** More than rounding can lose, and less than one character of any text is worth. */
+const ROUNDING = 1e-12;
+
+/** Why a test failed, or undefined if it passed. */
+export type Failure = string | undefined;
+
+export const quoted = (text: string) => excerpt(text, 60);
+
+function once<T>(compute: () => T): () => T {
+  let known: { value: T } | undefined;
+  return () => {
+    known ??= { value: compute() };
+    return known.value;
+  };
+}
+
+function withNormalCells(tables: (Grid | undefined)[]): (Grid | undefined)[] {
+  for (const cell of tables.flatMap((table) => table?.cells ?? [])) cell.text = normalise(cell.text);
+  return tables;
+}
+
+/** One transcription under one scoring mode. What several tests need is worked out once. */
+export class Output {
+  readonly text: string;
+  readonly isStrict: boolean;
+  readonly normalised = once(() => normalise(this.text));
+  readonly markdownTables = once(() => withNormalCells(markdownTables(this.text)));
+  readonly htmlTables = once(async () => withNormalCells(await htmlTables(this.text)));
+
+  constructor(transcription: string, scoring: ScoringMode) {
+    this.isStrict = scoring === "strict";
+    this.text = this.isStrict ? withoutFrontMatter(transcription) : transcription;
+  }
+
+  /** The least fuzzy score that counts as `wanted`. */
+  threshold(wanted: string, maxDiffs: number): number {
+    return 1 - maxDiffs / Math.max(1, lengthOf(wanted)) - (this.isStrict ? ROUNDING : 0);
+  }
+
+  /** The benchmark looks for the shorter string in the longer, so to it any scrap of `wanted` holds all of it. */
+  holds(piece: string, wanted: string, threshold: number): boolean {
+    return (this.isStrict ? needleRatio : partialRatio)(wanted, piece, threshold) >= threshold;
+  }
+}

@@ -1,0 +1,129 @@
+// One headless Chromium for each process, which says where KaTeX puts the pieces of an equation.
+import { spawn } from "node:child_process";
+import { mkdtemp } from "node:fs/promises";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
+import type { Page } from "playwright-core";
+import { CohortError } from "../../../index.js";
+import { messageOf } from "../../kit.js";
+import { loadScoringPackage } from "../scoring-package.js";
+import { BROWSER_VARIABLE } from "./find-browser.js";
+import { KATEX_OPTIONS, katexFile } from "./typeset.js";
+
+const MOST_SECONDS = 10;
+
+export interface Box {
+  text: string;
+  x: number;
+  y: number;
+  width: number;
+  height: number;
+}
+
+/** The benchmark has KaTeX's style sheet without its fonts, so the system's fonts decide the layout. */
+const pageWith = (styles: string) => `<!DOCTYPE html>
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<style>
+  ${styles.replace(/@font-face\{[^}]*\}/g, "")}
+  body { margin: 0; height: 100vh; display: flex; align-items: center; justify-content: center }
+  main { font-size: 24px }
+</style>
+<main></main>`;
+
+/** KaTeX builds nodes and parses no HTML, so an equation's text never becomes markup. */
+const MEASURE_IN_PAGE = `globalThis.measure = (latex) => {
+  const main = document.querySelector("main");
+  katex.render(latex, main, ${JSON.stringify(KATEX_OPTIONS)});
+  return [...main.querySelectorAll("span:not(:has(*))")].map((leaf) => {
+    const { x, y, width, height } = leaf.getBoundingClientRect();
+    return { text: leaf.textContent, x, y, width, height };
+  }).filter(({ text }) => text);
+}; undefined`;
+
+/** A folder that goes when `release` is called or this process ends, even by SIGKILL: either closes the pipe. */
+async function profileFolder(): Promise<{ path: string; release(): void }> {
+  const path = await mkdtemp(join(tmpdir(), "cohort-chromium-"));
+  // The browser still writes to it while it shuts down.
+  const script = 'read _; for wait in 1 4; do sleep $wait; rm -rf -- "$0"; done';
+  const remover = spawn("/bin/sh", ["-c", script, path], { detached: true, stdio: ["pipe", "ignore", "ignore"] });
+  remover.on("error", () => {}).unref();
+  return { path, release: () => remover.stdin.destroy() };
+}
+
+/** Chromium is driven through a pipe, and quits when that closes. So it cannot outlive this process. */
+async function openPage(executablePath: string): Promise<Page> {
+  const { chromium } = await loadScoringPackage("playwright-core", () => import("playwright-core"));
+  const [styles, script] = await Promise.all([katexFile("katex.min.css"), katexFile("katex.min.js")]);
+  const folder = await profileFolder();
+  const context = await chromium
+    .launchPersistentContext(folder.path, {
+      executablePath,
+      artifactsDir: folder.path,
+      viewport: { width: 800, height: 400 },
+      offline: true,
+      args: ["--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server"],
+      // What a signal means is for the host to say: a reward worker must survive Ctrl-C.
+      handleSIGINT: false,
+      handleSIGTERM: false,
+      handleSIGHUP: false,
+    })
+    .catch((cause) => {
+      folder.release();
+      const advice = `Give another in ${BROWSER_VARIABLE}, or "none" to compare only MathML.`;
+      const why = messageOf(cause).split("\n")[0];
+      throw new CohortError("RUN_FAILED", `The browser ${executablePath} did not start (${why}). ${advice}`, { cause });
+    });
+  context.once("close", folder.release);
+  try {
+    const page = context.pages()[0] ?? (await context.newPage());
+    await page.setContent(pageWith(styles));
+    await page.evaluate(`${script};\n${MEASURE_IN_PAGE}`);
+    return page;
+  } catch (error) {
+    await context.close();
+    throw error;
+  }
+}
+
+let page: Page | undefined;
+let queue: Promise<unknown> = Promise.resolve();
+
+function inTurn<T>(work: () => Promise<T>): Promise<T> {
+  const done = queue.then(work);
+  queue = done.catch(() => {});
+  return done;
+}
+
+async function closePage(): Promise<void> {
+  const context = page?.context();
+  page = undefined;
+  await context?.close();
+}
+
+/** The innermost spans of an equation that KaTeX accepts. After a failure, the next call starts a new browser. */
+export function measure(latex: string, executablePath: string): Promise<Box[]> {
+  return inTurn(async () => {
+    if (page?.isClosed()) await closePage();
+    page ??= await openPage(executablePath);
+    let timer: NodeJS.Timeout | undefined;
+    const overdue = new Promise<never>((_, reject) => {
+      timer = setTimeout(reject, MOST_SECONDS * 1000, new Error(`an equation took over ${MOST_SECONDS} s to lay out`));
+    });
+    try {
+      return await Promise.race([
+        page.evaluate((text): Box[] => Reflect.get(globalThis, "measure")(text), latex),
+        overdue,
+      ]);
+    } catch (error) {
+      await closePage();
+      throw error;
+    } finally {
+      clearTimeout(timer);
+    }
+  });
+}
+
+/** An open browser keeps the process alive. */
+export function closeBrowser(): Promise<void> {
+  return inTurn(closePage);
+}

@@ -1,0 +1,88 @@
+// KaTeX without a browser: an equation's MathML, and the characters that it would draw.
+import { readFile } from "node:fs/promises";
+import { createRequire } from "node:module";
+import { type Context, createContext, runInContext, Script } from "node:vm";
+import { loadScoringPackage } from "../scoring-package.js";
+import { SPACE } from "../text/characters.js";
+import { Cache } from "./cache.js";
+
+const MOST_CHARACTERS = 5000;
+const MOST_SECONDS = 2;
+const CACHED_CHARACTERS = 16_000_000;
+
+/** With these, a few characters make KaTeX fill the memory before any deadline passes. */
+const DEFINES_MACRO = /\\(?:[gex]?def|let|futurelet|(?:new|renew|provide)command)(?![a-zA-Z])/;
+const TOO_MANY_COLUMNS = /align(?:ed)?at\*?\}(?!\s*(?:\{\s*\d\d?\s*\}|\d))/;
+const COMPUTED_ENVIRONMENT = /\\begin(?![a-zA-Z])(?!\s*\{[a-zA-Z]+\*?\})/;
+
+const INVISIBLE = new RegExp(`${SPACE}|[\\u200a-\\u200d\\u2060\\ufeff]`, "g");
+
+export const visibleText = (text: string) => text.replace(INVISIBLE, "");
+
+export const KATEX_OPTIONS = { displayMode: true, throwOnError: true, strict: "ignore" };
+
+export interface Typeset {
+  mathml: string;
+  /** How often each character is drawn. */
+  drawn: Map<string, number>;
+}
+
+export type Rendering = Typeset | { fault: string; isOverLimit: boolean };
+
+export function katexFile(name: "katex.min.js" | "katex.min.css"): Promise<string> {
+  const path = () => createRequire(import.meta.url).resolve(`katex/dist/${name}`);
+  return loadScoringPackage("katex", () => readFile(path(), "utf8"));
+}
+
+/** A context of its own gives KaTeX a deadline, and a console on which \message prints nothing. */
+async function openKatex(): Promise<Context> {
+  const context = createContext({ options: KATEX_OPTIONS });
+  runInContext("console = { log() {}, warn() {}, error() {} }", context);
+  runInContext(await katexFile("katex.min.js"), context);
+  return context;
+}
+
+const RENDER = new Script(
+  "try { katex.renderToString(latex, options) } catch (error) { ({ fault: String(error.message) }) }",
+);
+
+function typesetOf(markup: string): Typeset {
+  const drawn = new Map<string, number>();
+  for (const [, text = ""] of markup.matchAll(/<span[^>]*>([^<]+)<\/span>/g)) {
+    for (const character of visibleText(text)) drawn.set(character, (drawn.get(character) ?? 0) + 1);
+  }
+  const start = markup.indexOf("<semantics>") + "<semantics>".length;
+  return { mathml: visibleText(markup.slice(start, markup.lastIndexOf("<annotation"))), drawn };
+}
+
+function limitBrokenBy(latex: string): string | undefined {
+  if (latex.length > MOST_CHARACTERS) return `it has over ${MOST_CHARACTERS} characters`;
+  if (DEFINES_MACRO.test(latex)) return "it defines a macro";
+  if (COMPUTED_ENVIRONMENT.test(latex)) return "a \\begin has no plain name";
+  return TOO_MANY_COLUMNS.test(latex) ? "its alignat does not have 1 to 99 columns" : undefined;
+}
+
+function render(latex: string, context: Context): Rendering {
+  const limit = limitBrokenBy(latex);
+  if (limit) return { fault: limit, isOverLimit: true };
+  context.latex = latex;
+  let result: string | { fault: string };
+  try {
+    result = RENDER.runInContext(context, { timeout: MOST_SECONDS * 1000 });
+  } catch (cause) {
+    throw new Error(`an equation took over ${MOST_SECONDS} s to typeset`, { cause });
+  }
+  return typeof result === "string" ? typesetOf(result) : { fault: result.fault, isOverLimit: false };
+}
+
+const renderings = new Cache<Rendering>(CACHED_CHARACTERS);
+let katex: Promise<Context> | undefined;
+
+/** Throws if it runs out of time, since that may be the machine's fault and not the equation's. */
+export async function typeset(latex: string): Promise<Rendering> {
+  const known = renderings.get(latex);
+  if (known) return known;
+  katex ??= openKatex();
+  const rendering = render(latex, await katex);
+  return renderings.set(latex, rendering, 500 + latex.length + ("mathml" in rendering ? rendering.mathml.length : 0));
+}
