@@ -1,0 +1,132 @@
+// A folder in the layout of olmOCR-Bench, as a list of pages.
+import { join, resolve } from "node:path";
+import { CohortError } from "../../../index.js";
+import { at, counted, messageOf } from "../../kit.js";
+import { parseTest, type ScoringMode, type TestType } from "../checks/schema.js";
+import { withoutFrontMatter } from "../front-matter.js";
+import { byCodePoint, hasAlphanumeric } from "../text/characters.js";
+import { filesEndingIn, requireFolder } from "./files.js";
+import { readReference } from "./reference.js";
+import { type BenchTest, checkEquation, type PlacedTest, readTestFile } from "./test-file.js";
+
+const LAYOUT = "A bench folder has JSONL files of tests, and their PDFs in pdfs/.";
+
+export interface BenchOptions {
+  scoring: ScoringMode;
+  /** A pattern that is sought, in any case, in the names of the JSONL files. */
+  jsonlFilter?: string;
+  /** Empty means all. */
+  types?: readonly TestType[];
+  /** Keeps the first pages. 0 means all. */
+  maxSamples?: number;
+  /** Gives each PDF that has no baseline test one on page 1, as the benchmark's score does and training does not. */
+  addsBaselines?: boolean;
+  notice?(message: string): void;
+}
+
+export interface BenchPage {
+  /** As the tests name it, within pdfs/. */
+  pdf: string;
+  /** Absolute. Whether there is such a file is not checked. */
+  pdfPath: string;
+  /** From 1. */
+  page: number;
+  /** The file and line of the page's first test. */
+  where: string;
+  tests: BenchTest[];
+  reference: string | null;
+  /** Whether the reference or a test, even one that the type filter took out, says that the page has no text. */
+  isBlank: boolean;
+  /** Likewise, whether there is a table test. */
+  hasTableTest: boolean;
+}
+
+function patternOf(filter: string): RegExp {
+  try {
+    return new RegExp(filter, "i");
+  } catch (error) {
+    throw new CohortError("BAD_OPTION", `--jsonl-filter is not a valid pattern (${messageOf(error)}).`);
+  }
+}
+
+async function readTests(folder: string, filter: string | undefined): Promise<PlacedTest[]> {
+  const names = await filesEndingIn(".jsonl", folder);
+  if (names.length === 0) throw new CohortError("BAD_DATA", `${folder} has no .jsonl file. ${LAYOUT}`);
+  const pattern = patternOf(filter ?? "");
+  const chosen = names.filter((name) => pattern.test(name));
+  if (chosen.length === 0) {
+    throw new CohortError("BAD_OPTION", `--jsonl-filter matches no file in ${folder}, which has ${names.join(", ")}.`);
+  }
+  const files: PlacedTest[][] = [];
+  for (const name of chosen) files.push(await readTestFile(join(folder, name)));
+  return files.flat();
+}
+
+function baselinesFor(pdfs: readonly string[], tests: readonly PlacedTest[], folder: string): PlacedTest[] {
+  const covered = new Set(tests.filter(({ test }) => test.type === "baseline").map(({ test }) => test.pdf));
+  return [...new Set(pdfs)]
+    .filter((pdf) => !covered.has(pdf))
+    .map((pdf) => ({
+      test: { ...parseTest({ pdf, page: 1, id: `${pdf}_baseline`, type: "baseline" }), jsonl: "baseline" },
+      where: join(folder, "pdfs", pdf),
+    }));
+}
+
+const keyOf = ({ test }: PlacedTest) => `${test.pdf}::${test.page}`;
+
+function byPage(tests: readonly PlacedTest[]): PlacedTest[][] {
+  const pages = new Map<string, PlacedTest[]>(tests.map((placed) => [keyOf(placed), []]));
+  for (const placed of tests) pages.get(keyOf(placed))?.push(placed);
+  return [...pages].sort(([a], [b]) => byCodePoint(a, b)).map(([, page]) => page);
+}
+
+async function pageOf(folder: string, all: PlacedTest[], chosen: PlacedTest[]): Promise<BenchPage> {
+  const { test, where } = at(chosen, 0);
+  const reference = await readReference(folder, test.pdf, test.page);
+  return {
+    pdf: test.pdf,
+    pdfPath: resolve(folder, "pdfs", test.pdf),
+    page: test.page,
+    where,
+    tests: chosen.map(({ test }) => test),
+    reference,
+    isBlank:
+      all.some(({ test }) => test.type === "baseline" && test.max_length !== undefined) ||
+      (reference !== null && !hasAlphanumeric(withoutFrontMatter(reference))),
+    hasTableTest: all.some(({ test }) => test.type === "table"),
+  };
+}
+
+/** The pages that have tests, sorted by "<pdf>::<page>". The list is empty if no test is left. */
+export async function readBench(folder: string, options: BenchOptions): Promise<BenchPage[]> {
+  const { scoring, jsonlFilter, types = [], maxSamples, notice = () => {} } = options;
+  await requireFolder(folder, LAYOUT);
+  await requireFolder(join(folder, "pdfs"), LAYOUT);
+  const written = await readTests(folder, jsonlFilter);
+  let tests = written.filter(({ test }) => scoring === "upstream" || test.checked !== "rejected");
+  const rejected = written.length - tests.length;
+  if (rejected > 0) notice(`${folder}: left out ${counted(rejected, "test")} marked as rejected.`);
+
+  if (options.addsBaselines && written.length > 0) {
+    const present = jsonlFilter ? [] : await filesEndingIn(".pdf", join(folder, "pdfs"), { recursive: true });
+    tests = [...tests, ...baselinesFor([...written.map(({ test }) => test.pdf), ...present], tests, folder)];
+  }
+
+  const isChosen = ({ test }: PlacedTest) => types.length === 0 || types.includes(test.type);
+  const all = byPage(tests);
+  const kept = all.filter((page) => page.some(isChosen));
+  if (kept.length < all.length) {
+    notice(`${folder}: left out ${counted(all.length - kept.length, "page")} with no ${types.join(" or ")} test.`);
+  }
+
+  const pages: BenchPage[] = [];
+  for (const page of kept.slice(0, maxSamples || undefined)) {
+    const chosen = page.filter(isChosen);
+    for (const placed of chosen) {
+      const warning = await checkEquation(placed, scoring === "strict");
+      if (warning) notice(warning);
+    }
+    pages.push(await pageOf(folder, page, chosen));
+  }
+  return pages;
+}

@@ -1,0 +1,10 @@
+// How like the reference the completion is.
+import type { RewardInput } from "../../../index.js";
+import { Output } from "../checks/output.js";
+import { scoredPageOf } from "../reward-row.js";
+import { ratio } from "../text/fuzzy.js";
+
+export default function benchEditDistance({ completion, row }: RewardInput): number {
+  const { reference, scoring } = scoredPageOf(row);
+  return reference === null ? 0 : ratio(new Output(completion, scoring).text, new Output(reference, scoring).text);
+}

@@ -1,0 +1,18 @@
+// The share of HTML tables that have no holes.
+import type { RewardInput } from "../../../index.js";
+import { scoredPageOf } from "../reward-row.js";
+import { isRectangular } from "../tables/grid.js";
+import { htmlTables } from "../tables/html.js";
+
+export default async function rectTables({ completion, row }: RewardInput): Promise<number | null> {
+  const { scoring, reference, hasTableTest } = scoredPageOf(row);
+  let expected = 0;
+  if (scoring === "strict") {
+    // Where nothing says whether the page has a table, any score would pay for leaving one out or for making one up.
+    if (reference === null && !hasTableTest) return null;
+    expected = Math.max((await htmlTables(reference ?? "")).length, Number(hasTableTest));
+  }
+  const tables = await htmlTables(completion);
+  const count = Math.max(tables.length, expected);
+  return count === 0 ? 1 : tables.filter((table) => table && isRectangular(table)).length / count;
+}
