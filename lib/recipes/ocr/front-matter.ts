@@ -52,7 +52,7 @@ export type ParsedFrontMatter = { fields: FrontMatter } | { fields?: undefined; 
 
 export function parseFrontMatter(text: string): ParsedFrontMatter {
   const block = split(text)?.block;
-  if (block === undefined) return { fault: "it does not start with a block between two lines of ---", line: 1 };
+  if (block === undefined) return { fault: "it must start the text, between two lines that have only ---", line: 1 };
   if (block.length > MOST_CHARACTERS) return { fault: `it has over ${MOST_CHARACTERS} characters`, line: 1 };
   const lineAt = (offset: number) => (offset < 0 ? 1 : block.slice(0, offset).split("\n").length + 1);
 

@@ -49,16 +49,20 @@ function patternOf(filter: string): RegExp {
   }
 }
 
-async function readTests(folder: string, filter: string | undefined): Promise<PlacedTest[]> {
+async function readTests(folder: string, { jsonlFilter, notice }: BenchOptions): Promise<PlacedTest[]> {
   const names = await filesEndingIn(".jsonl", folder);
   if (names.length === 0) throw new CohortError("BAD_DATA", `${folder} has no .jsonl file. ${LAYOUT}`);
-  const pattern = patternOf(filter ?? "");
+  const pattern = patternOf(jsonlFilter ?? "");
   const chosen = names.filter((name) => pattern.test(name));
   if (chosen.length === 0) {
     throw new CohortError("BAD_OPTION", `--jsonl-filter matches no file in ${folder}, which has ${names.join(", ")}.`);
   }
   const files: PlacedTest[][] = [];
-  for (const name of chosen) files.push(await readTestFile(join(folder, name)));
+  for (const path of chosen.map((name) => join(folder, name))) {
+    const tests = await readTestFile(path);
+    if (tests.length === 0) notice?.(`${path} has no test.`);
+    files.push(tests);
+  }
   return files.flat();
 }
 
@@ -102,7 +106,7 @@ export async function readBench(folder: string, options: BenchOptions): Promise<
   const { scoring, jsonlFilter, types = [], maxSamples, notice = () => {} } = options;
   await requireFolder(folder, LAYOUT);
   await requireFolder(join(folder, "pdfs"), LAYOUT);
-  const written = await readTests(folder, jsonlFilter);
+  const written = await readTests(folder, options);
   let tests = written.filter(({ test }) => scoring === "upstream" || test.checked !== "rejected");
   const rejected = written.length - tests.length;
   if (rejected > 0) notice(`${folder}: left out ${counted(rejected, "test")} marked as rejected.`);
