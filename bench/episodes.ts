@@ -30,7 +30,7 @@ const STEP = { step: 1, learningRate: 1e-6, beta1: 0.9, beta2: 0.999, epsilon: 1
 
 /** Random weights never end a turn, so one that reaches its length is taken as ended. */
 function responderFor(stage: Stage, words: number): Responder {
-  const source = { index: 0, row: { words }, prompt: "", ids: new Int32Array() };
+  const source = { index: 0, position: 0, row: { words }, prompt: "", ids: new Int32Array() };
   const { respond } = new EpisodeInPlay(stage, source, Number.POSITIVE_INFINITY);
   return (turn, room) => respond({ ...turn, finishReason: "stop" }, room);
 }

@@ -9,7 +9,7 @@ import { summarize } from "./peer/summary.js";
 import { COMPLETIONS_PER_STEP, PROMPTS_PER_STEP, workloads } from "./peer/workloads.js";
 import { flagParser, runBenchmark, wholeNumber, writeResult } from "./shared/command.js";
 
-await runBenchmark((args, scratch) => {
+await runBenchmark(async (args, scratch) => {
   const { zeroStage, steps, rounds, json } = flagParser(args, "npm run bench:processes -- [flags]")
     .options({
       "zero-stage": { choices: [0, 1, 2, 3], default: 1 },
@@ -19,7 +19,7 @@ await runBenchmark((args, scratch) => {
     .parseSync();
   const workload = workloads["smol-128"];
   const rows = join(scratch, "rows.jsonl");
-  writeRows(rows, workload, steps * PROMPTS_PER_STEP);
+  await writeRows(rows, workload, steps * PROMPTS_PER_STEP);
   const python = findPython();
   const model = prepareModel(workload, python);
   const job: Job = { workload, model, rows, steps, threads: 1, dtype: "float32", device: "cpu", python, scratch };

@@ -27,6 +27,45 @@ AdapterSpec readAdapterSpec(const Fields& fields) {
   return spec;
 }
 
+std::optional<AdapterSpec> readAdapterOf(const Fields& fields) {
+  return fields.has("adapter") ? std::optional(readAdapterSpec(fields.object("adapter"))) : std::nullopt;
+}
+
+TowerSpec readTowerSpec(const Fields& fields) {
+  return {.width = fields.integer("width"),
+          .layers = fields.integer("layers"),
+          .heads = fields.integer("heads"),
+          .mlpWidth = fields.integer("mlpWidth"),
+          .patch = fields.integer("patch"),
+          .layerNorm = fields.flag("layerNorm"),
+          .gatedMlp = fields.flag("gatedMlp"),
+          .patchBias = fields.flag("patchBias"),
+          .window = fields.integer("window"),
+          .fullLayers = fields.array<int32_t>("fullLayers"),
+          .positionSide = fields.integer("positionSide"),
+          .deepstackLayers = fields.array<int32_t>("deepstackLayers"),
+          .frequencies = fields.array<float>("frequencies"),
+          .mean = fields.array<float>("mean"),
+          .std = fields.array<float>("std"),
+          .axes = fields.array<int32_t>("axes"),
+          .placeholders = fields.array<int32_t>("placeholders"),
+          .trained = fields.flag("trained"),
+          .adapter = readAdapterOf(fields)};
+}
+
+Picture readPicture(const Napi::Value& value, const char*) {
+  const Fields fields(value);
+  return {fields.text("key"), fields.integer("frames"), fields.integer("height"), fields.integer("width"),
+          fields.array<uint8_t>("pixels")};
+}
+
+std::shared_ptr<const Visuals> readVisuals(const Napi::Value& value, const char*) {
+  if (value.IsUndefined()) return nullptr;
+  const Fields fields(value);
+  return std::make_shared<const Visuals>(Visuals{fields.list("pictures", readPicture), fields.array<int32_t>("places"),
+                                                 fields.array<int32_t>("positions")});
+}
+
 }  // namespace
 
 ModelSpec readModelSpec(const Fields& fields) {
@@ -49,7 +88,8 @@ ModelSpec readModelSpec(const Fields& fields) {
           .paddingToken = fields.integer("paddingToken"),
           .frequencies = fields.array<float>("frequencies"),
           .rotaryScale = fields.number("rotaryScale"),
-          .adapter = fields.has("adapter") ? std::optional(readAdapterSpec(fields.object("adapter"))) : std::nullopt};
+          .adapter = readAdapterOf(fields),
+          .tower = fields.has("tower") ? std::optional(readTowerSpec(fields.object("tower"))) : std::nullopt};
 }
 
 EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
@@ -64,6 +104,7 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
   options.passes = {plan.integer("passTokens"), plan.integer("headSlice"), plan.flag("recompute")};
   options.trains = placement.flag("trains");
   options.gatherForSampling = plan.flag("gatherForSampling");
+  options.pictureTokens = plan.has("pictureTokens") ? plan.integer("pictureTokens") : 0;
   return options;
 }
 
@@ -97,7 +138,8 @@ SampleRequest readSampleRequest(const Napi::Value& value, const char*) {
           .stopTokens = fields.array<int32_t>("stopTokens"),
           .stopStrings = fields.list("stopStrings", Fields::toText),
           .keepsActivations = fields.flag("keepsActivations"),
-          .turnTokens = fields.integer("turnTokens")};
+          .turnTokens = fields.integer("turnTokens"),
+          .visuals = readVisuals(value.As<Napi::Object>().Get("visuals"), "visuals")};
 }
 
 Reply readReply(const Fields& fields) {
@@ -110,7 +152,8 @@ Batch readBatch(const Fields& fields) {
           .tokens = fields.array<int32_t>("tokens"),
           .offsets = fields.array<int32_t>("offsets"),
           .promptOfRow = fields.array<int32_t>("promptOfRow"),
-          .mask = fields.array<uint8_t>("mask")};
+          .mask = fields.array<uint8_t>("mask"),
+          .visuals = fields.has("visuals") ? fields.list("visuals", readVisuals) : decltype(Batch::visuals)()};
 }
 
 LossTargets readLossTargets(const Fields& fields) {
@@ -139,7 +182,8 @@ LossSettings readLossSettings(const Fields& fields) {
           .correction = fields.choice<Correction>(
               "correction", namesOf("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")),
           .correctionMin = fields.number("correctionMin"),
-          .correctionMax = fields.number("correctionMax")};
+          .correctionMax = fields.number("correctionMax"),
+          .tokenWeightSpan = fields.number("tokenWeightSpan")};
 }
 
 StepSettings readStepSettings(const Fields& fields) {

@@ -21,6 +21,47 @@ export interface ModelSpec {
   paddingToken: number;
   frequencies: Float32Array;
   rotaryScale: number;
+  tower?: TowerSpec;
+}
+
+export interface TowerSpec {
+  width: number;
+  layers: number;
+  heads: number;
+  mlpWidth: number;
+  patch: number;
+  layerNorm: boolean;
+  gatedMlp: boolean;
+  patchBias: boolean;
+  window: number;
+  fullLayers: Int32Array;
+  positionSide: number;
+  deepstackLayers: Int32Array;
+  frequencies: Float32Array;
+  mean: Float32Array;
+  std: Float32Array;
+  axes: Int32Array;
+  placeholders: Int32Array;
+}
+
+/** A model with what is trained in it. */
+export interface TrainedSpec extends ModelSpec {
+  adapter?: AdapterSpec;
+  tower?: TowerSpec & { trained: boolean; adapter?: AdapterSpec };
+}
+
+export interface Picture {
+  key: string;
+  frames: number;
+  height: number;
+  width: number;
+  pixels: Uint8Array;
+}
+
+export interface Visuals {
+  pictures: Picture[];
+  places: Int32Array;
+  positions: Int32Array;
 }
 
 export const PROJECTIONS = ["qkv", "output", "up", "down"] as const;
@@ -43,6 +84,8 @@ export interface WorkPlan {
   headSlice: number;
   /** Tokens whose activations are kept from sampling; under `recompute`, only each layer's input. */
   keptTokens: number;
+  /** Tokens of pictures whose features are kept. It changes no rounding. */
+  pictureTokens?: number;
   recompute: boolean;
   zeroStage: number;
   gatherForSampling: boolean;
@@ -64,12 +107,11 @@ export type Part = "weights" | "reference" | "gradients" | "firstMoments" | "sec
 export type StoredType = "F32" | "BF16" | "F16";
 
 export type Slot =
-  | "embedding"
   | "positions"
   | "head"
   | "queryNorm"
   | "keyNorm"
-  | `${"finalNorm" | "attentionNorm" | "mlpNorm" | Projection}${"" | "Bias"}`
+  | `${"embedding" | "finalNorm" | "attentionNorm" | "mlpNorm" | Projection}${"" | "Bias"}`
   | `${Projection}${"A" | "B"}`;
 
 /** Some rows of one of the engine's parameters. */
@@ -106,6 +148,7 @@ export interface SampleRequest extends SamplingSettings {
   stopTokens: Int32Array;
   keepsActivations: boolean;
   turnTokens: number;
+  visuals?: Visuals;
 }
 
 export interface TokenScores {
@@ -127,6 +170,7 @@ export interface Batch {
   offsets: Int32Array;
   promptOfRow: Int32Array;
   mask?: Uint8Array;
+  visuals?: (Visuals | undefined)[];
 }
 
 export interface LossTargets {
@@ -161,6 +205,7 @@ export interface LossSettings {
   correction: "none" | `${"token" | "sequence"}_${"truncate" | "mask"}`;
   correctionMin: number;
   correctionMax: number;
+  tokenWeightSpan: number;
 }
 
 /** What `forwardBackward` gives for each row, in this order. */
@@ -206,12 +251,7 @@ export interface StepResult {
 /** Calls run in order on the engine's own thread. A caller's mistake is a TypeError or a RangeError. */
 export interface NativeEngine {
   /** Allocates the weights, and names the kernels in use. */
-  open(
-    spec: ModelSpec & { adapter?: AdapterSpec },
-    plan: WorkPlan,
-    placement: Placement,
-    trainers: object | undefined,
-  ): Promise<string>;
+  open(spec: TrainedSpec, plan: WorkPlan, placement: Placement, trainers: object | undefined): Promise<string>;
   startAdapter(start: { seed: number }): Promise<void>;
   reserve(): Promise<HeldBytes>;
   broadcastWeights(everyone: object): Promise<void>;

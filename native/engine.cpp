@@ -10,12 +10,13 @@ namespace cohort {
 namespace {
 
 /// What a rank that samples in lockstep tells the others. They go by the busiest.
-constexpr int64_t kDone = 0, kWaiting = 1, kForwarding = 2;
+constexpr int64_t kDone = 0, kWaiting = 1, kForwarding = 2, kEncoding = 3;
 
 constexpr size_t indexOf(Part part) { return static_cast<size_t>(part); }
 
 const EngineOptions& validated(const EngineOptions& options) {
-  require(options.sampler.rows > 0 && options.passes.tokens > 0 && options.passes.headSlice > 0,
+  require(options.sampler.rows > 0 && options.passes.tokens > 0 && options.passes.headSlice > 0 &&
+              options.pictureTokens >= 0,
           "the engine's limits must be above 0");
   require(options.placement.zeroStage >= 0 && options.placement.zeroStage <= 3, "the ZeRO stage must be 0 to 3");
   return options;
@@ -25,12 +26,15 @@ const EngineOptions& validated(const EngineOptions& options) {
 
 Engine::Engine(const ModelSpec& spec, const EngineOptions& options)
     : options_(validated(options)),
-      layouts_(trainedLayoutOf(spec, ranks())),
+      trainedLayouts_(trainedLayoutOf(spec, ranks())),
+      layouts_(spec.adapter ? trainedLayouts_ : layoutOf(spec, ranks())),
       kernels_(options.kernels ? options.kernels : kernelsFor(placement().device)),
       hostKernels_(kernelsFor(at::kCPU)),
       decoder_(spec, *kernels_, placement().device, placement().activationType()),
-      scheduler_(decoder_, at::dtype(placement().activationType()).device(placement().device), options.sampler,
-                 options.passes.recompute),
+      tower_(spec.tower ? std::optional<Tower>(std::in_place, spec, *kernels_, placement().activations())
+                        : std::nullopt),
+      features_(tower_ ? &*tower_ : nullptr, options.pictureTokens),
+      scheduler_(decoder_, features_, placement().activations(), options.sampler, options.passes.recompute),
       weights_(allocateWeights(offloadsWeights())) {
   std::optional<Buckets>& masters = parts_[indexOf(Part::Weights)];
   if (!options.trains) {
@@ -71,8 +75,8 @@ const Buckets& Engine::part(Part part) {
   const bool offload = placement().offload;
   if (part == Part::Reference) return buckets.emplace(allocateWeights(offload));
   if (part == Part::Gradients)
-    return buckets.emplace(allocate(layouts_, at::kFloat, 2, offload && placement().zeroStage >= 2));
-  return buckets.emplace(allocate(layouts_, at::kFloat, 1, offload));
+    return buckets.emplace(allocate(trainedLayouts_, at::kFloat, 2, offload && placement().zeroStage >= 2));
+  return buckets.emplace(allocate(trainedLayouts_, at::kFloat, 1, offload));
 }
 
 HeldBytes Engine::reserve() {
@@ -85,11 +89,20 @@ HeldBytes Engine::reserve() {
   return held;
 }
 
-void Engine::publishWeights() {
+void Engine::forgetResults(bool ofTowerToo) {
   scheduler_.forgetActivations();
+  if (ofTowerToo || decoder_.spec().trainsTower()) features_.clear();
+}
+
+void Engine::publishWeights() {
+  forgetResults(true);
+  publishBuckets(weights_.count());
+}
+
+void Engine::publishBuckets(int64_t count) {
   const Buckets& masters = part(Part::Weights);
   Pending previous = [] {};
-  for (int64_t bucket = 0; bucket < masters.count(); ++bucket) {
+  for (int64_t bucket = 0; bucket < count; ++bucket) {
     const Tensor &master = masters.local(bucket), &weights = weights_.local(bucket);
     if (masters.shardedOver() != weights_.shardedOver()) {
       const Tensor shard = master.to(weights.options(), /*non_blocking=*/false, /*copy=*/true);
@@ -114,7 +127,7 @@ void Engine::read(Part which, std::span<const Region> regions) {
       readRegions(regions, base);
       return base;
     };
-    scheduler_.forgetActivations();
+    forgetResults(true);
     base_ = hasGroup() || offloadsWeights() ? std::make_shared<const Buckets>(readBase())
                                             : sharedBase(regions, placement(), readBase);
     return;
@@ -128,8 +141,9 @@ void Engine::write(Part which, std::span<const Region> regions) {
   const bool writes = !hasGroup() || placement().group->rank() == 0;
   if (which == Part::Merged) {
     const Buckets& base = part(Part::Base);
-    return writeRegions(regions, base, writes,
-                        [&](int64_t bucket) { return mergedBucket(*adapter(), base, part(Part::Weights), bucket); });
+    return writeRegions(regions, base, writes, [&](int64_t bucket) {
+      return mergedBucket(decoder_.spec(), base, part(Part::Weights), bucket);
+    });
   }
   const Buckets& stored = part(which);
   // At stage 1 only a rank's own shard of the gradient has been summed.
@@ -139,21 +153,27 @@ void Engine::write(Part which, std::span<const Region> regions) {
 
 void Engine::broadcastWeights(Group& everyone) {
   const Phase phase("sending weights");
-  scheduler_.forgetActivations();
-  for (int64_t bucket = 0; bucket < weights_.count(); ++bucket) {
+  forgetResults(false);
+  for (int64_t bucket = 0; bucket < std::ssize(*trainedLayouts_); ++bucket) {
     // Padding depends on the number of trainers. They receive too, but only what they already hold.
     const int64_t size = weights_.layout(bucket).unpaddedSize();
     if (size > 0) everyone.broadcast(weights_.gather(bucket)().flat().narrow(0, 0, size), 0)();
   }
 }
 
+int64_t Engine::announce(int64_t intent) {
+  const int64_t busiest = largestOverRanks(*placement().group, intent, device());
+  if (busiest == kEncoding && intent != kEncoding) tower_->encode(*rollout_, {});
+  return busiest;
+}
+
 bool Engine::keepStep(bool waitsForReplies) {
-  const int64_t busiest = largestOverRanks(*placement().group, waitsForReplies ? kWaiting : kDone, device());
+  const int64_t busiest = announce(waitsForReplies ? kWaiting : kDone);
   if (busiest == kWaiting) std::this_thread::sleep_for(std::chrono::milliseconds(2));
   if (busiest == kForwarding) {
-    const std::function<void()> announce = std::exchange(rollout_->beforeForward, nullptr);
+    const std::function<void()> hook = std::exchange(rollout_->beforeForward, nullptr);
     decoder_.forward(*rollout_, PackedTokens::filler());
-    rollout_->beforeForward = announce;
+    rollout_->beforeForward = hook;
   }
   return busiest != kDone;
 }
@@ -167,8 +187,12 @@ void Engine::submit(std::vector<SampleRequest> requests) {
     scheduler_.abortAll();
     throw;
   }
-  if (rollout_->needsLockstep())
-    rollout_->beforeForward = [this] { largestOverRanks(*placement().group, kForwarding, device()); };
+  if (!rollout_->needsLockstep()) return;
+  rollout_->beforeTower = [this] { announce(kEncoding); };
+  rollout_->beforeForward = [this] {
+    while (announce(kForwarding) == kEncoding) {
+    }
+  };
 }
 
 bool Engine::canAdvanceSampler() const {
@@ -199,7 +223,9 @@ BatchScores Engine::score(const Batch& batch, double temperature, bool byReferen
   require(!byReference || reference || adapter(), "no reference model is loaded");
   batch.validate(decoder_.spec());
   Weights weights = weightsOf(!byReference ? &weights_ : reference ? &*reference : nullptr);
-  return Passes(decoder_, weights, placement().group.get(), options_.passes, temperature).score(batch);
+  FeatureCache unkept(features_.tower(), 0);
+  FeatureCache& features = byReference && decoder_.spec().trainsTower() ? unkept : features_;
+  return Passes(decoder_, features, weights, placement().group.get(), options_.passes, temperature).score(batch);
 }
 
 BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
@@ -209,7 +235,7 @@ BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets
   targets.validate(batch, settings);
   Weights weights = weightsOf(&weights_);
   Gradients gradients(part(Part::Gradients), placement());
-  const Passes passes(decoder_, weights, placement().group.get(), options_.passes, temperature);
+  const Passes passes(decoder_, features_, weights, placement().group.get(), options_.passes, temperature);
   gradientsAreSummed_ = hasGroup() && placement().zeroStage < 2;
   return passes.forwardBackward(batch, targets, settings, gradients, scheduler_.kept(),
                                 [this] { scheduler_.forgetActivations(); });
@@ -218,12 +244,12 @@ BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets
 StepResult Engine::step(const StepSettings& settings) {
   const Phase phase("optimizer");
   // Even if the step is not applied: a resumed run would not have them.
-  scheduler_.forgetActivations();
+  forgetResults(false);
   const StepResult result = adamwStep(
       {*kernels_, *hostKernels_}, placement().device,
       {part(Part::Weights), part(Part::Gradients), part(Part::FirstMoments), part(Part::SecondMoments)}, settings);
   gradientsAreSummed_ = false;
-  if (result.applied) publishWeights();
+  if (result.applied) publishBuckets(std::ssize(*trainedLayouts_));
   return result;
 }
 

@@ -18,12 +18,15 @@ struct EngineOptions {
   bool trains = true;
   /// Weights that are sharded or offloaded are gathered once for a rollout, and not for every token.
   bool gatherForSampling = true;
+  /// Room for the features of pictures, in the tokens that they make.
+  int64_t pictureTokens = 0;
   /// In place of the fastest for the device.
   std::shared_ptr<const Kernels> kernels;
 };
 
-/// The first five have the layout of what is trained: the adapter if there is one, and otherwise the model. `Weights`
-/// are the masters, if there are any. The last two go with an adapter, and `Merged` can only be written.
+/// The first five have the layout of what is trained: the adapter if there is one, and otherwise the model, less
+/// the gradients and moments of a frozen tower. `Weights` are the masters, if there are any. The last two go with an
+/// adapter, and `Merged` can only be written.
 enum class Part { Weights, Reference, Gradients, FirstMoments, SecondMoments, Base, Merged };
 
 /// What this rank holds, on its device and on the host together.
@@ -55,6 +58,7 @@ class Engine {
   void broadcastWeights(Group& everyone);
 
   Scheduler& sampler() { return scheduler_; }
+  const FeatureCache& features() const { return features_; }
   /// Starts a rollout, or adds to the one in progress.
   void submit(std::vector<SampleRequest> requests);
   bool sampling() const { return rollout_.has_value(); }
@@ -89,11 +93,19 @@ class Engine {
   int64_t ranks() const { return hasGroup() ? placement().group->size() : 1; }
   /// Lends this rank's shards to one forward pass of the others, if any has one. False once all ranks are done.
   bool keepStep(bool waitsForReplies);
+  /// Tells the other ranks what this one is about to do in a rollout, and gives the most urgent of all their answers.
+  /// If that is the tower of another, this one has lent it its shards.
+  int64_t announce(int64_t intent);
+  /// What was computed from the weights is void. A frozen tower's features stay, unless `ofTowerToo`.
+  void forgetResults(bool ofTowerToo);
+  void publishBuckets(int64_t count);
 
   EngineOptions options_;
-  Layouts layouts_;
+  Layouts trainedLayouts_, layouts_;
   std::shared_ptr<const Kernels> kernels_, hostKernels_;
   Decoder decoder_;
+  std::optional<Tower> tower_;
+  FeatureCache features_;
   Scheduler scheduler_;
   Buckets weights_;
   std::array<std::optional<Buckets>, 5> parts_;

@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { z } from "zod";
 import { markdownTable } from "../bench/shared/table.js";
+import { ownOptionsOf } from "../lib/cli/recipe-options.js";
 import { folds } from "../lib/config/folded-options.js";
 import type { Option } from "../lib/config/option.js";
 import { describeDefault, topicsFor } from "../lib/config/reference.js";
@@ -79,7 +80,7 @@ function referencePage(): string {
       `## The recipe [${name}](${name}.md)`,
       markdownTable(
         ["Option", "Value", "Default", "Meaning"],
-        Object.entries(recipe.options).map(([own, option]) => optionRow(own, option, option.default?.toString())),
+        Object.entries(ownOptionsOf(recipe)).map(([own, option]) => optionRow(own, option, option.default?.toString())),
       ),
       `Other spellings: ${Object.entries(recipe.aliases)
         .map(([alias, core]) => `${code(alias)} for ${code(core)}`)

@@ -2,10 +2,11 @@ import { createHash } from "node:crypto";
 import { existsSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { z } from "zod";
+import { loadSharp } from "../../lib/media/parts.js";
 import { CohortError, messageOf } from "../../lib/shared/errors.js";
 import { runScript, scriptPath } from "./process.js";
 import { cacheFolder } from "./python.js";
-import type { Workload } from "./workloads.js";
+import { imageOf, type Workload } from "./workloads.js";
 
 /** A hub id, or a folder of random weights that is made once for each shape. */
 export function prepareModel(workload: Workload, python: string): string {
@@ -43,10 +44,29 @@ function readQuestions(file: string, count: number): string[] {
   });
 }
 
-export function writeRows(file: string, workload: Workload, count: number, questionsFile = ""): void {
+async function imageRows(file: string, count: number, side: number, textTokens: number) {
+  const sharp = await loadSharp();
+  const rows = randomPrompts(count, textTokens).map(async (content, row) => {
+    const [image, raw] = [`${file}.${row}.png`, { width: side, height: side, channels: 3 as const }];
+    await sharp(
+      createHash("shake256", { outputLength: 3 * side ** 2 })
+        .update(content)
+        .digest(),
+      { raw },
+    ).toFile(image);
+    return { prompt: [{ role: "user", content }], image };
+  });
+  return Promise.all(rows);
+}
+
+export async function writeRows(file: string, workload: Workload, count: number, questionsFile = ""): Promise<void> {
   const prompts =
     workload.kind === "fixed"
       ? randomPrompts(count, workload.promptTokens)
       : readQuestions(questionsFile, count).map((content) => [{ role: "user", content }]);
-  writeFileSync(file, prompts.map((prompt) => `${JSON.stringify({ prompt })}\n`).join(""));
+  const image = imageOf(workload);
+  const rows = image
+    ? await imageRows(file, count, image.side, image.textTokens)
+    : prompts.map((prompt) => ({ prompt }));
+  writeFileSync(file, rows.map((row) => `${JSON.stringify(row)}\n`).join(""));
 }

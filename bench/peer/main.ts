@@ -8,7 +8,7 @@ import { describeMachine, formatSides, speedRatio } from "./report.js";
 import { type Job, type Run, runCohort, runTrl } from "./sides.js";
 import { summarize } from "./summary.js";
 import { describeSettings, type Tuning, tuneTrl } from "./tuning.js";
-import { PROMPTS_PER_STEP, workloads } from "./workloads.js";
+import { imageOf, PROMPTS_PER_STEP, workloads } from "./workloads.js";
 
 function chooseTrlSettings(job: Job, machine: object, options: Options): Tuning | undefined {
   const { only, retune = false, trlMicroBatch: microBatch, trlContinuousBatching } = options;
@@ -40,13 +40,13 @@ function race(job: Job, tuning: Tuning | undefined, { rounds, only, memoryShare 
   return { cohort, trl, cohortLimited, ratio: cohort && trl && speedRatio(job.workload, cohort, trl) };
 }
 
-await runBenchmark((args, scratch) => {
+await runBenchmark(async (args, scratch) => {
   const options = parseOptions(args);
   const { workload: name, steps, rounds, threads, dtype, device } = options;
   const workload = workloads[name];
   const rows = join(scratch, "rows.jsonl");
-  writeRows(rows, workload, Math.max(steps, 3) * PROMPTS_PER_STEP, options.data);
-  const python = findPython(device);
+  await writeRows(rows, workload, Math.max(steps, 3) * PROMPTS_PER_STEP, options.data);
+  const python = findPython(device, imageOf(workload) !== undefined);
   const machine = describeMachine(python, device);
   const job = { workload, model: prepareModel(workload, python), rows, steps, threads, dtype, device, python, scratch };
   const tuning = chooseTrlSettings(job, machine, options);

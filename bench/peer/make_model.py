@@ -5,35 +5,41 @@ import sys
 from pathlib import Path
 
 import tiny
+import tiny_vision
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 
 @torch.no_grad()
 def rule_out_eos(model):
     """With no bias in the head, one hidden channel serves as one: every token sets it, and no layer writes to it."""
-    embeddings = model.model.embed_tokens.weight
+    decoder = getattr(model.model, "language_model", model.model)
+    embeddings = decoder.embed_tokens.weight
     embeddings[:, 0] = 0.25
-    for layer in model.model.layers:
+    for layer in decoder.layers:
         layer.self_attn.o_proj.weight[0] = 0
         layer.mlp.down_proj.weight[0] = 0
+    # TRL's training pass fails on a placeholder that it has sampled.
+    never = [tiny.EOS, *(tiny_vision.PLACEHOLDERS if decoder is not model.model else [])]
     probe = torch.randint(len(tiny.CHARACTERS), (1, 64))
-    channel = model.model(probe).last_hidden_state[..., 0]
-    embeddings[tiny.EOS, 0] -= 40 / channel.min()
-    assert model(probe).logits.log_softmax(-1)[..., tiny.EOS].max() < -30
+    channel = decoder(probe).last_hidden_state[..., 0]
+    embeddings[never, 0] -= 40 / channel.min()
+    assert model(probe).logits.log_softmax(-1)[..., never].max() < -30
 
 
 def main():
     folder, shape = Path(sys.argv[1]), json.loads(sys.argv[2])
-    config = AutoConfig.for_model(
-        **shape, tie_word_embeddings=True, max_position_embeddings=2048, bos_token_id=None, eos_token_id=tiny.EOS
-    )
+    shape.get("text_config", shape).update(max_position_embeddings=2048, bos_token_id=None, eos_token_id=tiny.EOS)
+    sees = "vision_config" in shape
+    config = AutoConfig.for_model(**shape, **(tiny_vision.TOKEN_IDS if sees else {}), tie_word_embeddings=True)
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_config(config, dtype=torch.float32)
     rule_out_eos(model)
     partial = tiny.empty_folder(folder.with_suffix(".partial"))
     model.save_pretrained(partial)
-    tiny.make_tokenizer().save_pretrained(partial)
+    areas = (56 * 56, 1280 * 28 * 28)
+    processor = tiny_vision.make_processor(config.model_type, 14, areas, areas) if sees else tiny.make_tokenizer()
+    processor.save_pretrained(partial)
     partial.rename(folder)
 
 

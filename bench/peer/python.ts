@@ -7,7 +7,7 @@ import { packageRoot } from "../../lib/shared/paths.js";
 
 export const cacheFolder = process.env.COHORT_CACHE_DIR || join(homedir(), ".cache", "cohort");
 
-const requirements = join(packageRoot, "test", "oracles", "requirements.txt");
+const oracles = join(packageRoot, "test", "oracles");
 
 // A local suffix, as in 2.13.0+cpu, still meets the pin.
 const CHECK_PINS = `
@@ -20,7 +20,7 @@ function hasPackages(python: string, pins: string[]): boolean {
   return spawnSync(python, ["-c", CHECK_PINS, ...pins], { stdio: "ignore" }).status === 0;
 }
 
-function setUp(program: string, args: string[]): void {
+function setUp(program: string, args: string[], requirements: string): void {
   if (spawnSync(program, args, { stdio: ["ignore", 2, 2] }).status === 0) return;
   throw new CohortError(
     "RUN_FAILED",
@@ -29,17 +29,18 @@ function setUp(program: string, args: string[]): void {
 }
 
 /** A Python with TRL: `BENCH_PYTHON`, or a virtual environment in the cache, made or brought up to date first. */
-export function findPython(device = "cpu"): string {
+export function findPython(device = "cpu", forVision = false): string {
   if (process.env.BENCH_PYTHON) return process.env.BENCH_PYTHON;
+  const requirements = join(oracles, forVision ? "requirements-vision.txt" : "requirements.txt");
   const pins = readFileSync(requirements, "utf8").match(/^[\w.-]+==\S+/gm) ?? [];
   // vLLM decides its own PyTorch, so it cannot share the oracle's environment.
   const onGpu = device === "cuda";
   const wanted = onGpu ? pins.filter((pin) => pin.startsWith("trl==")) : pins;
-  const environment = join(cacheFolder, onGpu ? "peer-cuda" : "oracle");
+  const environment = join(cacheFolder, onGpu ? "peer-cuda" : forVision ? "oracle-vision" : "oracle");
   const python = join(environment, "bin", "python");
   if (hasPackages(python, wanted)) return python;
-  if (!existsSync(join(environment, "bin", "pip"))) setUp("python3", ["-m", "venv", environment]);
+  if (!existsSync(join(environment, "bin", "pip"))) setUp("python3", ["-m", "venv", environment], requirements);
   const packages = onGpu ? [...wanted.map((pin) => pin.replace("==", "[vllm]==")), "psutil"] : ["-r", requirements];
-  setUp(python, ["-m", "pip", "install", ...packages]);
+  setUp(python, ["-m", "pip", "install", ...packages], requirements);
   return python;
 }

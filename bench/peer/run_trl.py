@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, Image
 from peft import LoraConfig
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -87,7 +87,10 @@ def main():
     first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ["CUDA_VISIBLE_DEVICES"] = first_gpu if args.device == "cuda" else ""
     torch.set_num_threads(args.threads)
-    prompts = [json.loads(line)["prompt"] for line in Path(args.data).read_bytes().splitlines()]
+    rows = Dataset.from_list([json.loads(line) for line in Path(args.data).read_bytes().splitlines()])
+    if "image" in rows.column_names:
+        rows = rows.cast_column("image", Image())
+    prompts = list(rows["prompt"])
     config = GRPOConfig(
         **{name: value for name, value in vars(args).items() if name in GRPOConfig.__dataclass_fields__},
         **(continuous_batching(args, prompts) if args.sampler == "continuous" else {}),
@@ -103,7 +106,6 @@ def main():
         disable_tqdm=True,
     )
     with open(Path(args.output_dir) / "metrics.jsonl", "w") as metrics:
-        rows = Dataset.from_dict({"prompt": prompts})
         lora = args.lora_r and LoraConfig(task_type="CAUSAL_LM", r=args.lora_r, target_modules=args.lora_target_modules)
         trainer = GRPOTrainer(args.model, reward, config, rows, callbacks=[WholeStepLog(metrics)], peft_config=lora)
         trainer.train()

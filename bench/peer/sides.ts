@@ -5,7 +5,7 @@ import { z } from "zod";
 import { CohortError } from "../../lib/shared/errors.js";
 import { packageRoot } from "../../lib/shared/paths.js";
 import { runScript, scriptPath } from "./process.js";
-import { COMPLETIONS_PER_STEP, GROUP_SIZE, type Workload } from "./workloads.js";
+import { COMPLETIONS_PER_STEP, GROUP_SIZE, imageOf, type Workload } from "./workloads.js";
 
 /** Everything that the two sides have in common. */
 export interface Job {
@@ -86,6 +86,7 @@ export function runCohort(job: Job, flags: Flags = {}): Run {
     reward: fileURLToPath(new URL("./reward.js", import.meta.url)),
     "per-device-train-batch-size": COMPLETIONS_PER_STEP,
     processes: 1,
+    ...(imageOf(job.workload) && { "vision-tower": "trained" }),
     "logging-steps": 1,
     "save-strategy": "no",
     // Real questions differ in length, so both sides take them in the file's order.

@@ -3,11 +3,18 @@ export const GROUP_SIZE = 8;
 export const COMPLETIONS_PER_STEP = PROMPTS_PER_STEP * GROUP_SIZE;
 
 /** The fields of a `config.json`. The weights are random. */
-export type Shape = Record<string, string | number>;
+export type Shape = Record<string, unknown>;
+
+/** Each prompt has a square image of its own, whose tokens count among the prompt's. The tower is trained. */
+interface Image {
+  side: number;
+  /** The prompt's tokens that are neither the image's nor the chat template's. */
+  textTokens: number;
+}
 
 export type Workload =
   /** Every prompt and every completion has exactly the given length. An adapter is on every linear module. */
-  | { kind: "fixed"; shape: Shape; promptTokens: number; completionTokens: number; loraRank?: number }
+  | { kind: "fixed"; shape: Shape; promptTokens: number; completionTokens: number; loraRank?: number; image?: Image }
   /** A published model answers real questions, and stops when it likes, up to the given length. */
   | { kind: "natural"; model: string; completionTokens: number };
 
@@ -26,11 +33,38 @@ const smol = { ...shape("llama", 30, 576, 1536, 9, 3), vocab_size: 49152 };
 const qwen = { ...shape("qwen2", 24, 896, 4864, 14, 2), vocab_size: 151936 };
 const tiny = { ...shape("llama", 2, 64, 128, 4, 2), vocab_size: 512 };
 
+/** Qwen2.5-VL's design at SmolLM2's size. As in the 3B model, the tower has about a fifth as many parameters as the text. */
+const smolVision = {
+  model_type: "qwen2_5_vl",
+  text_config: {
+    ...smol,
+    model_type: "qwen2_5_vl_text",
+    rope_parameters: { rope_type: "default", rope_theta: 1e6, mrope_section: [8, 12, 12] },
+  },
+  vision_config: {
+    depth: 8,
+    hidden_size: 480,
+    intermediate_size: 1280,
+    num_heads: 6,
+    fullatt_block_indexes: [7],
+    out_hidden_size: 576,
+  },
+};
+
 export const workloads = {
   "smol-128": { kind: "fixed", shape: smol, promptTokens: 128, completionTokens: 128 },
   "smol-128-lora": { kind: "fixed", shape: smol, promptTokens: 128, completionTokens: 128, loraRank: 16 },
   "smol-512": { kind: "fixed", shape: smol, promptTokens: 512, completionTokens: 64 },
   "qwen-128": { kind: "fixed", shape: qwen, promptTokens: 128, completionTokens: 64 },
+  "smol-image": {
+    kind: "fixed",
+    shape: smolVision,
+    promptTokens: 953,
+    completionTokens: 64,
+    image: { side: 840, textTokens: 32 },
+  },
   gsm8k: { kind: "natural", model: "HuggingFaceTB/SmolLM2-135M-Instruct", completionTokens: 256 },
   tiny: { kind: "fixed", shape: tiny, promptTokens: 16, completionTokens: 16 },
 } satisfies Record<string, Workload>;
+
+export const imageOf = (workload: Workload) => (workload.kind === "fixed" ? workload.image : undefined);

@@ -4,7 +4,7 @@ import { z } from "zod";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { isRecord } from "../shared/values.js";
 
-/** Version 2 added what episodes need. All of that is optional, so version 1 is read as it is. */
+/** Version 2 added what episodes and pictures need. All of that is optional, so version 1 is read as it is. */
 export const STATE_VERSION = 2;
 
 const count = z.int().nonnegative();
@@ -30,7 +30,13 @@ const bufferedRow = z.object({
 });
 
 /** A sampled batch, in the order in which it is trained on. */
-const generation = z.object({ firstUsedAfterSteps: count, prompts: z.array(ints), rows: z.array(bufferedRow) });
+const generation = z.object({
+  firstUsedAfterSteps: count,
+  prompts: z.array(ints),
+  /** If any prompt has pictures: each one's place among the run's rows, where those are found again. */
+  positions: z.array(count).optional(),
+  rows: z.array(bufferedRow),
+});
 
 const episodeLog = z.object({
   messages: z.array(z.looseObject({ role: z.string() })),

@@ -8,10 +8,17 @@ import { describeDefault, topicsFor } from "../config/reference.js";
 import { options } from "../config/schema.js";
 import { badOption, label, show } from "../config/setting.js";
 import { RECIPES } from "../recipes/index.js";
-import type { Recipe } from "../recipes/kit.js";
+import type { Recipe, RecipeTool } from "../recipes/kit.js";
 import { packageRoot } from "../shared/paths.js";
 import { type DoctorFlags, doctorFlagName, doctorOptions, splitDoctorFlags } from "./doctor-flags.js";
-import { type ChosenRecipe, checkRecipeOf, chooseRecipe, recipeName } from "./recipe-options.js";
+import {
+  type ChosenRecipe,
+  checkRecipeOf,
+  chooseRecipe,
+  nameAmong,
+  ownOptionsOf,
+  recipeName,
+} from "./recipe-options.js";
 
 const SOURCE = "command line";
 const HELP_WIDTH = 110;
@@ -50,20 +57,24 @@ interface Subject {
   /** How many words that took. */
   words: number;
   recipe?: Recipe;
+  tool?: RecipeTool;
   /** Options besides the core ones, and the name of the option that a key spells among those and their aliases. */
   own: Record<string, Option>;
   nameOf(key: string): string | undefined;
 }
 
-function subjectOf([first = "", second]: string[]): Subject {
+function subjectOf([first = "", second = ""]: string[]): Subject {
   const recipe = RECIPES.get(first);
+  const tool = Object.hasOwn(recipe?.tools ?? {}, second) ? recipe?.tools?.[second] : undefined;
+  if (tool)
+    return { command: "train", words: 2, tool, own: tool.options, nameOf: (key) => nameAmong(tool.options, key) };
   if (recipe) {
     const words = second === "train" || second === "eval" ? 2 : 1;
     return {
       command: second === "eval" ? second : "train",
       words,
       recipe,
-      own: recipe.options,
+      own: ownOptionsOf(recipe),
       nameOf: (key) => recipeName(recipe, key),
     };
   }
@@ -76,8 +87,20 @@ function subjectOf([first = "", second]: string[]): Subject {
   };
 }
 
-function helpText({ command, words, recipe, own }: Subject, firstWord = ""): Promise<string> {
-  const { usage, summary } = recipe ? { ...recipe, usage: `cohort ${firstWord} [eval] [options]` } : COMMANDS[command];
+function toolHelp({ summary, options }: RecipeTool, name: string): Promise<string> {
+  const flags = Object.entries(options).map(([key, { help, type }]) => [
+    flagOf(key).slice(2),
+    { describe: help, choices: type.choices },
+  ]);
+  return createParser().usage(`cohort ${name} [options]\n\n${summary}`).options(Object.fromEntries(flags)).getHelp();
+}
+
+function helpText({ command, words, recipe, tool, own }: Subject, [firstWord, secondWord]: string[]): Promise<string> {
+  if (tool) return toolHelp(tool, `${firstWord} ${secondWord}`);
+  const verbs = ["eval", ...Object.keys(recipe?.tools ?? {})].join(" | ");
+  const { usage, summary } = recipe
+    ? { ...recipe, usage: `cohort ${firstWord} [${verbs}] [options]` }
+    : COMMANDS[command];
   const parser = createParser()
     .usage(`${usage}\n\n${summary}`)
     .epilogue("A flag overrides the config file. --top-k is also --top_k, and a switch is turned off as --no-chat.");
@@ -101,7 +124,8 @@ function helpText({ command, words, recipe, own }: Subject, firstWord = ""): Pro
   for (const [name, option] of Object.entries(own)) list(group, name, option, option.default);
   const defaults: Record<string, unknown> = { ...recipe?.defaults, ...(command === "eval" && recipe?.evaluatesWith) };
   for (const { title, names } of topicsFor(command)) {
-    for (const name of names) list(`${title}:`, name, options[name], defaults[name] ?? describeDefault(name, command));
+    for (const name of names.filter((name) => !Object.hasOwn(own, name)))
+      list(`${title}:`, name, options[name], defaults[name] ?? describeDefault(name, command));
   }
   return parser.getHelp();
 }
@@ -120,6 +144,12 @@ interface Words {
   spellings: Record<string, string>;
 }
 
+function foreignFlag(spelling: string, { own }: Subject): Error {
+  return badOption(
+    `unknown option ${spelling} (${SOURCE}); this command takes ${Object.keys(own).map(flagOf).join(", ")}`,
+  );
+}
+
 /** Gives each flag its snake_case name, so that all spellings add up in order, and marks each value. */
 function normalizeWords(argv: string[], subject: Subject): Words {
   const spellings: Record<string, string> = {};
@@ -131,7 +161,9 @@ function normalizeWords(argv: string[], subject: Subject): Words {
     const spelling = `--${key}`;
     const plain = key === "config" ? key : nameOf(key);
     const name = plain ?? (/^no[-_]/.test(key) ? nameOf(key.slice(3)) : undefined);
+    if (name === undefined && subject.tool) throw foreignFlag(spelling, subject);
     if (name === undefined) throw unknownOption(spelling, SOURCE, ["config", "help", "version", ...ownNames]);
+    if (subject.tool && !Object.hasOwn(subject.own, name)) throw foreignFlag(spelling, subject);
     spellings[name] = spelling;
     const isSwitch = name !== "config" && kindOf(name, subject) === "switch";
     const where = label({ spelling, source: SOURCE });
@@ -184,16 +216,21 @@ async function parseFlags(argv: string[], subject: Subject): Promise<{ flags: La
 /** The command and its layers of options (flags, then config files, the last one first), or the text to print instead. */
 export async function parseArguments(
   argv: string[],
-): Promise<{ command: Command; layers: Layer[]; doctor?: DoctorFlags; recipe?: ChosenRecipe } | { text: string }> {
+): Promise<
+  | { command: Command; layers: Layer[]; doctor?: DoctorFlags; recipe?: ChosenRecipe }
+  | { tool: RecipeTool; flags: Layer }
+  | { text: string }
+> {
   const [first = ""] = argv;
   const subject = subjectOf(argv);
   const { command, recipe } = subject;
   if (first === "help" || argv.includes("--help") || argv.includes("-h"))
-    return { text: await helpText(subject, first) };
+    return { text: await helpText(subject, argv) };
   if (argv.includes("--version")) {
     return { text: JSON.parse(readFileSync(join(packageRoot, "package.json"), "utf8")).version };
   }
   const { flags, files } = await parseFlags(argv.slice(subject.words), subject);
+  if (subject.tool) return { tool: subject.tool, flags };
   const { doctor, rest } = splitDoctorFlags(flags);
   const layers = [rest];
   for (const file of files.reverse()) layers.push({ source: file, values: await readConfigFile(file) });

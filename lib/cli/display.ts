@@ -74,6 +74,7 @@ export class Display {
     else if (event.type === "activity") this.showLive(event.activity);
     else if (event.type === "step") this.showStep(event);
     else if (event.type === "completions") this.showCompletions(event);
+    else if (event.type === "breakdown") this.print(event.text);
     else if (event.type === "evaluation") this.print(evaluationText(event, this.summary));
     else if (event.type === "profile") this.print(profileText(event));
     else if (event.type === "saved") this.print(`saved the ${event.what} in ${event.folder}`);

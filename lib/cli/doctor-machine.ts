@@ -1,12 +1,16 @@
 import { cpus } from "node:os";
 import type { KernelCheck } from "../../bindings/devices.js";
+import { checkParts } from "../media/parts.js";
 import { addon } from "../policy/engine.js";
 import { describeMachine, type Hardware, hardwareOn, type Machine } from "../policy/hardware.js";
+import { findBrowser } from "../recipes/ocr/math/find-browser.js";
 import { messageOf } from "../shared/errors.js";
 
 export interface Examination {
   node: string;
   processor: string;
+  /** For each kind of picture, and for the ocr recipe's math tests: null, or what to install. Text needs none of them. */
+  media: Record<"images" | "pages" | "video" | "browser", string | null>;
   /** Absent if the engine does not load; `problem` then says why. */
   machine?: Machine;
   problem?: string;
@@ -33,6 +37,7 @@ export async function examineMachine(): Promise<Examination> {
   const host = {
     node: `${process.versions.node} (${process.platform}, ${process.arch})`,
     processor: cpus()[0]?.model ?? "unknown",
+    media: { ...(await checkParts()), browser: findBrowser().notice ?? null },
   };
   try {
     const machine = await describeMachine();

@@ -67,7 +67,7 @@ async function longestPrompt(config: RunConfig, model: ModelShape): Promise<RunR
     config.algorithm === "sft"
       ? undefined
       : await openJudges({ ...config, reward: ["length"], reward_weights: null }, resources);
-  const context = { config, model, tokenizer: await loadTokenizer(path) };
+  const context = { config, model, tokenizer: await loadTokenizer(path), resources };
   const task = await openTask(context, judges, [{ dataset, limit: null }, undefined], { emit() {} });
   return { tokens: task.data.longest, source: "the longest in --data" };
 }

@@ -41,9 +41,10 @@ function checkLines({ device, dtype, kernels }: Examination["checks"][number]): 
   ];
 }
 
-export function machineText({ node, processor, machine, problem = "", notices, checks }: Examination): string {
+export function machineText({ node, processor, media, machine, problem = "", notices, checks }: Examination): string {
   const engine: Line[] = machine ? deviceLines(machine, processor) : [["problem", problem]];
-  return labelled([["node", node], ...engine, ...checks.flatMap(checkLines), ...notes(notices)]);
+  const optional = Object.entries(media).map(([kind, missing]): Line => [kind, missing ?? "ready"]);
+  return labelled([["node", node], ...engine, ...optional, ...checks.flatMap(checkLines), ...notes(notices)]);
 }
 
 function memoryTable(title: string, { held, training, sampling, peak, host }: ProcessMemory): string {

@@ -27,6 +27,7 @@ import { Display } from "./display.js";
 import { runDoctor } from "./doctor.js";
 import { runRecipe } from "./recipe-host.js";
 import type { ChosenRecipe } from "./recipe-options.js";
+import { runTool } from "./recipe-tool.js";
 
 /** npm and torchrun pass on a signal that the process has already had. That must not count as a second Ctrl-C. */
 const ECHO_MILLISECONDS = 1000;
@@ -68,7 +69,7 @@ function workOf({ command, config, notices, recipe }: Job, signal: AbortSignal, 
       if (event.type === "download") progress();
       display?.show(event);
     };
-    for (const message of notices) emit({ type: "notice", message });
+    for (const message of [...(recipe?.notices ?? []), ...notices]) emit({ type: "notice", message });
     const hooks = { emit, signal, cluster };
     if (recipe) return runRecipe(recipe, command, config, hooks, (text) => display?.print(text));
     return (command === "eval" ? evaluateModel : runTraining)(config, hooks);
@@ -134,6 +135,7 @@ async function runHere(job: Job, argv: string[], display: Display): Promise<unkn
 async function run(argv: string[], display: Display): Promise<number> {
   const parsed = await parseArguments(argv).catch((refusal: unknown) => ({ refusal }));
   if ("text" in parsed) display.print(parsed.text);
+  else if ("tool" in parsed) await runTool(parsed.tool, parsed.flags, display);
   else if ("doctor" in parsed && parsed.doctor) {
     return runDoctor(parsed.layers, parsed.doctor, (text) => display.print(text));
   } else if ("command" in parsed && parsed.command === "demo") {

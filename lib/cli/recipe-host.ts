@@ -1,13 +1,16 @@
 // Runs a recipe. Every rank does, and what the recipe asks of its host they do together.
+import { existsSync } from "node:fs";
 import { mkdir } from "node:fs/promises";
-import { join } from "node:path";
+import { dirname, join } from "node:path";
 import { OutputFolder } from "../checkpoint/output-folder.js";
 import { type RunConfig, resolveConfig } from "../config/index.js";
 import { hardwareOptions } from "../config/options/hardware.js";
 import { loraOptions } from "../config/options/lora.js";
 import type { OptionName } from "../config/schema.js";
+import { badOption } from "../config/setting.js";
+import type { Dataset } from "../data/dataset.js";
 import { openListedRows } from "../data/object-rows.js";
-import type { PlacedRow, RecipeCommand, RecipeHost } from "../recipes/kit.js";
+import type { PlacedRow, Recipe, RecipeCommand, RecipeHost } from "../recipes/kit.js";
 import { jsonText, writeSynced } from "../shared/files.js";
 import { evaluateModel } from "../training/evaluate-model.js";
 import type { RecipeInputs, RunEvent, RunHooks } from "../training/events.js";
@@ -25,12 +28,20 @@ const CARRIED_OVER = [
   ...["per_device_train_batch_size", "gradient_accumulation_steps", "save_strategy", "save_only_model"],
 ] as OptionName[];
 
-function datasetOf(source: RunConfig["data"] | null, rows: readonly PlacedRow[]) {
-  return openListedRows(
+function datasetOf({ dataIsFolder }: Recipe, source: RunConfig["data"] | null, rows: readonly PlacedRow[]): Dataset {
+  const name = String(source);
+  const dataset = openListedRows(
     rows.map(({ row }) => row),
-    String(source),
+    name,
     rows.map(({ where }) => where),
   );
+  return { ...dataset, folder: dataIsFolder ? name : dirname(name) };
+}
+
+/** An evaluation may be asked for as one file. Its other files then go in a folder of the same name. */
+function outputOf(command: RecipeCommand, { output_dir: path }: RunConfig): { folder: string; report: string } {
+  if (command !== "eval" || !/\.json$/i.test(path)) return { folder: path, report: join(path, "evaluation.json") };
+  return { folder: `${path.slice(0, -".json".length)}_files`, report: path };
 }
 
 export async function runRecipe(
@@ -42,22 +53,29 @@ export async function runRecipe(
 ): Promise<void> {
   const team = teamFor(config, false, hooks);
   const resumes = command === "train" && config.resume_from_checkpoint !== false;
-  const output = new OutputFolder(config.output_dir, resumes ? recipe.stages : []);
+  const { folder, report } = outputOf(command, config);
+  const { stages = [], needsVision, tally } = recipe;
+  const output = new OutputFolder(folder, resumes ? stages : []);
   // Before an earlier stage has spent its time.
-  await team.fromLeader(() =>
-    command === "train" ? checkOutput(config, output) : output.check(false, "Choose another folder"),
-  );
+  await team.fromLeader(async () => {
+    await (command === "train" ? checkOutput(config, output) : output.check(false, "Choose another folder"));
+    if (command === "eval" && existsSync(report)) throw badOption(`${report} exists already. Choose another file.`);
+  });
   const inputsOf = (run: RunConfig, { model, data, evalData }: Parameters<RecipeHost["train"]>[1]): RecipeInputs => ({
     settings: { recipe: name, ...own },
-    stages: recipe.stages,
+    stages,
+    needsVision,
+    tally,
     model,
-    data: datasetOf(run.data, data),
-    evalData: evalData && datasetOf(run.eval_data, evalData),
+    data: datasetOf(recipe, run.data, data),
+    evalData: evalData && datasetOf(recipe, run.eval_data, evalData),
   });
 
   const host: RecipeHost = {
     notice: (message) => hooks.emit({ type: "notice", message }),
     print,
+    folder,
+    once: (work) => team.fromLeader(work),
     async check(run, rows) {
       await using resources = new Resources();
       const quiet = {
@@ -95,14 +113,14 @@ export async function runRecipe(
         // The recipe's own report takes the place of these.
         else if (event.type !== "saved" && event.type !== "evaluation") hooks.emit(event);
       }
-      return evaluateModel(run, { ...hooks, emit, recipe: inputsOf(run, { data }) });
+      return evaluateModel({ ...run, output_dir: folder }, { ...hooks, emit, recipe: inputsOf(run, { data }) });
     },
     async report(evaluation) {
       await team.fromLeader(async () => {
         await mkdir(output.path, { recursive: true });
-        await writeSynced(join(output.path, "evaluation.json"), jsonText({ format_version: 1, ...evaluation }));
+        await writeSynced(report, jsonText({ format_version: 1, ...evaluation }));
       });
-      hooks.emit({ type: "saved", what: "evaluation", folder: output.path });
+      hooks.emit({ type: "saved", what: "evaluation", folder: folder === config.output_dir ? folder : report });
     },
   };
   await recipe.run(command, config, own, host);

@@ -9,13 +9,19 @@ export interface ChosenRecipe {
   name: string;
   recipe: Recipe;
   own: Record<string, unknown>;
+  notices: string[];
 }
 
 /** The recipe's own option, or the core one, that a key spells. Undefined for the core's own spellings. */
-export function recipeName({ options, aliases }: Recipe, key: string): string | undefined {
-  const named = (names: string[]) => names.find((name) => squash(name) === squash(key));
-  return named(Object.keys(options)) ?? aliases[named(Object.keys(aliases)) ?? ""];
+export function recipeName(recipe: Recipe, key: string): string | undefined {
+  return nameAmong(ownOptionsOf(recipe), key) ?? recipe.aliases[nameAmong(recipe.aliases, key) ?? ""];
 }
+
+export function nameAmong(options: object, key: string): string | undefined {
+  return Object.keys(options).find((name) => squash(name) === squash(key));
+}
+
+export const ownOptionsOf = ({ options, spellings }: Recipe) => ({ ...options, ...spellings?.options });
 
 /** A run_config.json says which recipe wrote it, and only that one knows its options. */
 export function checkRecipeOf({ source, values }: Layer, name: string | undefined): void {
@@ -27,20 +33,33 @@ export function checkRecipeOf({ source, values }: Layer, name: string | undefine
 
 function splitLayer(recipe: Recipe, { source, values, spellings }: Layer): { core: Layer; own: Map<string, unknown> } {
   const core = { source, values: {} as Layer["values"], spellings: {} as Record<string, string> };
-  const own = new Map<string, unknown>();
+  const [own, options] = [new Map<string, unknown>(), ownOptionsOf(recipe)];
   for (const [key, value] of Object.entries(values)) {
     const [name, spelling] = [recipeName(recipe, key) ?? key, spellings?.[key] ?? key];
     if (own.has(name) || Object.hasOwn(core.values, name))
       throw badOption(`${label({ spelling, source })} and ${core.spellings[name]} are the same option; give only one`);
     core.spellings[name] = spelling;
-    const option = Object.hasOwn(recipe.options, name) ? recipe.options[name] : undefined;
+    const option = Object.hasOwn(options, name) ? options[name] : undefined;
     if (!option && !canonicalName(name) && !["recipe", ...FILE_KEYS].includes(key)) {
-      throw unknownOption(key, source, Object.keys({ ...recipe.options, ...recipe.aliases }));
+      throw unknownOption(key, source, Object.keys({ ...options, ...recipe.aliases }));
     }
     if (option) own.set(name, parseSetting(option.type, { value, spelling, source, rank: 0, replayed: false }));
     else if (key !== "recipe") core.values[name] = value;
   }
   return { core, own };
+}
+
+/** Turns the recipe's spellings into core options in the same layers, and gives notices. */
+function respell({ spellings }: Recipe, split: readonly ReturnType<typeof splitLayer>[]): string[] {
+  const [inherited, notices]: [Record<string, unknown>, string[]] = [{}, []];
+  for (const { core, own } of spellings ? split.toReversed() : []) {
+    const given = Object.fromEntries([...own].filter(([name]) => Object.hasOwn(spellings?.options ?? {}, name)));
+    const notice = (name: string, text: string) =>
+      notices.push(`${label({ spelling: core.spellings?.[name] ?? name, source: core.source })} ${text}`);
+    Object.assign(core.values, spellings?.toCore(given, inherited, core.values, notice));
+    Object.assign(inherited, given);
+  }
+  return notices;
 }
 
 /** `given` starts with the flags. The layers that come back hold only core options, the recipe's defaults included. */
@@ -56,20 +75,21 @@ export function chooseRecipe(
   const own = Object.fromEntries(
     Object.entries(recipe.options).map(([option, { default: fallback }]) => [option, valueFor(option, fallback)]),
   );
+  const notices = respell(recipe, split);
   const layers = split.map(({ core }) => core);
+  if (command === "eval") layers.splice(1, 0, { source: `${name} eval`, values: recipe.evaluatesWith });
 
   const { settings } = mergeLayers(layers);
   const isGiven = (option: string) => (own[option] ?? settings.get(option)?.value ?? null) !== null;
-  const missing = recipe.required.filter(
-    (option) => !isGiven(option) && !(command === "eval" && option === "data" && isGiven("eval_data")),
-  );
   const spelled = (option: string) =>
     flagOf(Object.keys(recipe.aliases).find((alias) => recipe.aliases[alias] === option) ?? option);
-  if (missing.length > 0) throw badOption(`missing ${missing.map(spelled).join(", ")}`);
+  const missing = recipe.required
+    .map((entry) => (typeof entry === "string" ? ([entry, spelled(entry)] as const) : entry))
+    .filter(([option]) => !isGiven(option) && !(command === "eval" && option === "data" && isGiven("eval_data")));
+  if (missing.length > 0) throw badOption(`missing ${missing.map(([, label]) => label).join(", ")}`);
 
-  if (command === "eval") layers.splice(1, 0, { source: `${name} eval`, values: recipe.evaluatesWith });
   return {
-    chosen: { name, recipe, own },
-    layers: [...layers, { source: `default of ${name}`, values: recipe.defaults }],
+    chosen: { name, recipe, own, notices },
+    layers: [...layers, { source: `default of ${name}`, values: recipe.defaults, following: recipe.following }],
   };
 }

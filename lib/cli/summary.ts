@@ -21,6 +21,12 @@ function processesLine({ config, plan, training }: RunSummary): string {
   return `${trainerCount(config)} training (ZeRO stage ${plan.zeroStage}${config.offload ? ", offloaded" : ""})${samplers}`;
 }
 
+function towerLine({ tower, adapter, training }: RunSummary): string {
+  if (!tower || !training) return "";
+  const role = tower.isTrained ? (adapter ? "adapted" : "trained") : "frozen";
+  return `the tower's ${counted(tower.parameters, "parameter")} are ${role}`;
+}
+
 export function passText({ passTokens, recompute, keptTokens }: WorkPlan): string {
   const reusing =
     keptTokens > 0 ? `; sampling is the forward pass for up to ${counted(keptTokens, "token")} a step` : "";
@@ -39,6 +45,7 @@ export function summaryText(summary: RunSummary): string {
         ? `LoRA of rank ${adapter.settings.r} on ${adapter.settings.targetModules.join(", ")} (${compact(adapter.parameters)} parameters)`
         : "",
     ],
+    ["vision", towerLine(summary)],
     ["device", `${summary.device} (${summary.kernels}; ${counted(summary.threads, "thread")})`],
     [
       "precision",

@@ -23,11 +23,15 @@ function fill<T extends Row>(rows: readonly T[], capacity: number): T[][] {
   return shares;
 }
 
-/** Cuts the rows, group by group, into `ranks` shares whose largest has as few tokens as can be. Some may be empty. */
-export function balanceByTokens<T extends Row>(rows: readonly T[], ranks: number): T[][] {
+function byPrompt<T extends Row>(rows: readonly T[]): T[][] {
   const groups = new Map<unknown, T[]>(rows.map(({ prompt }) => [prompt, []]));
   for (const row of rows) groups.get(row.prompt)?.push(row);
-  const ordered = [...groups.values()].flat();
+  return [...groups.values()];
+}
+
+/** Cuts the rows, group by group, into `ranks` shares whose largest has as few tokens as can be. Some may be empty. */
+export function balanceByTokens<T extends Row>(rows: readonly T[], ranks: number): T[][] {
+  const ordered = byPrompt(rows).flat();
   let tooSmall = 0;
   let enough = sum(rows.map(({ prompt, tokens }) => prompt.length + tokens.length));
   while (enough - tooSmall > 1) {
@@ -93,6 +97,19 @@ export function balanceFromHomes<T extends Row & Homed>(rows: readonly T[], rank
     busiest.apply(best.row, -1);
     idlest.apply(best.row, 1);
   }
+}
+
+/** Balances groups as if each were one long row. */
+export function keepingGroups<T extends Row & Homed>(
+  balance: <Unit extends Row & Homed>(units: readonly Unit[], ranks: number) => Unit[][],
+): (rows: readonly T[], ranks: number) => T[][] {
+  return (rows, ranks) => {
+    const groups = byPrompt(rows).map((members) => {
+      const { prompt, home } = at(members, 0);
+      return { prompt, home, members, tokens: { length: sum(members.map(({ tokens }) => tokens.length)) } };
+    });
+    return balance(groups, ranks).map((share) => share.flatMap(({ members }) => members));
+  };
 }
 
 /** Some members of one group. */

@@ -1,5 +1,5 @@
 import { trainerCount } from "./processes.js";
-import type { OptionName, RunConfig } from "./schema.js";
+import { type OptionName, options, type RunConfig } from "./schema.js";
 import { badOption, type Settings, show } from "./setting.js";
 
 /** "--top-k 5 (command line)": an option as the user wrote it, with its value and where that came from. */
@@ -83,6 +83,19 @@ function objectiveFault(config: RunConfig, describe: Describe): string | undefin
   return undefined;
 }
 
+function groupRuleFault(config: RunConfig, describe: Describe): string | undefined {
+  const perStep = config.per_device_train_batch_size * config.gradient_accumulation_steps * trainerCount(config);
+  if (config.token_weight_span > 0 && perStep % config.num_generations !== 0) {
+    return `${describe("token_weight_span")} needs whole groups in each step, and a step's ${perStep} completions are not a multiple of ${describe("num_generations")}`;
+  }
+  if (config.advantage !== "sova") return undefined;
+  const clash = (["scale_rewards", "multi_objective_aggregation"] as const).find(
+    (name) => config[name] !== options[name].default,
+  );
+  const odd = clash ?? (config.reward_weights?.some((weight) => weight !== 1) ? "reward_weights" : undefined);
+  return odd && `${describe("advantage")} has a fixed scale for rewards, so it cannot take ${describe(odd)}`;
+}
+
 function evaluationFault(config: RunConfig, describe: Describe): string | undefined {
   if (config.eval_data !== null || (config.eval_strategy === "no" && !config.eval_on_start)) return undefined;
   return `${describe(config.eval_on_start ? "eval_on_start" : "eval_strategy")} needs rows to evaluate on; give --eval-data`;
@@ -105,6 +118,7 @@ export function checkCombination(config: RunConfig, settings: Settings, training
       batchFault(config, settings, describe) ??
       scheduleFault(config, describe) ??
       objectiveFault(config, describe) ??
+      groupRuleFault(config, describe) ??
       evaluationFault(config, describe);
   }
   if (fault !== undefined) throw badOption(fault);

@@ -27,5 +27,6 @@ export function modelRequestOf(config: RunConfig): ModelRequest {
     lora: isOn ? given : undefined,
     loraDefaults: config.use_peft ? TRL_SCRIPT_DEFAULTS : PEFT_DEFAULTS,
     disablesDropout: config.disable_dropout,
+    trainsTower: config.vision_tower === "trained",
   };
 }

@@ -4,6 +4,7 @@ import { applyDeepSpeed } from "./deepspeed.js";
 import { asksForServer, deriveValues } from "./derived.js";
 import { mergeLayers } from "./layers.js";
 import { flagOf } from "./names.js";
+import { trainerCount } from "./processes.js";
 import { isDescription } from "./run-config.js";
 import {
   ALGORITHM_DEFAULTS,
@@ -37,6 +38,14 @@ function parseValues(command: Command, settings: Settings): OptionValues {
   return { ...defaults, ...ALGORITHM_DEFAULTS[algorithm], ...COMMAND_DEFAULTS[command], ...given } as OptionValues;
 }
 
+/** Sets the defaults that follow from other options, and gives the notice that goes with them. */
+function applyFollowing({ following }: Layer, values: OptionValues, settings: Settings): string[] {
+  const trainers = trainerCount({ ...values, ...deriveValues(values) });
+  const { defaults = {}, notice } = following?.({ ...values, trainers }, (name) => settings.has(name)) ?? {};
+  Object.assign(values, Object.fromEntries(Object.entries(defaults).filter(([name]) => !settings.has(name))));
+  return notice === undefined ? [] : [notice];
+}
+
 /** The precedence of an option's value: lower wins, and one that is not set comes last. */
 function rankOf(name: OptionName, values: OptionValues, settings: Settings): number {
   return (values[name] === null ? undefined : settings.get(name)?.rank) ?? Number.POSITIVE_INFINITY;
@@ -57,11 +66,12 @@ function chooseGenerationSize(values: OptionValues, settings: Map<string, Settin
   }
 }
 
-/** To the eval command, data and eval_data are one setting, as are the two group sizes. It gets the same in both. */
+/** To the eval command, data and eval_data are one setting, as are the two group sizes and areas. It gets the same in both. */
 function unifyForEval(values: OptionValues, settings: Settings): void {
   const pairs = [
     ["data", "eval_data"],
     ["num_generations", "num_generations_eval"],
+    ["max_pixels", "eval_max_pixels"],
   ] as const;
   for (const [general, specific] of pairs) {
     const overridden = rankOf(general, values, settings) < rankOf(specific, values, settings);
@@ -133,6 +143,7 @@ export function resolveConfig(command: Command, layers: readonly Layer[]): { con
   if (settings.get("algorithm")?.value === "sft" && settings.get("loss_type")?.value === "nll")
     settings.delete("loss_type");
   const values = parseValues(command, settings);
+  if (training) notices.push(...layers.flatMap((layer) => applyFollowing(layer, values, settings)));
   chooseGenerationSize(values, settings, training);
   if (!training) unifyForEval(values, settings);
   const config = { ...values, ...requireInputs(command, values, settings), ...deriveValues(values) };

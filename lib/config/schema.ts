@@ -11,12 +11,14 @@ import { rewardOptions } from "./options/rewards.js";
 import { samplingOptions } from "./options/sampling.js";
 import { processOptions, samplerOptions } from "./options/scaling.js";
 import { supervisedOptions } from "./options/supervised.js";
+import { visionOptions } from "./options/vision.js";
 
 export type Command = "train" | "eval" | "demo" | "doctor";
 
 /** Every option, by topic, in the order of --help and of the reference page. A new topic is one more line here. */
 const TOPICS = [
   { title: "Model and data", options: inputOptions },
+  { title: "Images and video", options: visionOptions },
   { title: "Rewards", options: rewardOptions },
   { title: "Environment", options: environmentOptions },
   { title: "Sampling", options: samplingOptions },

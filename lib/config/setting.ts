@@ -1,5 +1,6 @@
 import { inspect } from "node:util";
 import { CohortError } from "../shared/errors.js";
+import type { OptionName, OptionValues } from "./schema.js";
 import type { ValueType } from "./value-types.js";
 
 /** Options from one place, such as the command line or a file. */
@@ -9,7 +10,14 @@ export interface Layer {
   values: Record<string, unknown>;
   /** How the user wrote a key of `values`, where that was another way: "--top-k" for top_k. */
   spellings?: Record<string, string>;
+  following?: FollowingDefaults;
 }
+
+/** Defaults for training that depend on other options. They apply only to options that no layer sets. */
+export type FollowingDefaults = (
+  values: OptionValues & { trainers: number },
+  isSet: (name: OptionName) => boolean,
+) => { defaults: Partial<OptionValues>; notice?: string };
 
 /** One value as it was given, not yet checked. */
 export interface Setting {

@@ -28,6 +28,7 @@ const RULES: Rule[] = [
   onlyWith("loss_type", "sapo", ["sapo_temperature_pos", "sapo_temperature_neg"]),
   onlyWith("loss_type", "vespo", ["vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg"]),
   unusedWith("multi_objective_aggregation", ["normalize_then_sum"], ["scale_rewards"]),
+  onlyWith("advantage", "sova", ["lambda_positive", "lambda_negative"]),
   unusedWith("beta", [0], ["use_bias_correction_kl"]),
   onlyWith("sync_ref_model", true, ["ref_model_mixup_alpha", "ref_model_sync_steps"]),
   onlyWith("use_adaptive_entropy", true, [

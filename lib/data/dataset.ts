@@ -1,4 +1,4 @@
-import { resolve } from "node:path";
+import { dirname, resolve } from "node:path";
 import { CohortError, codeOf, messageOf } from "../shared/errors.js";
 import type { Row } from "../shared/values.js";
 import { badData } from "./errors.js";
@@ -35,9 +35,10 @@ function explainFileError(error: unknown, path: string): unknown {
 /** Checks every row of a JSONL, JSON, CSV, TSV or Parquet file, a list or a finite stream, and gives access by number. */
 export async function openDataset(source: string | readonly Row[] | AsyncIterable<Row>): Promise<Dataset> {
   if (typeof source === "string") {
-    return openFile(source).catch((error: unknown) => {
+    const dataset = await openFile(source).catch((error: unknown) => {
       throw explainFileError(error, source);
     });
+    return { ...dataset, folder: dirname(source) };
   }
   if (typeof source === "object" && source !== null) {
     if (Symbol.asyncIterator in source) return openStreamedRows(source, givenRowsName);

@@ -8,6 +8,8 @@ import { badData } from "./errors.js";
 
 export interface Dataset {
   readonly name: string;
+  /** What paths in its rows are relative to, if not the working directory. */
+  readonly folder?: string;
   readonly length: number;
   row(index: number): Promise<Row>;
   /** Names a row for a message, as in "train.jsonl, line 12". */

@@ -1,6 +1,6 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import { readModelJson, tokenizerFiles } from "../prompt/tokenizer-files.js";
+import { processorFiles, readModelJson, tokenizerFiles } from "../prompt/tokenizer-files.js";
 import { CohortError } from "../shared/errors.js";
 import { isRecord } from "../shared/values.js";
 
@@ -36,7 +36,8 @@ export function settingsFiles(id: string, paths: readonly string[]): string[] {
     );
   }
   if (!paths.includes("config.json")) throw refuse("has no config.json. Choose a model in the transformers layout.");
-  const wanted = ["config.json", "generation_config.json", ...tokenizerFiles, ...(isSingle ? [] : [weightsIndexFile])];
+  const wanted = ["config.json", "generation_config.json", ...tokenizerFiles, ...processorFiles];
+  if (!isSingle) wanted.push(weightsIndexFile);
   return wanted.filter((path) => paths.includes(path));
 }
 

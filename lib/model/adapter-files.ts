@@ -6,9 +6,10 @@ import { adapterConfigFile, adapterWeightsFile } from "../hub/model-files.js";
 import { readModelJson } from "../prompt/tokenizer-files.js";
 import { CohortError } from "../shared/errors.js";
 import { isRecord } from "../shared/values.js";
-import { type Adapter, adapterFor, type LoraSettings, PEFT_DEFAULTS, PEFT_PREFIX } from "./adapter.js";
+import { type Adapter, adapterFor, type LoraSettings, PEFT_DEFAULTS, PEFT_PREFIX, targetPattern } from "./adapter.js";
 import { locate, type ModelShape } from "./folder.js";
 import { readHeader } from "./safetensors.js";
+import { inModuleLayout } from "./tower-names.js";
 
 export interface AdapterConfig {
   settings: LoraSettings;
@@ -81,11 +82,12 @@ export async function readAdapter(
   if (existsSync(join(folder, "adapter_model.bin")) && !existsSync(file)) {
     throw refuse("there is only adapter_model.bin, a pickle, which can run code and is never loaded; convert it");
   }
-  const stored = await readHeader(file);
+  const renamed = (name: string) => (model.vision ? PEFT_PREFIX + inModuleLayout(name.replace(PEFT_PREFIX, "")) : name);
+  const stored = new Map([...(await readHeader(file))].map(([name, tensor]) => [renamed(name), tensor]));
   const targetModules = [...stored.keys()].flatMap(
     (name) => /^(.*)\.lora_A\.weight$/.exec(name.replace(PEFT_PREFIX, ""))?.[1] ?? [],
   );
-  const adapter = adapterFor(model.tensors, { ...settings, targetModules }, base, refuse);
+  const adapter = adapterFor({ ...model, trainsTower: true }, { ...settings, targetModules }, base, refuse);
   const known = new Set(adapter.tensors.map(({ name }) => name));
   const stray = [...stored.keys()].find((name) => !known.has(name));
   if (stray) throw refuse(`it holds ${stray}, which a LoRA adapter of ${base.name} does not have`);
@@ -94,7 +96,8 @@ export async function readAdapter(
   return { ...adapter, stored: locate(present, stored, file, `${adapterConfigFile} on ${base.name}`) };
 }
 
-export function adapterConfigOf({ settings, base }: Adapter, model: ModelShape): Record<string, unknown> {
+export function adapterConfigOf(adapter: Adapter, model: ModelShape): Record<string, unknown> {
+  const { settings, base } = adapter;
   return {
     peft_type: "LORA",
     task_type: "CAUSAL_LM",
@@ -103,7 +106,7 @@ export function adapterConfigOf({ settings, base }: Adapter, model: ModelShape):
     r: settings.r,
     lora_alpha: settings.alpha,
     lora_dropout: settings.dropout,
-    target_modules: settings.targetModules,
+    target_modules: model.vision ? targetPattern(adapter) : settings.targetModules,
     bias: settings.bias,
     use_rslora: settings.rslora,
     fan_in_fan_out: model.tensors.some(({ place }) => place.transposed),

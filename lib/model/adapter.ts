@@ -1,9 +1,10 @@
 // Which tensors a LoRA adapter has, under PEFT's names, and where they lie in the engine.
-import { type AdapterSpec, PROJECTIONS, type Projection, type Region } from "../../bindings/types.js";
+import { type AdapterSpec, type ModelSpec, PROJECTIONS, type Projection, type Region } from "../../bindings/types.js";
 import { CohortError } from "../shared/errors.js";
 import { sum } from "../shared/values.js";
 import { elementsOf } from "./safetensors.js";
 import type { NamedTensor } from "./tensor-names.js";
+import { inModuleLayout } from "./tower-names.js";
 
 export interface LoraSettings {
   r: number;
@@ -29,6 +30,8 @@ export interface Adapter {
   /** Its target modules are the shortest names that mean just these modules. */
   settings: LoraSettings & { targetModules: readonly string[] };
   spec: AdapterSpec;
+  /** If it is on the blocks of a vision tower too. */
+  towerSpec?: AdapterSpec;
   tensors: NamedTensor[];
   parameters: number;
   /** The base, as adapter_config.json names it. */
@@ -37,22 +40,40 @@ export interface Adapter {
   stored?: Region[];
 }
 
+/** `trainsTower` lets the targets match the tower's blocks. */
+interface Adaptable {
+  tensors: readonly NamedTensor[];
+  spec: ModelSpec;
+  trainsTower?: boolean;
+}
+
 /** One of a layer's linear modules. */
 interface Module extends NamedTensor {
   path: string;
   /** The path from its layer on, such as "self_attn.q_proj". */
   role: string;
+  /** The path of the list of layers that it is in. */
+  stack: string;
   projection: Projection;
 }
 
 const roleOf = (path: string) => path.replace(/^.*?\.\d+\./, "");
+const stackOf = (path: string) => path.replace(/\.\d+\..*$/, "");
 const ends = (path: string, target: string) => `.${path}`.endsWith(`.${target}`);
+
+/** A vision model's tensors under PEFT's names, without those of its tower that cannot be adapted. */
+function adaptableTensors({ tensors, spec, trainsTower }: Adaptable): readonly NamedTensor[] {
+  if (!spec.tower) return tensors;
+  return tensors
+    .filter(({ name, place }) => place.bucket <= spec.layers || (trainsTower && name.includes(".blocks.")))
+    .map((tensor) => ({ ...tensor, name: inModuleLayout(tensor.name) }));
+}
 
 function modulesOf(tensors: readonly NamedTensor[]): Module[] {
   return tensors.flatMap((tensor) => {
     const projection = PROJECTIONS.find((name) => name === tensor.place.slot);
     const path = tensor.name.replace(/\.weight$/, "");
-    return projection ? [{ ...tensor, path, role: roleOf(path), projection }] : [];
+    return projection ? [{ ...tensor, path, role: roleOf(path), stack: stackOf(path), projection }] : [];
   });
 }
 
@@ -71,11 +92,18 @@ function chooseModules(
     );
   }
   const isTarget = ({ path }: Module) => targets.some((target) => ends(path, target));
-  const chosenRoles = new Set(all.filter(isTarget).map(({ role }) => role));
-  const chosen = all.filter(({ role }) => chosenRoles.has(role));
+  const kindOf = ({ stack, role }: Module) => `${stack} ${role}`;
+  const chosenKinds = new Set(all.filter(isTarget).map(kindOf));
+  const chosen = all.filter((module) => chosenKinds.has(kindOf(module)));
   const left = chosen.find((module) => !isTarget(module));
   if (left) throw refuse(`${left.path} is left out, but every layer must adapt the same modules`);
   return chosen;
+}
+
+/** For PEFT, to which a name alone could also mean a module of the tower. */
+export function targetPattern({ tensors }: Adapter): string {
+  const paths = tensors.flatMap(({ name }) => /^(.*)\.lora_A\.weight$/.exec(name.slice(PEFT_PREFIX.length))?.[1] ?? []);
+  return [...new Set(paths.map((path) => path.replaceAll(".", "\\.").replace(/\.\d+/, ".\\d+")))].join("|");
 }
 
 function shortestNames(all: readonly Module[], chosen: readonly Module[]): string[] {
@@ -125,35 +153,42 @@ function biasTensors(
 
 const badTargets = (reason: string) => new CohortError("BAD_OPTION", `--lora-target-modules: ${reason}.`);
 
-/** `tensors` are the base's. */
 export function adapterFor(
-  tensors: readonly NamedTensor[],
+  model: Adaptable,
   settings: LoraSettings,
   base: Adapter["base"],
   refuse: (reason: string) => Error = badTargets,
 ): Adapter {
+  const tensors = adaptableTensors(model);
   const all = modulesOf(tensors);
   const chosen = chooseModules(all, settings.targetModules, refuse);
-  const stackOf = (bucket: number, projection: Projection) =>
+  const stackedIn = (bucket: number, projection: Projection) =>
     chosen.filter((module) => module.place.bucket === bucket && module.projection === projection);
   const lowRank = chosen.flatMap((module) => {
-    const stack = stackOf(module.place.bucket, module.projection);
-    return lowRankTensors(module, stack.slice(0, stack.indexOf(module)), settings.r);
+    const stacked = stackedIn(module.place.bucket, module.projection);
+    return lowRankTensors(module, stacked.slice(0, stacked.indexOf(module)), settings.r);
   });
-  const own = [...lowRank, ...biasTensors(tensors, chosen, settings.bias)].sort(
+  const inTower = ({ place }: NamedTensor) => place.bucket > model.spec.layers;
+  const firstBlock = chosen.find(inTower)?.place.bucket;
+  const withBiases = tensors.filter((tensor) => firstBlock !== undefined || !inTower(tensor));
+  const own = [...lowRank, ...biasTensors(withBiases, chosen, settings.bias)].sort(
     (a, b) => a.place.bucket - b.place.bucket,
   );
-  const outputsOf = (projection: Projection) =>
-    stackOf(1, projection).map(({ place: { firstRow, rows } }) => ({ firstRow, rows }));
-  return {
-    settings: { ...settings, targetModules: shortestNames(all, chosen) },
-    spec: {
+  function specOf(bucket: number, dropout: number): AdapterSpec {
+    const outputsOf = (projection: Projection) =>
+      stackedIn(bucket, projection).map(({ place: { firstRow, rows } }) => ({ firstRow, rows }));
+    return {
       rank: settings.r,
       scale: settings.alpha / (settings.rslora ? Math.sqrt(settings.r) : settings.r),
-      dropout: settings.dropout,
+      dropout,
       biases: settings.bias,
       outputs: { qkv: outputsOf("qkv"), output: outputsOf("output"), up: outputsOf("up"), down: outputsOf("down") },
-    },
+    };
+  }
+  return {
+    settings: { ...settings, targetModules: shortestNames(all, chosen) },
+    spec: specOf(1, settings.dropout),
+    towerSpec: firstBlock === undefined ? undefined : specOf(firstBlock, 0),
     tensors: own,
     parameters: sum(own.map(({ shape }) => elementsOf(shape))),
     base,
@@ -162,6 +197,6 @@ export function adapterFor(
 
 /** What to read into an adapter. It holds a stacked bias whole, so the base's comes first, for the part that is frozen. */
 export function startingRegions(adapter: Adapter, baseRegions: readonly Region[]): Region[] {
-  const slots = new Set(adapter.tensors.map(({ place }) => place.slot));
-  return [...baseRegions.filter(({ slot }) => slots.has(slot)), ...(adapter.stored ?? [])];
+  const slots = new Set(adapter.tensors.map(({ place }) => `${place.bucket} ${place.slot}`));
+  return [...baseRegions.filter(({ bucket, slot }) => slots.has(`${bucket} ${slot}`)), ...(adapter.stored ?? [])];
 }

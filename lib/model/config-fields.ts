@@ -30,6 +30,18 @@ export class ConfigFields {
     return this.read(name, fallback, (value) => typeof value === "boolean", "true or false");
   }
 
+  indexes(name: string, fallback: number[]): number[] {
+    const fits = (value: unknown): value is number[] =>
+      Array.isArray(value) && value.every((item) => Number.isInteger(item) && item >= 0 && item <= 2 ** 24);
+    return this.read(name, fallback, fits, "a list of whole numbers");
+  }
+
+  /** These fields, with `defaults` for those that are absent. */
+  over(defaults: Record<string, unknown>): ConfigFields {
+    const present = Object.entries(this.values).filter(([, value]) => value !== null);
+    return new ConfigFields({ ...defaults, ...Object.fromEntries(present) }, this.path);
+  }
+
   /** A nested object, or undefined if it is absent or empty. */
   section(name: string): ConfigFields | undefined {
     const values = this.read(name, {}, isRecord, "an object");

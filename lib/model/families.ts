@@ -3,10 +3,22 @@ import type { ModelSpec } from "../../bindings/types.js";
 import type { ConfigFields } from "./config-fields.js";
 import { rotaryOf } from "./rotary.js";
 import { GPT2_NAMES, LLAMA_NAMES, type TensorNames } from "./tensor-names.js";
+import { QWEN3_VL_NAMES, QWEN25_VL_NAMES } from "./tower-names.js";
+import { qwen3Vision, qwen25Vision, type Vision, type VisionSide } from "./vision.js";
 
 interface Family {
   names: TensorNames;
   readSpec(config: ConfigFields): ModelSpec;
+  /** With these two, `readSpec` is given the text's part of the config. */
+  textDefaults?: Record<string, unknown>;
+  readVision?(config: ConfigFields, text: ConfigFields, spec: ModelSpec): VisionSide;
+}
+
+export interface Architecture {
+  family: string;
+  spec: ModelSpec;
+  names: TensorNames;
+  vision?: Vision;
 }
 
 type Biases = Pick<ModelSpec, "qkvBias" | "outputBias" | "mlpBias">;
@@ -84,17 +96,31 @@ function gpt2(config: ConfigFields): ModelSpec {
   };
 }
 
+function qwen2(config: ConfigFields): ModelSpec {
+  return llamaLike(config, { qkvBias: true, outputBias: false, mlpBias: false }, { context: 32768 });
+}
+
+function qwen3(config: ConfigFields): ModelSpec {
+  return {
+    ...llamaLike(config, configuredBiases(config, false), { context: 32768, headSize: 128 }),
+    queryKeyNorm: true,
+  };
+}
+
 const FAMILIES: Record<string, Family> = {
-  qwen2: {
-    names: LLAMA_NAMES,
-    readSpec: (config) => llamaLike(config, { qkvBias: true, outputBias: false, mlpBias: false }, { context: 32768 }),
+  qwen2: { names: LLAMA_NAMES, readSpec: qwen2 },
+  qwen3: { names: LLAMA_NAMES, readSpec: qwen3 },
+  qwen2_5_vl: {
+    names: QWEN25_VL_NAMES,
+    readSpec: qwen2,
+    textDefaults: { rope_theta: 1e6, rms_norm_eps: 1e-5, max_window_layers: 80 },
+    readVision: qwen25Vision,
   },
-  qwen3: {
-    names: LLAMA_NAMES,
-    readSpec: (config) => ({
-      ...llamaLike(config, configuredBiases(config, false), { context: 32768, headSize: 128 }),
-      queryKeyNorm: true,
-    }),
+  qwen3_vl: {
+    names: QWEN3_VL_NAMES,
+    readSpec: qwen3,
+    textDefaults: { rope_theta: 5e5, max_position_embeddings: 128_000 },
+    readVision: qwen3Vision,
   },
   llama: {
     names: LLAMA_NAMES,
@@ -106,17 +132,21 @@ const FAMILIES: Record<string, Family> = {
 
 const MAX_LAYERS = 1024;
 
-export function readArchitecture(config: ConfigFields): { family: string; spec: ModelSpec; names: TensorNames } {
+export function readArchitecture(config: ConfigFields): Architecture {
   const family = String(config.raw("model_type"));
   const found = Object.hasOwn(FAMILIES, family) ? FAMILIES[family] : undefined;
   if (!found) {
     throw config.refusal(`model_type ${JSON.stringify(family)} is not one of ${Object.keys(FAMILIES).join(", ")}`);
   }
   if (config.raw("quantization_config")) throw config.refusal("the model is quantized; use its unquantized weights");
-  const spec = found.readSpec(config);
+  const text = found.textDefaults ? (config.section("text_config") ?? config).over(found.textDefaults) : config;
+  const spec = found.readSpec(text);
   if (spec.layers > MAX_LAYERS) throw config.refusal(`${spec.layers} layers are more than the ${MAX_LAYERS} allowed`);
   if (spec.heads % spec.keyHeads !== 0) {
     throw config.refusal(`${spec.heads} attention heads are not a multiple of ${spec.keyHeads} key-value heads`);
   }
-  return { family, spec, names: found.names };
+  if (!found.readVision) return { family, spec, names: found.names };
+  const { tower, vision } = found.readVision(config, text, spec);
+  const tiedHead = spec.tiedHead || config.flag("tie_word_embeddings", false);
+  return { family, spec: { ...spec, tiedHead, tower }, names: found.names, vision };
 }

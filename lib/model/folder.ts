@@ -6,7 +6,7 @@ import { join } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import type { ModelSpec, Region } from "../../bindings/types.js";
 import { shardFiles, singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
-import { readModelJson, tokenizerFiles, toolTemplateFile } from "../prompt/tokenizer-files.js";
+import { processorFiles, readModelJson, tokenizerFiles, toolTemplateFile } from "../prompt/tokenizer-files.js";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { at } from "../shared/values.js";
 import type { Adapter } from "./adapter.js";
@@ -14,6 +14,7 @@ import { ConfigFields } from "./config-fields.js";
 import { readArchitecture } from "./families.js";
 import { elementsOf, isStoredType, readHeader, readTensorBytes, type StoredTensor } from "./safetensors.js";
 import { HEAD_NAME, type NamedTensor, tensorsOf } from "./tensor-names.js";
+import { type Vision, withProcessor } from "./vision.js";
 
 export interface ModelFolder {
   /** Where its tokenizer is. */
@@ -28,10 +29,13 @@ export interface ModelFolder {
   parameters: number;
   /** Every EOS id that config.json or generation_config.json declares. */
   eosTokens: number[];
-  /** The tokenizer's files and generation_config.json, held because the folder may be gone when they are saved. */
+  /** The tokenizer's, the processor's and generation's files, held because the folder may be gone when they are saved. */
   sideFiles: Map<string, Buffer>;
   /** With one, all the above is its frozen base. */
   adapter?: Adapter;
+  /** For a model that takes pictures. Under an adapter, its tower is trained if the adapter is on it too. */
+  vision?: Vision;
+  trainsTower?: boolean;
 }
 
 /** Buffers that some checkpoints store beside the weights. */
@@ -99,7 +103,7 @@ async function readEosTokens(folder: string, config: Record<string, unknown>, vo
 
 async function readSideFiles(folder: string): Promise<Map<string, Buffer>> {
   const files = new Map<string, Buffer>();
-  for (const name of [...tokenizerFiles, toolTemplateFile, "generation_config.json"]) {
+  for (const name of [...tokenizerFiles, toolTemplateFile, ...processorFiles, "generation_config.json"]) {
     const path = join(folder, name);
     if (!existsSync(path)) continue;
     files.set(
@@ -114,27 +118,41 @@ async function readConfig(path: string) {
   const configPath = join(path, "config.json");
   if (!existsSync(configPath)) throw badModel(`${path} has no config.json, so it is not a Hugging Face model folder.`);
   const config = await readModelJson(path, "config.json");
-  return { config, ...readArchitecture(new ConfigFields(config, configPath)) };
+  const architecture = readArchitecture(new ConfigFields(config, configPath));
+  const { spec, vision } = architecture;
+  const side = spec.tower && vision && (await withProcessor(path, { tower: spec.tower, vision }));
+  return { config, ...architecture, ...(side && { spec: { ...spec, tower: side.tower }, vision: side.vision }) };
 }
 
 const parametersIn = (tensors: NamedTensor[]) => tensors.reduce((total, { shape }) => total + elementsOf(shape), 0);
 
-export type ModelShape = Pick<ModelFolder, "path" | "family" | "spec" | "tensors" | "parameters" | "adapter">;
+export type ModelShape = Pick<
+  ModelFolder,
+  "path" | "family" | "spec" | "tensors" | "parameters" | "adapter" | "vision" | "trainsTower"
+>;
 
-/** What training changes, and a checkpoint holds. */
-export const trainedPartOf = (model: ModelShape): Pick<ModelShape, "tensors" | "parameters"> => model.adapter ?? model;
+export function towerParametersOf({ tensors, spec }: Pick<ModelShape, "tensors" | "spec">): number {
+  return parametersIn(tensors.filter(({ place }) => place.bucket > spec.layers));
+}
+
+/** What training changes. */
+export function trainedPartOf(model: ModelShape): Pick<ModelShape, "tensors" | "parameters"> {
+  const tensors = model.tensors.filter(({ place }) => model.trainsTower || place.bucket <= model.spec.layers);
+  return model.adapter ?? { tensors, parameters: parametersIn(tensors) };
+}
 
 /** From config.json alone, so the folder needs no weights. */
 export async function readModelShape(path: string): Promise<ModelShape> {
-  const { family, spec, names } = await readConfig(path);
+  const { family, spec, names, vision } = await readConfig(path);
   const tensors = tensorsOf(spec, names);
-  return { path, family, spec, tensors, parameters: parametersIn(tensors) };
+  return { path, family, spec, vision, tensors, parameters: parametersIn(tensors) };
 }
 
 export async function openModelFolder(path: string): Promise<ModelFolder> {
-  const { config, family, spec, names } = await readConfig(path);
-  const withPrefix = (name: string) =>
-    name === HEAD_NAME || name.startsWith(names.prefix) ? name : names.prefix + name;
+  const { config, family, spec, names, vision } = await readConfig(path);
+  const withPrefix =
+    names.savedName ??
+    ((name: string) => (name === HEAD_NAME || name.startsWith(names.prefix) ? name : names.prefix + name));
   const stored = new Map([...(await readAllHeaders(path))].map(([name, tensor]) => [withPrefix(name), tensor]));
   spec.tiedHead &&= await keepOneOfTied(stored, `${names.prefix}${names.embedding}.weight`);
   const tensors = tensorsOf(spec, names);
@@ -147,20 +165,22 @@ export async function openModelFolder(path: string): Promise<ModelFolder> {
 
   const parameters = parametersIn(tensors);
   const eosTokens = await readEosTokens(path, config, spec.vocabulary);
-  return { path, family, config, spec, tensors, regions, parameters, eosTokens, sideFiles: await readSideFiles(path) };
+  const sideFiles = await readSideFiles(path);
+  return { path, family, config, spec, vision, tensors, regions, parameters, eosTokens, sideFiles };
 }
 
 /** An adapter may bring a tokenizer and template of its own. */
 export async function withTokenizerOf(folder: string, model: ModelFolder): Promise<ModelFolder> {
-  const generation = [...model.sideFiles].filter(([name]) => name === "generation_config.json");
+  const staying = [...model.sideFiles].filter(([name]) => [...processorFiles, "generation_config.json"].includes(name));
   const eosTokens = await readEosTokens(folder, { eos_token_id: model.eosTokens }, model.spec.vocabulary);
-  return { ...model, path: folder, eosTokens, sideFiles: new Map([...generation, ...(await readSideFiles(folder))]) };
+  return { ...model, path: folder, eosTokens, sideFiles: new Map([...staying, ...(await readSideFiles(folder))]) };
 }
 
 /** Whether two models differ in nothing but their weights. */
 export function haveSameSettings(a: ModelFolder, b: ModelFolder): boolean {
-  const settingsOf = ({ spec, eosTokens, sideFiles }: ModelFolder) => [
+  const settingsOf = ({ spec, vision, eosTokens, sideFiles }: ModelFolder) => [
     spec,
+    vision,
     eosTokens,
     tokenizerFiles.map((name) => sideFiles.get(name)),
   ];

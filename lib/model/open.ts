@@ -20,6 +20,7 @@ export interface ModelRequest {
   /** For the settings of a new adapter that were not given. */
   loraDefaults?: LoraSettings;
   disablesDropout?: boolean;
+  trainsTower?: boolean;
 }
 
 interface Found {
@@ -62,7 +63,8 @@ const FLAGS = {
 
 /** Dropout aside, a saved adapter's settings are part of what its tensors mean. */
 function checkAgreement(model: ModelFolder, saved: Adapter, given: Partial<LoraSettings>, folder: string): void {
-  const asked = adapterFor(model.tensors, { ...saved.settings, ...given }, saved.base).settings;
+  const wanted = { ...saved.settings, ...given };
+  const asked = given.targetModules ? adapterFor(model, wanted, saved.base).settings : wanted;
   for (const name of Object.keys(FLAGS) as (keyof typeof FLAGS)[]) {
     if (isDeepStrictEqual(asked[name], saved.settings[name])) continue;
     const values = `is ${asked[name]}, but the adapter in ${folder} has ${saved.settings[name]}`;
@@ -80,6 +82,16 @@ function withDropout(settings: LoraSettings, { lora, disablesDropout }: ModelReq
 const newSettings = (request: ModelRequest) =>
   withDropout({ ...(request.loraDefaults ?? PEFT_DEFAULTS), ...request.lora }, request);
 
+function withAdapter<Model extends ModelShape>(model: Model, adapter: Adapter): Model {
+  return { ...model, adapter, trainsTower: adapter.towerSpec !== undefined };
+}
+
+/** The model as it is asked to be trained, if no saved adapter decides that. */
+function asRequested<Model extends ModelShape>(whole: Model, request: ModelRequest, base: Adapter["base"]): Model {
+  const model = { ...whole, trainsTower: whole.vision && request.trainsTower };
+  return request.lora ? withAdapter(model, adapterFor(model, newSettings(request), base)) : model;
+}
+
 /** No weights are loaded. */
 export async function openModel(
   request: ModelRequest,
@@ -87,25 +99,23 @@ export async function openModel(
 ): Promise<ModelFolder> {
   const { folder, base, saved } = await find(request, options);
   const model = await openModelFolder(folder);
-  if (!saved)
-    return request.lora ? { ...model, adapter: adapterFor(model.tensors, newSettings(request), base) } : model;
+  if (!saved) return asRequested(model, request, base);
   const adapter = await readAdapter(saved.folder, model, withDropout(saved.settings, request), base);
-  checkAgreement(model, adapter, request.lora ?? {}, saved.folder);
+  checkAgreement(withAdapter(model, adapter), adapter, request.lora ?? {}, saved.folder);
   const hasTokenizer = existsSync(join(saved.folder, "tokenizer.json"));
-  if (hasTokenizer) return { ...(await withTokenizerOf(saved.folder, model)), adapter };
+  if (hasTokenizer) return withAdapter(await withTokenizerOf(saved.folder, model), adapter);
   const unused = tokenizerFiles.find((name) => existsSync(join(saved.folder, name)));
   if (unused)
     options.onNotice?.(
       `${saved.folder} has ${unused} but no tokenizer.json, so the base's tokenizer and template are used.`,
     );
-  return { ...model, adapter };
+  return withAdapter(model, adapter);
 }
 
 /** From the base's config.json alone, so that no weights of it are downloaded. */
 export async function openShape(request: ModelRequest): Promise<ModelShape> {
   const { folder, base, saved } = await find(request, { configOnly: true });
   const shape = await readModelShape(folder);
-  if (saved)
-    return { ...shape, adapter: await readAdapter(saved.folder, shape, withDropout(saved.settings, request), base) };
-  return request.lora ? { ...shape, adapter: adapterFor(shape.tensors, newSettings(request), base) } : shape;
+  if (!saved) return asRequested(shape, request, base);
+  return withAdapter(shape, await readAdapter(saved.folder, shape, withDropout(saved.settings, request), base));
 }

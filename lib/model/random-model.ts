@@ -21,7 +21,7 @@ export async function writeRandomModel(
     yield layOut(tensors, "F32").header;
     for (const { name, shape } of tensors) {
       const values = new Float32Array(elementsOf(shape));
-      const bound = 1 / Math.sqrt(shape.at(-1) ?? 1);
+      const bound = 1 / Math.sqrt(elementsOf(shape.slice(1)));
       if (shape.length === 1) values.fill(name.endsWith(".bias") ? 0 : 1);
       else for (let index = 0; index < values.length; index++) values[index] = (2 * random() - 1) * bound;
       yield new Uint8Array(values.buffer);

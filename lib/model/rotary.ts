@@ -50,6 +50,8 @@ const yarn: Scaling = ({ rope, theta, headSize, context }) => {
 
 const SCALINGS = new Map<unknown, Scaling>([
   ["default", unscaled],
+  // Older files of vision models say so. The tower's settings hold what it means.
+  ["mrope", unscaled],
   // It differs only past max_position_embeddings, and no sequence is allowed there.
   ["dynamic", unscaled],
   ["linear", ({ rope }) => ({ adjust: (frequency) => frequency / rope.number("factor") })],

@@ -6,7 +6,7 @@ import type { Region, StoredType } from "../../bindings/types.js";
 import { adapterConfigFile, adapterWeightsFile, singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { jsonText, syncToDisk, writeSynced } from "../shared/files.js";
-import { at } from "../shared/values.js";
+import { at, isRecord } from "../shared/values.js";
 import { adapterConfigOf } from "./adapter-files.js";
 import type { ModelFolder } from "./folder.js";
 import { BYTES_PER_ELEMENT, elementsOf, layOut } from "./safetensors.js";
@@ -67,7 +67,15 @@ async function writeSettings(model: ModelFolder, folder: string, dtype: SaveDtyp
   if (model.adapter)
     return writeSynced(join(folder, adapterConfigFile), jsonText(adapterConfigOf(model.adapter, model)));
   // Both spellings of the precision, so that old and new versions of transformers agree.
-  const config = { ...model.config, dtype, torch_dtype: dtype, tie_word_embeddings: model.spec.tiedHead };
+  const precision = { dtype, torch_dtype: dtype };
+  const changes = { ...precision, tie_word_embeddings: model.spec.tiedHead };
+  const { text_config: text, vision_config: vision } = model.config;
+  const config = {
+    ...model.config,
+    ...changes,
+    ...(isRecord(text) && { text_config: { ...text, ...changes } }),
+    ...(isRecord(vision) && { vision_config: { ...vision, ...precision } }),
+  };
   await writeSynced(join(folder, "config.json"), jsonText(config));
 }
 

@@ -1,4 +1,4 @@
-import type { ModelSpec, Place, Slot } from "../../bindings/types.js";
+import type { ModelSpec, Place, Slot, TowerSpec } from "../../bindings/types.js";
 
 /** Module paths as transformers names them. Several modules in one list are stacked into one parameter. */
 export interface TensorNames {
@@ -18,6 +18,9 @@ export interface TensorNames {
   down: string;
   /** The layers' projections are stored [in, out]. */
   transposed: boolean;
+  /** For a vision model: its tower's tensors, and the name that one in any published layout is saved under. */
+  towerTensors?(spec: ModelSpec, tower: TowerSpec): NamedTensor[];
+  savedName?(stored: string): string;
 }
 
 export const LLAMA_NAMES: TensorNames = {
@@ -62,7 +65,7 @@ export interface NamedTensor {
 
 type SlotWithBias = Extract<Slot, `${string}Bias`> extends `${infer Name}Bias` ? Name : never;
 
-function bucketTensors(bucket: number, path: string, transposed: boolean) {
+export function bucketTensors(bucket: number, path: string, transposed: boolean) {
   const tensors: NamedTensor[] = [];
   function add(name: string, slot: Slot, rows: number, columns?: number, firstRow = 0): void {
     const flipped = transposed && columns !== undefined;
@@ -81,9 +84,9 @@ function bucketTensors(bucket: number, path: string, transposed: boolean) {
   return { tensors, add, addModules };
 }
 
-function layerTensors(spec: ModelSpec, names: TensorNames, layer: number): NamedTensor[] {
+export function layerTensors(spec: ModelSpec, names: TensorNames, layer: number, bucket = layer + 1): NamedTensor[] {
   const path = `${names.prefix}${names.layers}.${layer}.`;
-  const { tensors, add, addModules } = bucketTensors(layer + 1, path, names.transposed);
+  const { tensors, add, addModules } = bucketTensors(bucket, path, names.transposed);
   const { width, mlpWidth, headSize } = spec;
   const queries = spec.heads * headSize;
   const keys = spec.keyHeads * headSize;
@@ -119,5 +122,6 @@ export function tensorsOf(spec: ModelSpec, names: TensorNames): NamedTensor[] {
   if (names.positions) add(`${names.prefix}${names.positions}.weight`, "positions", spec.context, spec.width);
   if (!spec.tiedHead) add(HEAD_NAME, "head", spec.vocabulary, spec.width);
   addModules([names.prefix + names.finalNorm], "finalNorm", spec.layerNorm, [spec.width]);
-  return [...tensors, ...Array.from({ length: spec.layers }, (_, layer) => layerTensors(spec, names, layer)).flat()];
+  const layers = Array.from({ length: spec.layers }, (_, layer) => layerTensors(spec, names, layer));
+  return [...tensors, ...layers.flat(), ...((spec.tower && names.towerTensors?.(spec, spec.tower)) ?? [])];
 }

@@ -2,12 +2,13 @@
 import { at, sum } from "../shared/values.js";
 import { allEqual, mean, present, std } from "./statistics.js";
 
-const EPSILON = 1e-4;
+export const EPSILON = 1e-4;
 
 export interface Advantages {
   advantages: number[][];
   /** The share of completions whose rewards had no spread to learn from. */
   zeroSpreadShare: number;
+  metrics?: Record<string, number>;
 }
 
 /** Values that are NaN do not apply; if none applies, neither does the sum. */

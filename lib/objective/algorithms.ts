@@ -4,6 +4,7 @@ import type { RunConfig } from "../config/index.js";
 import { clippedLoss } from "../policy/loss.js";
 import { type Advantages, groupRelative, leaveOneOut, normalizeThenSum } from "./advantages.js";
 import type { LossType } from "./loss-weights.js";
+import { sova } from "./sova.js";
 
 export interface Judged {
   /** Each reward's own value, or NaN. */
@@ -31,19 +32,24 @@ function sharedSettings(config: RunConfig): LossSettings {
   };
 }
 
+function grpoAdvantages(config: RunConfig, groups: readonly Judged[][]): Advantages {
+  if (config.advantage === "sova")
+    return sova(groups, { positive: config.lambda_positive, negative: config.lambda_negative });
+  return config.multi_objective_aggregation === "normalize_then_sum"
+    ? normalizeThenSum(
+        groups.map((group) => group.map(({ scores }) => scores)),
+        config.reward_weights,
+      )
+    : groupRelative(
+        groups.map((group) => group.map(({ reward }) => reward)),
+        config.scale_rewards,
+      );
+}
+
 function grpo(config: RunConfig): Algorithm {
   const type = config.loss_type;
   return {
-    advantages: (groups) =>
-      config.multi_objective_aggregation === "normalize_then_sum"
-        ? normalizeThenSum(
-            groups.map((group) => group.map(({ scores }) => scores)),
-            config.reward_weights,
-          )
-        : groupRelative(
-            groups.map((group) => group.map(({ reward }) => reward)),
-            config.scale_rewards,
-          ),
+    advantages: (groups) => grpoAdvantages(config, groups),
     loss: {
       ...sharedSettings(config),
       surrogate: type === "cispo" || type === "sapo" || type === "vespo" ? type : "clipped",
@@ -53,6 +59,7 @@ function grpo(config: RunConfig): Algorithm {
       vespoPower: { positive: config.vespo_k_pos, negative: config.vespo_k_neg },
       vespoDecay: { positive: config.vespo_lambda_pos, negative: config.vespo_lambda_neg },
       beta: config.beta,
+      tokenWeightSpan: config.token_weight_span,
       klBiasCorrection: config.use_bias_correction_kl,
       offPolicyThreshold: config.off_policy_mask_threshold ?? Number.POSITIVE_INFINITY,
     },

@@ -8,7 +8,9 @@ export type LossType = RunConfig["loss_type"];
 export interface MicroBatchShape {
   /** For each row of the micro-batch, on all processes, the tokens that carry loss. */
   lengths: readonly number[];
-  /** The same, summed over the whole sampled batch that the rows come from. */
+  /** For each of those rows, the mean of that over its group. */
+  meanLengthsInGroup: readonly number[];
+  /** The tokens that carry loss in the whole sampled batch that the rows come from. */
   generationTokens: number;
   /** Micro-batches in that sampled batch, and in this optimizer step. */
   stepsPerGeneration: number;
@@ -31,6 +33,7 @@ export function lossWeights(type: LossType, shape: MicroBatchShape): number[] {
     if (averagesOverStep(type)) return Math.max(shape.generationTokens, 1) / shape.stepsPerGeneration;
     if (type === "bnpo") return Math.max(at(tokensOnProcess, Math.floor(row / perProcess)), 1) * processes;
     if (type === "dr_grpo") return lengths.length * shape.maxCompletionLength;
+    if (type === "group") return lengths.length * at(shape.meanLengthsInGroup, row);
     if (type === "luspo") return lengths.length;
     return lengths.length * Math.max(length, 1);
   };

@@ -1,5 +1,6 @@
 // Checks and defaults for what callers pass to a policy. types.ts describes the same arguments.
 import { z } from "zod";
+import { USUAL_SETTINGS } from "../media/geometry.js";
 import { CohortError } from "../shared/errors.js";
 
 const text = z.string().min(1);
@@ -46,6 +47,15 @@ export const schemas = {
       .partial()
       .optional(),
     adapter: text.optional(),
+    vision: z
+      .strictObject({
+        tower: z.enum(["frozen", "trained"]).default("frozen"),
+        minPixels: count.nullable().default(null),
+        maxPixels: count.nullable().default(null),
+        videoFrames: count.max(4096).nullable().default(null),
+        videoFps: z.number().positive().default(USUAL_SETTINGS.videoFps),
+      })
+      .prefault({}),
   }),
   sample: z.strictObject({
     n: count.max(1 << 20).default(1),

@@ -6,6 +6,7 @@ import {
   ROW_STATISTICS,
   type TokenScores,
 } from "../../bindings/types.js";
+import type { PromptPictures } from "../media/prompt-pictures.js";
 import { at, sum } from "../shared/values.js";
 
 /** Rows that hold the very same `prompt` array share its computation. */
@@ -14,6 +15,7 @@ export interface TokenRow {
   tokens: Int32Array;
   /** 0 for a token that is attended to but not scored. Without it, all are scored. */
   mask?: Uint8Array;
+  pictures?: PromptPictures;
 }
 
 /** The entries of a per-token array that belong to scored tokens. */
@@ -64,8 +66,9 @@ export function concatenate<T extends Int32Array | Float32Array | Uint8Array>(
   return joined;
 }
 
-export function packRows(rows: readonly TokenRow[]): Batch {
-  const prompts = [...new Set(rows.map(({ prompt }) => prompt))];
+export async function packRows(rows: readonly TokenRow[]): Promise<Batch> {
+  const picturesOf = new Map(rows.map(({ prompt, pictures }) => [prompt, pictures]));
+  const prompts = [...picturesOf.keys()];
   const indexOf = new Map(prompts.map((prompt, index) => [prompt, index]));
   const completions = rows.map(({ tokens }) => tokens);
   return {
@@ -74,6 +77,7 @@ export function packRows(rows: readonly TokenRow[]): Batch {
     tokens: concatenate(completions, Int32Array),
     offsets: offsetsOf(completions),
     promptOfRow: Int32Array.from(rows, ({ prompt }) => indexOf.get(prompt) ?? -1),
+    visuals: await Promise.all([...picturesOf.values()].map((pictures) => pictures?.load())),
     mask: rows.some(({ mask }) => mask)
       ? concatenate(
           rows.map(({ tokens, mask }) => mask ?? new Uint8Array(tokens.length).fill(1)),

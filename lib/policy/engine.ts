@@ -14,6 +14,8 @@ import type {
   StepSettings,
   TimedPhase,
   TokenScores,
+  TrainedSpec,
+  Visuals,
   WorkPlan,
 } from "../../bindings/types.js";
 import { startingRegions } from "../model/adapter.js";
@@ -37,6 +39,7 @@ export type { SampledRow };
 
 export interface GroupRequest {
   prompt: Int32Array;
+  visuals?: Visuals;
   size: number;
   /** Where in the group these rows start, if other ranks sample the rest. */
   firstMember?: number;
@@ -72,6 +75,11 @@ function explained(cause: unknown): CohortError {
   if (cause instanceof CohortError) return cause;
   const isMistake = cause instanceof RangeError || cause instanceof TypeError;
   return new CohortError(isMistake ? "BAD_OPTION" : "RUN_FAILED", messageOf(cause), { cause });
+}
+
+function trainedSpecOf({ spec, adapter, trainsTower = false }: ModelFolder): TrainedSpec {
+  const tower = spec.tower && { ...spec.tower, trained: trainsTower, adapter: adapter?.towerSpec };
+  return { ...spec, adapter: adapter?.spec, tower };
 }
 
 export class Engine {
@@ -110,9 +118,7 @@ export class Engine {
   ): Promise<Engine> {
     const engine = new Engine(model, tokenizer, placement.threads);
     try {
-      engine.kernels = await engine.call((native) =>
-        native.open({ ...model.spec, adapter: model.adapter?.spec }, plan, placement, trainers),
-      );
+      engine.kernels = await engine.call((native) => native.open(trainedSpecOf(model), plan, placement, trainers));
       return engine;
     } catch (error) {
       await engine.close();
@@ -143,10 +149,11 @@ export class Engine {
       // If this fails, so does the submission that follows it.
       this.call((native) => native.setTokenBytes(table)).catch(() => {});
     }
-    const requests = groups.map(({ prompt, size, key, firstMember = 0, responders }) => ({
+    const requests = groups.map(({ prompt, visuals, size, key, firstMember = 0, responders }) => ({
       ...settings,
       id: this.requestCount++,
       prompt,
+      visuals,
       key,
       firstMember,
       members: size,
@@ -172,13 +179,13 @@ export class Engine {
   }
 
   async score(rows: readonly TokenRow[], temperature: number, reference = false): Promise<TokenScores[]> {
-    const batch = packRows(rows);
+    const batch = await packRows(rows);
     return unpackScores(await this.call((native) => native.score(batch, { temperature, reference })), batch.offsets);
   }
 
   /** Adds the rows' gradient to what has gathered since the last step. */
   async forwardBackward(rows: readonly TrainingRow[], loss: LossSettings, dropoutSeed = 0): Promise<RowLoss[]> {
-    const batch = { ...packRows(rows), ...packTargets(rows, dropoutSeed) };
+    const batch = { ...(await packRows(rows)), ...packTargets(rows, dropoutSeed) };
     const result = await this.call((native) => native.forwardBackward(batch, loss));
     const { all, reused } = this.trainedTokens;
     this.trainedTokens = { all: all + result.tokens, reused: reused + result.reusedTokens };

@@ -18,6 +18,7 @@ export function clippedLoss(temperature: number, epsilonLow: number, epsilonHigh
     klBiasCorrection: false,
     offPolicyThreshold: Number.POSITIVE_INFINITY,
     correction: "none",
+    tokenWeightSpan: 0,
     correctionMin: 0,
     correctionMax: Number.POSITIVE_INFINITY,
   };

@@ -3,6 +3,7 @@ import type { WorkPlan } from "../../bindings/types.js";
 import { type Job, onGpu } from "./memory-job.js";
 import {
   adapterBytes,
+  bytesPerCell,
   bytesPerToken,
   fetchesWeights,
   headGradientBytes,
@@ -62,16 +63,37 @@ function keptBytes(job: Job, { keptTokens, recompute }: WorkPlan): number {
   return keptTokens * bytesPerToken(job)[recompute ? "keptInputs" : "kept"];
 }
 
+/** Pictures whose features are held at one time. With more in a batch, some are encoded again. */
+const MOST_PICTURES = 128;
+
+/** The tokens of all the pictures that one process samples from for a batch. */
+export function pictureTokens(job: Job): number {
+  const { tower, groupSize } = job.work;
+  return (
+    (tower?.cells ?? 0) * Math.min(MOST_PICTURES, Math.ceil(rowsDecoded(job, Number.POSITIVE_INFINITY) / groupSize))
+  );
+}
+
+/** The tower takes its turn before the decoder's passes, and if it is trained again after them. */
+function towerBytes(job: Job, tape: "forward" | "taped" | "recomputed"): number {
+  const perCell = bytesPerCell(job);
+  return perCell[tape] * (job.work.tower?.cells ?? 0) + perCell.waiting * pictureTokens(job);
+}
+
 export function trainingBytes(job: Job, plan: WorkPlan) {
   const copies = passCopyBytes(job, plan.zeroStage);
-  const tokens = Math.max(longestRow(job), Math.min(plan.passTokens, tokensIn(job, rowsTrained(job))));
+  const { hasWholeGroups, groupSize, tower } = job.work;
+  const least = hasWholeGroups ? tokensIn(job, groupSize) : longestRow(job);
+  const tokens = Math.max(least, Math.min(plan.passTokens, tokensIn(job, rowsTrained(job))));
   const perToken = bytesPerToken(job);
+  const tape = plan.recompute ? "recomputed" : "taped";
   // What sampling kept is used first, and freed before a pass that has to go forward.
   const reusing = plan.keptTokens > 0 ? keptBytes(job, plan) + tokens * perToken.recalled : 0;
   return {
     "gathered weights": copies.weights,
     "unsharded gradients": copies.gradients,
-    activations: Math.max(reusing, tokens * perToken[plan.recompute ? "recomputed" : "taped"]),
+    activations: Math.max(reusing, tokens * perToken[tape], towerBytes(job, tower?.isTrained ? tape : "forward")),
+    ...(tower?.isTrained && { "gradients of pictures": bytesPerCell(job).gradient * pictureTokens(job) }),
     logits: logitBytes(job, Math.min(plan.headSlice, tokens)) + headGradientBytes(job),
   };
 }
@@ -92,7 +114,7 @@ function samplingBytes(job: Job, plan: WorkPlan, isSharded: boolean): Parts {
   return {
     "gathered weights": isSharded ? gathered : 0,
     cache: perToken.cached * Math.max(longestRow(job), Math.min(plan.cacheTokens, tokensIn(job, cachedRows))),
-    activations: perToken.forward * prefilled + keptBytes(job, plan),
+    activations: Math.max(perToken.forward * prefilled, towerBytes(job, "forward")) + keptBytes(job, plan),
     logits: logitBytes(job, rows),
   };
 }
@@ -103,7 +125,8 @@ function processMemory(
   training: Parts,
   sampling: Parts,
 ): ProcessMemory {
-  const device = { ...held.device, runtime: runtimeBytes(job) };
+  const pictures: Parts = job.work.tower ? { pictures: bytesPerCell(job).features * pictureTokens(job) } : {};
+  const device = { ...held.device, ...pictures, runtime: runtimeBytes(job) };
   return {
     held: device,
     training,

@@ -4,6 +4,7 @@ import {
   estimateMemory,
   longestRow,
   type MemoryEstimate,
+  pictureTokens,
   promptTokensIn,
   rowsDecoded,
   rowsTrained,
@@ -59,6 +60,7 @@ function leastPlan(job: Job, zeroStage: number, recompute: boolean, gatherForSam
     recompute,
     cacheTokens: 0,
     keptTokens: 0,
+    ...(job.work.tower && { pictureTokens: pictureTokens(job) }),
     zeroStage,
     gatherForSampling,
   };

@@ -2,12 +2,17 @@
 import type { ModelSpec } from "../../bindings/types.js";
 import type { RunConfig } from "../config/index.js";
 import type { Adapter } from "../model/adapter.js";
+import { type ModelShape, towerParametersOf } from "../model/folder.js";
 import type { Hardware } from "./hardware.js";
 
 export interface Workload {
   spec: ModelSpec;
   parameters: number;
   adapter?: Pick<Adapter, "parameters" | "spec" | "stored">;
+  /** A vision tower, whose parameters are among the model's, and the most tokens that a prompt's pictures take. */
+  tower?: { parameters: number; isTrained: boolean; cells: number };
+  /** Token weights need all rows of a group in one pass. */
+  hasWholeGroups?: boolean;
   /** Rows come from the data, and nothing is sampled. */
   isSupervised?: boolean;
   /** Rows keep their cache while they are out of the decode batch. */
@@ -46,18 +51,27 @@ export interface Job {
   options: PlanOptions;
 }
 
+type Model = Pick<Workload, "spec" | "parameters" | "adapter"> & Partial<Pick<ModelShape, "tensors" | "trainsTower">>;
+
 /** Whether the device has memory of its own. MPS shares the host's. */
 export const onGpu = ({ hardware }: Job) => hardware.device.startsWith("cuda");
+
+export function towerWorkOf(model: Model, cells: number): Workload["tower"] {
+  const { spec, tensors = [], trainsTower = false } = model;
+  return spec.tower && { parameters: towerParametersOf({ spec, tensors }), isTrained: trainsTower, cells };
+}
 
 /** `longest` is the tokens of the longest prompt or, in supervised training, of the longest row or pack. */
 export function workloadOf(
   config: Pick<RunConfig, "beta" | "max_completion_length" | "num_generations"> &
-    Partial<Pick<RunConfig, "algorithm" | "environment">>,
-  { spec, parameters, adapter }: Pick<Workload, "spec" | "parameters" | "adapter">,
+    Partial<Pick<RunConfig, "algorithm" | "environment" | "token_weight_span">>,
+  shape: Model,
   longest: number,
   trains: boolean,
+  mostCells = longest,
 ): Workload {
-  const model = { spec, parameters, adapter, trains };
+  const { spec, parameters, adapter } = shape;
+  const model = { spec, parameters, adapter, trains, tower: towerWorkOf(shape, mostCells) };
   if (config.algorithm === "sft") {
     return {
       ...model,
@@ -72,6 +86,7 @@ export function workloadOf(
     ...model,
     // A new adapter's reference is its base.
     hasReference: trains && config.beta !== 0 && (!adapter || adapter.stored !== undefined),
+    hasWholeGroups: Boolean(config.token_weight_span),
     hasEpisodes: Boolean(config.environment),
     longestPrompt: longest,
     longestCompletion: config.max_completion_length,

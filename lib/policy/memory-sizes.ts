@@ -38,13 +38,14 @@ export function heldBytes(job: Job, stage: number): { device: Parts; host: Parts
   const model = wholeWeightBytes(job) * shareFrom(3);
   const weights = adapter ? adapterBytes(job) : model;
   const floats = FLOAT * (adapter ?? work).parameters;
+  const trained = floats - (adapter || work.tower?.isTrained ? 0 : FLOAT * (work.tower?.parameters ?? 0));
   const weightsAreFloats = (adapter ? activationBytes(job) : computeBytes(job)) === FLOAT;
   const all = {
     ...(adapter && { base: model }),
     weights,
     masters: weightsAreFloats && !options.offload ? 0 : floats * shareFrom(1),
-    gradients: floats * shareFrom(2),
-    moments: 2 * floats * shareFrom(1),
+    gradients: trained * shareFrom(2),
+    moments: 2 * trained * shareFrom(1),
     reference: work.hasReference ? weights : 0,
   };
   if (!options.offload || !onGpu(job)) return { device: all, host: {} };
@@ -117,6 +118,27 @@ export function logitBytes(job: Job, positions: number): number {
   const { spec } = job.work;
   const castsHead = job.options.cast_lm_head_to_fp32 && computeBytes(job) < FLOAT;
   // The CPU's kernels work in place.
-  const copies = job.hardware.device === "cpu" ? 1 : 3;
-  return FLOAT * spec.vocabulary * (copies * positions + (castsHead ? spec.width : 0));
+  const copies = (job.hardware.device === "cpu" ? 1 : 3) + Number(job.work.hasWholeGroups ?? false);
+  const forWeights = job.work.hasWholeGroups ? 5 * Math.max(2 ** 22, job.work.groupSize * spec.vocabulary) : 0;
+  return FLOAT * (spec.vocabulary * (copies * positions + (castsHead ? spec.width : 0)) + forWeights);
+}
+
+/** For each token that a picture becomes, which is four of the tower's. */
+export function bytesPerCell(job: Job) {
+  const { tower, width } = job.work.spec;
+  if (!tower) return { features: 0, gradient: 0, waiting: 0, forward: 0, taped: 0, recomputed: 0 };
+  const element = 4 * activationBytes(job);
+  const up = tower.mlpWidth * (tower.gatedMlp ? 2 : 1);
+  const block = 6 * tower.width + up;
+  const temporaries = Math.max(up + tower.mlpWidth + 6 * tower.width, 18 * tower.patch ** 2);
+  const features = width * (1 + tower.deepstackLayers.length);
+  return {
+    features: activationBytes(job) * features,
+    gradient: FLOAT * features,
+    /** While other pictures have their turn in a block. */
+    waiting: element * tower.width,
+    forward: element * (block + temporaries),
+    taped: element * (tower.layers * block + temporaries),
+    recomputed: element * (tower.layers * tower.width + block + temporaries),
+  };
 }

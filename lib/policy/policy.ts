@@ -1,6 +1,10 @@
 // The public face of the engine: text in, text out, and the verbs of a custom training loop.
 import { randomInt } from "node:crypto";
 import type { Region, WorkPlan } from "../../bindings/types.js";
+import { spellRow } from "../data/row-index.js";
+import { Decoders } from "../media/decoders.js";
+import { PAGE_SIZE, type PictureSettings, USUAL_SETTINGS } from "../media/geometry.js";
+import { type EncodedPrompt, encodeIllustrated, PictureReader, unillustrated } from "../media/picture-reader.js";
 import type { ModelFolder } from "../model/folder.js";
 import { openModel } from "../model/open.js";
 import { saveMerged, saveModel } from "../model/save.js";
@@ -14,6 +18,7 @@ import type { TokenRow } from "./batch.js";
 import { Engine, type SampledRow } from "./engine.js";
 import { chooseHardware, type Hardware } from "./hardware.js";
 import { clippedLoss } from "./loss.js";
+import { towerWorkOf } from "./memory-job.js";
 import type { Policy, PolicyOptions } from "./types.js";
 import { planWork } from "./work-plan.js";
 
@@ -24,6 +29,7 @@ const TYPICAL_TOKENS = 256;
 function planForPolicy(model: ModelFolder, hardware: Hardware): { plan: WorkPlan; cannotTrain?: unknown } {
   const work = {
     ...model,
+    tower: towerWorkOf(model, TYPICAL_TOKENS),
     hasReference: false,
     longestPrompt: TYPICAL_TOKENS,
     longestCompletion: TYPICAL_TOKENS,
@@ -36,8 +42,10 @@ function planForPolicy(model: ModelFolder, hardware: Hardware): { plan: WorkPlan
   }
 }
 
-function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number): Policy {
+function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number, settings: PictureSettings): Policy {
   const { model, tokenizer } = engine;
+  const decoders = new Decoders(PAGE_SIZE);
+  const pictures = model.vision && new PictureReader({ vision: model.vision, tokenizer }, decoders, settings, ".");
   let updates = 0;
   let previous: Promise<unknown> = Promise.resolve();
 
@@ -52,33 +60,50 @@ function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number): 
   }
 
   /** Equal prompts get the same array, so that the engine computes them once. */
-  async function encodeAll(prompts: readonly Prompt[]): Promise<Int32Array[]> {
-    const encoded = new Map<string, Promise<Int32Array>>();
-    const all = await Promise.all(
-      prompts.map((prompt) => {
-        const key = JSON.stringify(prompt);
-        const ids = encoded.get(key) ?? tokenizer.encodePrompt(prompt);
-        encoded.set(key, ids);
-        return ids;
+  async function encodeAll(prompts: readonly Prompt[]): Promise<EncodedPrompt[]> {
+    const encoded = new Map<string, Promise<EncodedPrompt>>();
+    return Promise.all(
+      prompts.map((prompt, index) => {
+        const key = spellRow({ prompt });
+        const one = encoded.get(key) ?? encode(prompt, `The prompt at index ${index}`);
+        encoded.set(key, one);
+        return one;
       }),
     );
-    const unfit = all.findIndex(({ length }) => length === 0 || length >= model.spec.context);
-    if (unfit < 0) return all;
-    const reason = `has ${at(all, unfit).length} tokens; it needs from 1 to ${model.spec.context - 1}`;
-    throw new CohortError("BAD_DATA", `The prompt at index ${unfit} ${reason}.`);
+  }
+
+  async function encode(prompt: Prompt, where: string): Promise<EncodedPrompt> {
+    const whole = pictures ? await pictures.illustrate(prompt, {}, where) : unillustrated(prompt);
+    const encoded = whole.cells < model.spec.context ? await encodeIllustrated(tokenizer, whole) : undefined;
+    const length = encoded?.ids.length ?? whole.cells;
+    if (encoded && length > 0 && length < model.spec.context) return encoded;
+    throw new CohortError("BAD_DATA", `${where} has ${length} tokens; it needs from 1 to ${model.spec.context - 1}.`);
   }
 
   async function tokenRows(rows: readonly { prompt: Prompt; tokens: number[] }[]): Promise<TokenRow[]> {
     const prompts = await encodeAll(rows.map(({ prompt }) => prompt));
-    return rows.map(({ tokens }, index) => ({ prompt: at(prompts, index), tokens: Int32Array.from(tokens) }));
+    return prompts.map(({ ids, pictures }, row) => ({
+      prompt: ids,
+      pictures,
+      tokens: Int32Array.from(at(rows, row).tokens),
+    }));
+  }
+
+  async function withVisuals(prompts: readonly Prompt[]) {
+    const encoded = await encodeAll(prompts);
+    return Promise.all(encoded.map(async ({ ids, pictures }) => ({ prompt: ids, visuals: await pictures?.load() })));
+  }
+
+  async function close(): Promise<void> {
+    await Promise.all([engine.close(), decoders.close()]);
   }
 
   return {
     async sample(prompts, options = {}) {
       const { n, seed = randomInt(2 ** 47), signal, ...settings } = argument("sample options", schemas.sample, options);
-      const groups = await inTurn(encodeAll(argument("prompts", schemas.prompts, prompts)), (encoded) => {
+      const groups = await inTurn(withVisuals(argument("prompts", schemas.prompts, prompts)), (encoded) => {
         signal?.throwIfAborted();
-        const requests = encoded.map((prompt, place) => ({ prompt, size: n, key: [seed, place] }));
+        const requests = encoded.map((prompt, place) => ({ ...prompt, size: n, key: [seed, place] }));
         return engine.sample(requests, settings, signal);
       });
       const toSample = async (row: Promise<SampledRow>) => {
@@ -135,14 +160,14 @@ function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number): 
       );
     },
 
-    close: () => engine.close(),
-    [Symbol.asyncDispose]: () => engine.close(),
+    close,
+    [Symbol.asyncDispose]: close,
   };
 }
 
 /** Loads a Hugging Face folder or hub id. Gradients and optimizer state take memory only once they are used. */
 export async function loadPolicy(model: string, options: PolicyOptions = {}): Promise<Policy> {
-  const { revision, device, dtype, threads, memoryLimit, lora, adapter } = argument(
+  const { revision, device, dtype, threads, memoryLimit, lora, adapter, vision } = argument(
     "loadPolicy options",
     schemas.load,
     options,
@@ -155,6 +180,7 @@ export async function loadPolicy(model: string, options: PolicyOptions = {}): Pr
     revision,
     adapter,
     lora: lora && given,
+    trainsTower: vision.tower === "trained",
   });
   const tokenizer = await loadTokenizer(folder.path);
   const { plan, cannotTrain } = planForPolicy(folder, hardware);
@@ -171,5 +197,5 @@ export async function loadPolicy(model: string, options: PolicyOptions = {}): Pr
     await engine.close();
     throw error;
   }
-  return policyOver(engine, cannotTrain, seed);
+  return policyOver(engine, cannotTrain, seed, { ...USUAL_SETTINGS, ...vision });
 }

@@ -12,6 +12,14 @@ export interface PolicyOptions {
   lora?: LoraOptions;
   /** A saved PEFT adapter to put on the model, whatever base it names. */
   adapter?: string;
+  /** For a model that takes images and video. Each is as the training option of that name. */
+  vision?: {
+    tower?: "frozen" | "trained";
+    minPixels?: number;
+    maxPixels?: number;
+    videoFrames?: number;
+    videoFps?: number;
+  };
 }
 
 export interface LoraOptions {

@@ -1,8 +1,10 @@
+import { existsSync } from "node:fs";
+import { join } from "node:path";
 import { CohortError, messageOf } from "../shared/errors.js";
 import type { ChatMessage } from "../shared/messages.js";
 import { isRecord } from "../shared/values.js";
 import { compileBounded } from "./bounded-template.js";
-import { readModelJson, readModelText, toolTemplateFile } from "./tokenizer-files.js";
+import { processorFiles, readModelJson, readModelText, toolTemplateFile } from "./tokenizer-files.js";
 
 export type ChatTemplate = (messages: ChatMessage[], variables: Record<string, unknown>) => string;
 
@@ -13,7 +15,10 @@ async function findSources(folder: string, config: Record<string, unknown>): Pro
     { name: "tool_use", template: await readModelText(folder, toolTemplateFile) },
   ].filter((entry) => entry.template !== undefined);
   if (entries.length === 0) {
-    const setting = config.chat_template ?? (await readModelJson(folder, "chat_template.json")).chat_template;
+    const { chat_template: ofProcessor } = await readModelJson(folder, "chat_template.json");
+    // A vision model's tokenizer may have a template that knows nothing of pictures.
+    const hasProcessor = processorFiles.some((name) => existsSync(join(folder, name)));
+    const setting = (hasProcessor ? ofProcessor : undefined) ?? config.chat_template ?? ofProcessor;
     entries = Array.isArray(setting) ? setting : [{ name: "default", template: setting }];
   }
   const sources = new Map<string, string>();

@@ -37,11 +37,12 @@ export class Dialogue {
   }
 
   /** The text up to the assistant's first turn, for `Tokenizer.encode`. */
-  opening(messages: readonly ChatMessage[], tools: Tools): string {
+  opening(messages: readonly ChatMessage[], tools: Tools, hasPictures = false): string {
     return this.render(
       tools.length > 0 && !this.templateKnowsTools() ? withToolList(messages, tools) : messages,
       tools,
       true,
+      hasPictures,
     );
   }
 
@@ -103,8 +104,8 @@ export class Dialogue {
     return this.knowsTools;
   }
 
-  private render(messages: readonly ChatMessage[], tools: Tools, opensTurn: boolean): string {
-    const usual = messages.map((message) => forTemplate(message, this.tokenizer.asText));
+  private render(messages: readonly ChatMessage[], tools: Tools, opensTurn: boolean, hasPictures = false): string {
+    const usual = messages.map((message) => forTemplate(message, this.tokenizer.asText, hasPictures));
     const variables = { ...this.variables, add_generation_prompt: opensTurn };
     if (!this.templateKnowsTools()) return this.tokenizer.renderPrompt(spelledOut(usual), variables);
     return this.tokenizer.renderPrompt(usual, tools.length > 0 ? { ...variables, tools } : variables);

@@ -17,6 +17,9 @@ export const tokenizerFiles: readonly string[] = [
   "chat_template.json",
 ];
 
+/** A vision model's settings for pictures: for both kinds, for images, and for video. */
+export const processorFiles = ["processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"];
+
 /** Where a model keeps a separate chat template for prompts with tools. */
 export const toolTemplateFile = "additional_chat_templates/tool_use.jinja";
 

@@ -56,8 +56,14 @@ function textOf({ role, content }: ChatMessage): string {
 }
 
 /** What templates expect, with `asText` applied to all that a tool or a database may have written. */
-export function forTemplate(message: ChatMessage, asText: (text: string) => string): ChatMessage {
+export function forTemplate(
+  message: ChatMessage,
+  asText: (text: string) => string,
+  keepsPictures = false,
+): ChatMessage {
   const { tool_calls: _, ...plain } = message;
+  const isPicture = (part: unknown) => isRecord(part) && (part.type === "image" || part.type === "video");
+  if (keepsPictures && message.role === "user" && [message.content].flat().some(isPicture)) return plain;
   const content = textOf(message);
   if (message.role === "tool") return { ...plain, content: asText(content) };
   const calls = callsOf(message).map((call) => ({

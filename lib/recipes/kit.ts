@@ -2,8 +2,10 @@
 import type { RunConfig, TrainOptions } from "../config/index.js";
 import type { Option } from "../config/option.js";
 import type { OptionName } from "../config/schema.js";
+import type { FollowingDefaults } from "../config/setting.js";
 import type { Row } from "../shared/values.js";
 import type { CompletionRecord } from "../tracking/completions.js";
+import type { Tally } from "../tracking/tally.js";
 
 export { excerpt, printable } from "../cli/text.js";
 export { option } from "../config/option.js";
@@ -16,7 +18,7 @@ export { readTextFile } from "../shared/text-file.js";
 export { counted } from "../shared/units.js";
 export { at, type Row, sum } from "../shared/values.js";
 export { environmentOf } from "../training/task.js";
-export { compiledModule } from "../workers/worker-process.js";
+export { accumulationFor } from "./batch.js";
 export type { CompletionRecord, RunConfig };
 
 export type RecipeCommand = "train" | "eval";
@@ -32,33 +34,62 @@ interface TrainingRows {
   evalData?: PlacedRow[];
 }
 
-/** Runs what the recipe asks for, on all the command's processes and with its display. */
-export interface RecipeHost {
+interface Voice {
   notice(message: string): void;
   print(text: string): void;
+}
+
+/** Runs what the recipe asks for, on all the command's processes and with its display. */
+export interface RecipeHost extends Voice {
+  /** Where the command's files go. */
+  folder: string;
+  /** One process does `work`, and all get its result. */
+  once<Result>(work: () => Promise<Result>): Promise<Result>;
   /** Refuses what `train` would refuse, without loading any weights. */
   check(config: RunConfig, inputs: TrainingRows): Promise<void>;
   /** Trains in a folder of its own within the output folder, on the run's model and hardware. Gives that folder. */
   trainStage(name: string, config: RunConfig, options: TrainOptions): Promise<string>;
   train(config: RunConfig, inputs: TrainingRows & { model?: string }): Promise<void>;
   evaluate(config: RunConfig, data: PlacedRow[], onCompletion: (record: CompletionRecord) => void): Promise<void>;
-  /** Writes evaluation.json. */
+  /** Writes evaluation.json, or the file that the output option names if that ends in .json. */
   report(evaluation: object): Promise<void>;
 }
 
 export type ValuesOf<Options extends Record<string, Option>> = { [Name in keyof Options]: Options[Name]["default"] };
+
+/** A further command of a recipe, which needs no model. */
+export interface RecipeTool<Options extends Record<string, Option> = Record<string, Option>> {
+  summary: string;
+  options: Options;
+  required: readonly string[];
+  run(values: ValuesOf<Options>, voice: Voice): Promise<void>;
+}
+
+/** Options that only stand for core ones, in another form. run_config.json has the core ones. */
+export interface Spellings {
+  options: Record<string, Option>;
+  /** What one place's `given` comes to. `inherited` is from places that it overrides, and `core` is its other options. */
+  toCore(given: Row, inherited: Row, core: Row, notice: (name: string, text: string) => void): Row;
+}
 
 export interface Recipe<Options extends Record<string, Option> = Record<string, Option>> {
   summary: string;
   options: Options;
   /** Other spellings of core options. */
   aliases: Record<string, OptionName>;
-  /** These have no default here. */
-  required: readonly string[];
+  spellings?: Spellings;
+  /** These have no default here. A pair also says what to call one that is missing. */
+  required: readonly (string | readonly [name: string, label: string])[];
   defaults: TrainOptions;
+  following?: FollowingDefaults;
   /** In the eval command, only a flag overrides these. */
   evaluatesWith: TrainOptions;
   /** The folders that `trainStage` may make. */
-  stages: readonly string[];
+  stages?: readonly string[];
+  needsVision?: boolean;
+  /** Paths in its rows are relative to the data itself, and not to the folder that holds it. */
+  dataIsFolder?: boolean;
+  tally?: Tally;
+  tools?: Record<string, RecipeTool>;
   run(command: RecipeCommand, config: RunConfig, own: ValuesOf<Options>, host: RecipeHost): Promise<void>;
 }

@@ -3,6 +3,7 @@ import { parse, resolve } from "node:path";
 import { closest } from "fastest-levenshtein";
 import { CohortError } from "../shared/errors.js";
 import { USER_FILE_EXTENSIONS } from "../workers/user-file.js";
+import { compiledModule } from "../workers/worker-process.js";
 import { BUILT_IN } from "./builtin/index.js";
 import { localReward, perCompletion } from "./invoke.js";
 import { pooledReward } from "./pooled.js";
@@ -41,6 +42,9 @@ function findReward(source: RewardSource, index: number): FoundReward {
   if (typeof source === "string") {
     const open = BUILT_IN.get(source);
     if (open) return { name: source, open };
+    const [, recipe, name] = /^([a-z-]+):(\w+)$/.exec(source) ?? [];
+    const ofRecipe = compiledModule(`recipes/${recipe}/rewards/${name}.js`);
+    if (recipe && existsSync(ofRecipe)) return findFile(ofRecipe);
     return /[./\\]/.test(source) ? findFile(source) : refuseName(source);
   }
   if (typeof source === "function") {

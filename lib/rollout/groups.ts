@@ -1,4 +1,5 @@
 // Samples a group for each prompt and scores it. A completion is scored while the others are still being sampled.
+import type { Visuals } from "../../bindings/types.js";
 import type { Team } from "../cluster/team.js";
 import { type GroupPart, partsToSample } from "../cluster/team-shares.js";
 import type { RunConfig } from "../config/index.js";
@@ -101,7 +102,7 @@ export interface GroupSettings {
 function sampleParts(
   { config, engine, team, stage }: RolloutContext,
   sources: readonly PromptRow[],
-  parts: readonly GroupPart[],
+  parts: readonly (GroupPart & { visuals?: Visuals })[],
   keyOf: GroupSettings["keyOf"],
   trainsNext: boolean,
 ): Promise<PlayedRow>[][] {
@@ -142,14 +143,17 @@ function sampleParts(
  * Starts this rank's share of the sampling. The function that it returns waits for all ranks, and gives each of them
  * every group's rollouts.
  */
-export function startSampling(
+export async function startSampling(
   context: RolloutContext,
   sources: readonly PromptRow[],
   { size, keyOf, trainsNext }: GroupSettings,
-): () => Promise<Rollout[][]> {
+): Promise<() => Promise<Rollout[][]>> {
   const { team } = context;
   const { samplers, samplerIndex, signal } = team;
-  const parts = samplerIndex === undefined ? [] : partsToSample(sources.length, size, samplers, samplerIndex);
+  const share = samplerIndex === undefined ? [] : partsToSample(sources.length, size, samplers, samplerIndex);
+  const parts = await Promise.all(
+    share.map(async (part) => ({ ...part, visuals: await at(sources, part.group).pictures?.load() })),
+  );
   // A sampler with no share still takes part: the others may need its shards of the weights.
   const rows = samplerIndex === undefined ? [] : sampleParts(context, sources, parts, keyOf, trainsNext);
 

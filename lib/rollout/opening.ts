@@ -2,6 +2,7 @@
 import type { RunConfig } from "../config/index.js";
 import { hasColumn, promptOf } from "../data/prompts.js";
 import type { Observation } from "../environments/types.js";
+import { type PictureReader, unillustrated } from "../media/picture-reader.js";
 import { located } from "../shared/errors.js";
 import type { ChatMessage } from "../shared/messages.js";
 import type { Row } from "../shared/values.js";
@@ -32,6 +33,7 @@ function messagesIn(observation: Observation | undefined): ChatMessage[] {
 export async function openEpisode(
   { environment, tokenizer, dialogue }: Stage,
   config: RunConfig,
+  pictures: PictureReader | undefined,
   row: Row,
   where: string,
 ) {
@@ -48,8 +50,8 @@ export async function openEpisode(
       ? all
       : [{ role: "system", content: system }, ...all];
   }
-  const text = await located(where, () =>
-    dialogue.opening(promptWith(asPlainText(observed, tokenizer)), environment.tools),
-  );
-  return { prompt: promptWith(observed), text, state };
+  const plain = promptWith(asPlainText(observed, tokenizer));
+  const { prompt, cells, finish } = pictures ? await pictures.illustrateChat(plain, row, where) : unillustrated(plain);
+  const text = await located(where, () => dialogue.opening(prompt, environment.tools, cells > 0));
+  return { prompt: promptWith(observed), text, state, cells, finish };
 }

@@ -3,6 +3,8 @@ import type { ModelSpec } from "../../bindings/types.js";
 import type { RunConfig } from "../config/index.js";
 import type { Dataset } from "../data/dataset.js";
 import { promptOf } from "../data/prompts.js";
+import { type EncodedPrompt, encodeIllustrated, type PictureReader, unillustrated } from "../media/picture-reader.js";
+import { type RowCheck, skipsRow } from "../media/row-check.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
 import type { Scorer } from "../rewards/scorer.js";
 import { CohortError, located } from "../shared/errors.js";
@@ -11,12 +13,12 @@ import { at, type Row } from "../shared/values.js";
 import type { Stage } from "./episode.js";
 import { openEpisode } from "./opening.js";
 
-export interface PromptRow {
-  /** The row's place in its file, from 0. */
+export interface PromptRow extends EncodedPrompt {
+  /** The row's place in its file, and among the rows that are used, from 0. */
   index: number;
+  position: number;
   row: Row;
   prompt: Prompt;
-  ids: Int32Array;
   /** What the environment starts the row's episodes with. */
   state?: unknown;
 }
@@ -25,21 +27,27 @@ export interface PromptSet {
   /** The rows that are used, and those passed over for their length. */
   length: number;
   skipped: number;
-  /** Tokens in the prompt that has the most text. */
+  /** Tokens in the prompt that has the most text and pictures, and the most that any prompt's pictures take. */
   longest: number;
+  mostCells: number;
   get(position: number): Promise<PromptRow>;
+  notice(message: string): void;
 }
 
-interface Context {
-  config: RunConfig;
+interface Context extends RowCheck {
   tokenizer: Tokenizer;
   scorer: Pick<Scorer, "checkRow">;
   stage?: Stage;
   spec: ModelSpec;
+  pictures?: PictureReader;
 }
 
 /** More than the special tokens that any tokenizer adds to a text. */
 const SPECIAL_TOKEN_MARGIN = 8;
+const BYTES_PER_TOKEN = 4;
+const ROWS_TO_SURVEY = 128;
+/** Decoded pictures are held for the batch in training, the one being sampled, and the one after. */
+const BATCHES_HELD = 3;
 
 /** Throws unless the row has a prompt and all that the rewards need. Returns the prompt. */
 export function checkRow(config: RunConfig, scorer: Context["scorer"], row: Row, where: string): Prompt {
@@ -51,18 +59,23 @@ export function checkRow(config: RunConfig, scorer: Context["scorer"], row: Row,
 
 interface ReadPrompt extends Pick<PromptRow, "prompt" | "state"> {
   bytes: number;
-  encode(): Promise<Int32Array>;
+  cells: number;
+  encode(): Promise<EncodedPrompt>;
 }
 
-async function readPrompt({ config, tokenizer, scorer, stage }: Context, row: Row, where: string): Promise<ReadPrompt> {
+async function readPrompt(context: Context, row: Row, where: string): Promise<ReadPrompt> {
+  const { config, tokenizer, scorer, stage, pictures } = context;
   if (stage) {
     scorer.checkRow(row, where);
-    const { prompt, text, state } = await openEpisode(stage, config, row, where);
-    return { prompt, state, bytes: Buffer.byteLength(text), encode: () => tokenizer.encode(text) };
+    const { prompt, text, state, cells, finish } = await openEpisode(stage, config, pictures, row, where);
+    const encode = async () => finish(await tokenizer.encode(text));
+    return { prompt, state, cells, bytes: Buffer.byteLength(text), encode };
   }
   const [prompt, variables] = [checkRow(config, scorer, row, where), config.chat_template_kwargs ?? {}];
-  const text = await located(where, () => tokenizer.renderPrompt(prompt, variables));
-  return { prompt, bytes: Buffer.byteLength(text), encode: () => tokenizer.encodePrompt(prompt, variables) };
+  const whole = pictures ? await pictures.illustrate(prompt, row, where) : unillustrated(prompt);
+  const text = await located(where, () => tokenizer.renderPrompt(whole.prompt, variables));
+  const encode = () => encodeIllustrated(tokenizer, whole, variables);
+  return { prompt, cells: whole.cells, bytes: Buffer.byteLength(text), encode };
 }
 
 /** Says why a prompt of `tokens` cannot be used, if it cannot. */
@@ -72,49 +85,68 @@ function tooLong({ config, spec }: Context, tokens: number): string | undefined 
   return tokens > limit ? `is over --max-prompt-length ${limit}` : undefined;
 }
 
-export async function openPromptSet(
-  context: Context,
-  dataset: Dataset,
-  limit: number | null,
-  signal?: AbortSignal,
-): Promise<PromptSet> {
-  const { config, spec } = context;
-  const usable: number[] = [];
-  let skipped = 0;
-  let longest: ReadPrompt | undefined;
+/** Or 0 for a prompt that is sure to fit. */
+async function tokensToCheck(context: Context, { bytes, cells, encode }: ReadPrompt): Promise<number> {
+  if (cells >= context.spec.context) return cells;
+  // A token covers at least one byte, so most prompts are known to fit without being tokenized.
+  return cells > 0 || tooLong(context, bytes + SPECIAL_TOKEN_MARGIN) ? (await encode()).ids.length : 0;
+}
 
-  for (let index = 0; index < dataset.length && usable.length !== limit; index++) {
-    signal?.throwIfAborted();
-    const row = await dataset.row(index);
+async function checkRows(context: Context, dataset: Dataset, limit: number | null) {
+  const found = { usable: [] as number[], skipped: 0, mostCells: 0 };
+  const sizeOf = (read?: ReadPrompt) => (read ? read.bytes + BYTES_PER_TOKEN * read.cells : -1);
+  let longest: ReadPrompt | undefined;
+  for (let index = 0; index < dataset.length && found.usable.length !== limit; index++) {
+    context.signal?.throwIfAborted();
+    if (index % ROWS_TO_SURVEY === 0) await context.pictures?.survey(dataset, index, ROWS_TO_SURVEY, context.cluster);
     const where = dataset.locate(index);
-    const read = await readPrompt(context, row, where);
-    // A token covers at least one byte, so most prompts are known to fit without being tokenized.
-    const tokens = tooLong(context, read.bytes + SPECIAL_TOKEN_MARGIN) ? (await read.encode()).length : 0;
+    const read = await readPrompt(context, await dataset.row(index), where).catch((error) => skipsRow(context, error));
+    if (!read) continue;
+    const tokens = await tokensToCheck(context, read);
     const problem = tooLong(context, tokens);
     if (problem === undefined) {
-      usable.push(index);
-      if (read.bytes > (longest?.bytes ?? -1)) longest = read;
-    } else if (config.overlong_prompts === "skip") {
-      skipped++;
+      found.usable.push(index);
+      found.mostCells = Math.max(found.mostCells, read.cells);
+      if (sizeOf(read) > sizeOf(longest)) longest = read;
+    } else if (context.config.overlong_prompts === "skip") {
+      found.skipped++;
     } else {
-      const advice = "A prompt is never cut; --overlong-prompts skip leaves such rows out.";
+      const smaller = read.cells > 0 ? ` Its pictures take ${read.cells}, and --max-pixels makes them smaller.` : "";
+      const advice = `A prompt is never cut; --overlong-prompts skip leaves such rows out.${smaller}`;
       throw new CohortError("BAD_DATA", `${where}: a prompt of ${tokens} tokens ${problem}. ${advice}`);
     }
   }
-  if (!longest) throw new CohortError("BAD_DATA", `${dataset.name}: every prompt is too long (--max-prompt-length).`);
+  if (longest) return { ...found, longest: (await longest.encode()).ids.length };
+  const reason = found.skipped > 0 ? "every prompt is too long (--max-prompt-length)" : "no row's pictures can be read";
+  throw new CohortError("BAD_DATA", `${dataset.name}: ${reason}.`);
+}
 
-  return {
-    length: usable.length,
-    skipped,
-    longest: (await longest.encode()).length,
-    async get(position) {
-      const index = at(usable, position);
-      const row = await dataset.row(index);
-      const { prompt, state, encode } = await readPrompt(context, row, dataset.locate(index));
-      const ids = await encode();
-      if (ids.length > 0 && ids.every((id) => id < spec.vocabulary)) return { index, row, prompt, ids, state };
-      const problem = ids.length > 0 ? `a token beyond the model's vocabulary of ${spec.vocabulary}` : "no tokens";
-      throw new CohortError("BAD_DATA", `${dataset.locate(index)}: the prompt has ${problem}.`);
-    },
-  };
+export async function openPromptSet(context: Context, dataset: Dataset, limit: number | null): Promise<PromptSet> {
+  const { config, spec } = context;
+  const { usable, ...sizes } = await checkRows(context, dataset, limit);
+
+  async function read(position: number): Promise<PromptRow> {
+    const index = at(usable, position);
+    const row = await dataset.row(index);
+    const { prompt, state, encode } = await readPrompt(context, row, dataset.locate(index));
+    const { ids, pictures } = await encode();
+    if (ids.length > 0 && ids.every((id) => id < spec.vocabulary))
+      return { index, position, row, prompt, ids, pictures, state };
+    const problem = ids.length > 0 ? `a token beyond the model's vocabulary of ${spec.vocabulary}` : "no tokens";
+    throw new CohortError("BAD_DATA", `${dataset.locate(index)}: the prompt has ${problem}.`);
+  }
+
+  const recent = new Map<number, Promise<PromptRow>>();
+  async function readOnce(position: number): Promise<PromptRow> {
+    const reading = recent.get(position) ?? read(position);
+    recent.delete(position);
+    recent.set(position, reading);
+    const room = (BATCHES_HELD * config.generation_batch_size) / config.num_generations;
+    for (const oldest of [...recent.keys()].slice(0, -Math.ceil(room))) recent.delete(oldest);
+    const row = await reading;
+    // Rows with the very same array are one group to the engine.
+    return { ...row, ids: row.ids.slice() };
+  }
+
+  return { ...sizes, length: usable.length, get: sizes.mostCells > 0 ? readOnce : read, notice: context.notice };
 }

@@ -1,7 +1,8 @@
 // The rows of a data file as examples. Every row is tokenized once before the model loads, and only its length is kept.
-import type { RunConfig } from "../config/index.js";
 import type { Dataset } from "../data/dataset.js";
 import { badData } from "../data/errors.js";
+import type { PictureReader } from "../media/picture-reader.js";
+import { type RowCheck, skipsRow } from "../media/row-check.js";
 import type { ModelShape } from "../model/folder.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
 import { at } from "../shared/values.js";
@@ -17,11 +18,12 @@ export interface ExampleSet {
   skipped: number;
   /** Tokens in the longest row or pack. */
   longest: number;
+  mostCells: number;
   get(position: number): Promise<Example[]>;
 }
 
-interface Context {
-  config: RunConfig;
+interface Context extends RowCheck {
+  pictures?: PictureReader;
   tokenizer: Tokenizer;
   model: Pick<ModelShape, "spec"> & { eosTokens?: readonly number[] };
 }
@@ -29,40 +31,49 @@ interface Context {
 /** The tokenizer has threads of its own. */
 const ROWS_AT_ONCE = 64;
 
-export async function openExampleSet(
-  { config, tokenizer, model }: Context,
-  dataset: Dataset,
-  limit: number | null,
-  signal?: AbortSignal,
-): Promise<ExampleSet> {
+export async function openExampleSet(check: Context, dataset: Dataset, limit: number | null): Promise<ExampleSet> {
+  const { config, tokenizer, model, pictures, signal } = check;
   const { context, vocabulary } = model.spec;
-  const reader = new ExampleReader(config, tokenizer, tokenizer.eosTokenId ?? model.eosTokens?.[0]);
+  const reader = new ExampleReader(config, tokenizer, tokenizer.eosTokenId ?? model.eosTokens?.[0], pictures);
   const maxLength = Math.min(config.max_length ?? context, context);
 
   async function read(index: number): Promise<Example & { isTruncated: boolean }> {
-    const { tokens, mask } = await reader.read(await dataset.row(index), dataset.locate(index));
+    const { tokens, mask, illustration } = await reader.read(await dataset.row(index), dataset.locate(index));
     if (tokens.some((id) => id >= vocabulary))
       throw badData(dataset.locate(index), `a token is beyond the model's vocabulary of ${vocabulary}`);
     return {
       tokens: tokens.subarray(0, maxLength),
       mask: mask.subarray(0, maxLength),
+      illustration,
       isTruncated: tokens.length > maxLength,
     };
   }
 
+  /** A batch of examples cannot take another row in place of one, so those to skip have to be known now. */
+  async function readToCheck(index: number) {
+    const example = await read(index);
+    if (config.bad_media === "skip") await example.illustration?.pictures.load();
+    return example;
+  }
+
   const [usable, lengths]: [number[], number[]] = [[], []];
-  let [truncated, skipped] = [0, 0];
+  let [truncated, skipped, mostCells] = [0, 0, 0];
   const count = Math.min(dataset.length, limit ?? dataset.length);
   for (let first = 0; first < count; first += ROWS_AT_ONCE) {
     signal?.throwIfAborted();
-    const reading = Array.from({ length: Math.min(ROWS_AT_ONCE, count - first) }, (_, offset) => read(first + offset));
+    await pictures?.survey(dataset, first, ROWS_AT_ONCE, check.cluster);
+    const reading = Array.from({ length: Math.min(ROWS_AT_ONCE, count - first) }, (_, offset) =>
+      readToCheck(first + offset),
+    );
     // In order, so that the row that is named is the first bad one.
     for (const [offset, result] of (await Promise.allSettled(reading)).entries()) {
-      if (result.status === "rejected") throw result.reason;
-      const { mask, isTruncated } = result.value;
+      const example = result.status === "rejected" ? skipsRow(check, result.reason) : result.value;
+      if (!example) continue;
+      const { mask, isTruncated, illustration } = example;
       if (mask.includes(1)) {
         usable.push(first + offset);
         lengths.push(mask.length);
+        mostCells = Math.max(mostCells, illustration?.pictures.cells ?? 0);
         truncated += Number(isTruncated);
       } else if (config.overlong_prompts === "skip") {
         skipped++;
@@ -75,7 +86,11 @@ export async function openExampleSet(
       }
     }
   }
-  if (usable.length === 0) throw badData(dataset.name, "every prompt is too long (--max-length)");
+  if (usable.length === 0)
+    throw badData(
+      dataset.name,
+      skipped > 0 ? "every prompt is too long (--max-length)" : "no row's pictures can be read",
+    );
 
   const packs = config.packing ? packByBestFit(lengths, maxLength) : undefined;
   return {
@@ -83,6 +98,7 @@ export async function openExampleSet(
     rows: usable.length,
     truncated,
     skipped,
+    mostCells,
     longest: packs ? maxLength : lengths.reduce((a, b) => Math.max(a, b)),
     get: (position) => Promise.all((packs ? at(packs, position) : [position]).map((place) => read(at(usable, place)))),
   };

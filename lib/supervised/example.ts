@@ -2,6 +2,9 @@
 import type { RunConfig } from "../config/index.js";
 import { badData } from "../data/errors.js";
 import { cellOf, chatIn, hasColumn, listColumns, promptOf } from "../data/prompts.js";
+import { type PictureReader, unillustrated } from "../media/picture-reader.js";
+import type { PromptPictures } from "../media/prompt-pictures.js";
+import { pictureColumnOf } from "../media/sources.js";
 import { concatenate } from "../policy/batch.js";
 import { Dialogue } from "../prompt/dialogue.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
@@ -13,6 +16,8 @@ export interface Example {
   tokens: Int32Array;
   /** 1 where a token carries loss. The first never does, since nothing predicts it. */
   mask: Uint8Array;
+  /** They all lie in the first `promptLength` tokens, which carry no loss. */
+  illustration?: { pictures: PromptPictures; promptLength: number };
 }
 
 type Piece = [tokens: Int32Array, carriesLoss: boolean];
@@ -60,6 +65,7 @@ export class ExampleReader {
     private readonly config: RunConfig,
     private readonly tokenizer: Tokenizer,
     private readonly eosToken: number | undefined,
+    private readonly pictures: PictureReader | undefined,
   ) {}
 
   async read(row: Row, where: string): Promise<Example> {
@@ -67,6 +73,9 @@ export class ExampleReader {
     const promptIn = (column: string, chat: boolean) =>
       promptOf(row, { column, chat, systemPrompt: system_prompt ?? undefined }, where);
     const form = this.formOf(row, where);
+    const hasPictures = this.pictures !== undefined && pictureColumnOf(row) !== undefined;
+    if (form === "text" && hasPictures)
+      throw badData(where, "a row with pictures needs a prompt and a completion, or messages");
     if (form === "text") return this.readText("", textIn(row, dataset_text_field, where));
     if (form !== "completion") {
       const messages = promptIn(form.chatColumn, true) as ChatMessage[];
@@ -78,7 +87,7 @@ export class ExampleReader {
       );
     }
     const completion = hasColumn(row, completion_column) ? chatIn(row, completion_column, where) : undefined;
-    const prompt = promptIn(prompt_column, chat || completion !== undefined);
+    const prompt = promptIn(prompt_column, chat || hasPictures || completion !== undefined);
     if (typeof prompt === "string") return this.readText(prompt, textIn(row, completion_column, where));
     return this.readChat(
       row,
@@ -120,7 +129,7 @@ export class ExampleReader {
     ]);
   }
 
-  private readChat(row: Row, where: string, prompt: ChatMessage[], completion: ChatMessage[]): Promise<Example> {
+  private async readChat(row: Row, where: string, prompt: ChatMessage[], completion: ChatMessage[]): Promise<Example> {
     const { completion_only_loss, assistant_only_loss, chat_template_kwargs } = this.config;
     const [messages, tools] = [[...prompt, ...completion], toolsOf(row, where)];
     const from = completion_only_loss === false ? 0 : prompt.length;
@@ -130,12 +139,14 @@ export class ExampleReader {
     if (first === 0) throw badData(where, "the chat begins with the assistant; put a user or system message first");
     // As in TRL, a completion_only_loss that is turned off asks for loss on the whole prompt.
     const promptCarriesLoss = prompt.length > 0 ? completion_only_loss === false : !assistant_only_loss;
+    const before = messages.slice(0, first);
+    const opening = this.pictures ? await this.pictures.illustrateChat(before, row, where) : unillustrated(before);
     return located(where, async () => {
       this.dialogue ??= Dialogue.open(this.tokenizer, chat_template_kwargs ?? {});
       const dialogue = await this.dialogue;
-      const pieces: Piece[] = [
-        [await this.tokenizer.encode(dialogue.opening(messages.slice(0, first), tools)), promptCarriesLoss],
-      ];
+      const text = dialogue.opening(opening.prompt, tools, opening.cells > 0);
+      const { ids, pictures } = await opening.finish(await this.tokenizer.encode(text));
+      const pieces: Piece[] = [[ids, promptCarriesLoss && !pictures]];
       for (const [place, index] of turns.entries()) {
         const next = turns[place + 1];
         pieces.push([await dialogue.turn(at(messages, index), tools), true]);
@@ -144,7 +155,7 @@ export class ExampleReader {
           !assistant_only_loss,
         ]);
       }
-      return exampleOf(pieces);
+      return { ...exampleOf(pieces), illustration: pictures && { pictures, promptLength: ids.length } };
     });
   }
 }

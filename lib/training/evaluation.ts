@@ -1,6 +1,7 @@
 // Samples and scores held-out rows. Every evaluation of a run uses the same noise, so two of them differ only by
 // what the model has learned.
 import { allEqual, mean, passAtK } from "../objective/statistics.js";
+import { findUndecodable } from "../rollout/decoding.js";
 import { failuresIn, faultNotices } from "../rollout/failures.js";
 import { groupOf, type RolloutContext, startSampling } from "../rollout/groups.js";
 import { type Metrics, type Outcome, outcomeMetrics, outcomeOf } from "../rollout/metrics.js";
@@ -8,10 +9,12 @@ import type { PromptSet } from "../rollout/prompt-set.js";
 import { at, sum } from "../shared/values.js";
 import { type CompletionRecord, completionRecords } from "../tracking/completions.js";
 import { appendLines } from "../tracking/json-lines.js";
+import { sumCounts, type Tally, withRates } from "../tracking/tally.js";
 import type { RunHooks } from "./events.js";
 
 /** Enough to keep the decode batch full, and few enough to hold in memory. */
 const COMPLETIONS_AT_ONCE = 1024;
+const PICTURES_AT_ONCE = 64;
 const EXAMPLES = 8;
 /** In place of a step number in the sampler's key; training steps count from 1. */
 const EVALUATION_KEY = 0;
@@ -31,7 +34,7 @@ function passMetrics(groups: readonly Outcome[][], reward: number, prefix: strin
 
 /** Appends a line for each completion to `logFile`, if one is given. */
 export async function evaluate(
-  context: RolloutContext,
+  context: RolloutContext & { tally?: Tally },
   prompts: PromptSet,
   step: number,
   logFile: string | undefined,
@@ -39,19 +42,23 @@ export async function evaluate(
 ): Promise<Metrics> {
   const { names } = context.scorer;
   const size = context.config.num_generations_eval;
-  const promptsAtOnce = Math.ceil(COMPLETIONS_AT_ONCE / size) * context.team.samplers;
+  const most = prompts.mostCells > 0 ? PICTURES_AT_ONCE : COMPLETIONS_AT_ONCE;
+  const promptsAtOnce = Math.min(most, Math.ceil(COMPLETIONS_AT_ONCE / size)) * context.team.samplers;
+  const positionsFrom = (first: number) =>
+    Array.from({ length: Math.min(promptsAtOnce, prompts.length - first) }, (_, offset) => first + offset);
   const outcomes: Outcome[][] = [];
   const examples: CompletionRecord[] = [];
   let entropy = 0;
-  while (outcomes.length < prompts.length) {
-    const done = outcomes.length;
+  for (let done = 0; done < prompts.length; done += promptsAtOnce) {
     emit({ type: "activity", activity: `evaluating, ${done} of ${prompts.length} rows done` });
-    const length = Math.min(promptsAtOnce, prompts.length - done);
-    const sources = await Promise.all(Array.from({ length }, (_, offset) => prompts.get(done + offset)));
+    const read = await Promise.all(positionsFrom(done).map(prompts.get));
+    const skipped = await findUndecodable(context, prompts, read, size);
+    const sources = read.filter((_, place) => !skipped.has(place));
+    if (sources.length === 0) continue;
     const keyOf = (place: number) => [EVALUATION_KEY, at(sources, place).index];
-    const rollouts = await startSampling(context, sources, { size, keyOf, trainsNext: false })();
+    const rollouts = await (await startSampling(context, sources, { size, keyOf, trainsNext: false }))();
     const groups = sources.map((source, place) => groupOf(context.config, source, at(rollouts, place)));
-    const records = groups.map((group, offset) => completionRecords(step, done + offset, group, names));
+    const records = groups.map((group) => completionRecords(step, group.source.position, group, names));
     if (logFile && context.team.leads) await appendLines(logFile, records.flat());
     emit({ type: "evaluated", records: records.flat() });
     examples.push(...records.slice(0, EXAMPLES - examples.length).flatMap((group) => group.slice(0, 1)));
@@ -63,7 +70,7 @@ export async function evaluate(
   for (const message of [...failuresIn(all, names).map(({ message }) => message), ...faultNotices(all)])
     emit({ type: "notice", message });
   const metrics: Metrics = Object.assign(
-    outcomeMetrics(all, names),
+    withRates(outcomeMetrics(all, names), context.tally, sumCounts(context.tally, names, all)),
     passMetrics(outcomes, 0, ""),
     ...names.map((name, reward) => passMetrics(outcomes, reward, `rewards/${name}/`)),
     {
@@ -71,6 +78,6 @@ export async function evaluate(
       frac_reward_zero_std: mean(outcomes.map((group) => Number(allEqual(group.map(({ reward }) => reward))))),
     },
   );
-  emit({ type: "evaluation", step, rows: prompts.length, metrics, examples });
+  emit({ type: "evaluation", step, rows: outcomes.length, metrics, examples });
   return metrics;
 }

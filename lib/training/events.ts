@@ -7,12 +7,14 @@ import type { DownloadProgress } from "../hub/resolve.js";
 import type { Adapter } from "../model/adapter.js";
 import type { Metrics } from "../rollout/metrics.js";
 import type { CompletionRecord } from "../tracking/completions.js";
+import type { Tally } from "../tracking/tally.js";
 
 export interface RunSummary {
   config: RunConfig;
   family: string;
   parameters: number;
   adapter?: Pick<Adapter, "settings" | "parameters">;
+  tower?: { parameters: number; isTrained: boolean };
   device: string;
   dtype: string;
   kernels: string;
@@ -46,6 +48,8 @@ export type RunEvent =
   /** What the run is doing now, for a live display. */
   | { type: "activity"; activity: string }
   | { type: "step"; step: number; totalSteps: number; seconds: number; sampledTokens: number; metrics: Metrics }
+  /** A recipe's own account of the steps since the last logged line. */
+  | { type: "breakdown"; text: string }
   | { type: "completions"; records: CompletionRecord[] }
   /** `examples` holds the first completion of the first few rows. */
   | { type: "evaluation"; step: number; rows: number; metrics: Metrics; examples: CompletionRecord[] }
@@ -73,4 +77,6 @@ export interface RecipeInputs {
   model?: string;
   data: Dataset;
   evalData?: Dataset;
+  needsVision?: boolean;
+  tally?: Tally;
 }

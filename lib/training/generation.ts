@@ -1,10 +1,11 @@
 // Turns scored groups into a batch to train on: reference and old log-probs, advantages, and an order.
 import type { BufferedRow, Generation, Progress } from "../checkpoint/state.js";
+import type { PromptPictures } from "../media/prompt-pictures.js";
 import { scoredLength } from "../policy/batch.js";
 import type { Group } from "../rollout/groups.js";
 import { type Metrics, outcomeMetrics, outcomeOf } from "../rollout/metrics.js";
 import { permutation } from "../shared/random.js";
-import { at, sum } from "../shared/values.js";
+import { at, chunks, sum } from "../shared/values.js";
 import { hasSignal, type TrainingContext } from "./sampling.js";
 
 export interface SampledBatch {
@@ -14,11 +15,33 @@ export interface SampledBatch {
   metrics: Metrics;
 }
 
+export type BatchPictures = readonly (PromptPictures | undefined)[];
+
+/** For each prompt of a batch. */
+export function picturesOf({ prompts }: TrainingContext, { positions = [] }: Generation): Promise<BatchPictures> {
+  return Promise.all(positions.map(async (position) => (await prompts.get(position)).pictures));
+}
+
+/** Token weights need each step to hold whole groups. */
+function trainingOrder({ config }: TrainingContext, progress: Progress, rows: readonly BufferedRow[]): BufferedRow[] {
+  const units = chunks(rows, config.token_weight_span > 0 ? config.num_generations : 1);
+  const order = permutation(units.length, "completions", config.seed, progress.promptsTaken);
+  return [...order].flatMap((index) => at(units, index));
+}
+
 /** Fills in `old` and `reference`, with a pass only where nothing at hand will do. */
-async function addLogprobs(context: TrainingContext, progress: Progress, { prompts, rows }: Generation): Promise<void> {
+async function addLogprobs(context: TrainingContext, progress: Progress, generation: Generation): Promise<void> {
+  const { prompts, rows } = generation;
   const { config, model, algorithm, samplerIsExact } = context;
   async function fill(field: "old" | "reference"): Promise<void> {
-    const tokenRows = rows.map(({ prompt, tokens, mask }) => ({ prompt: at(prompts, prompt), tokens, mask }));
+    const pictures = await picturesOf(context, generation);
+    const tokenRows = rows.map(({ prompt, tokens, mask, sampledBy }) => ({
+      prompt: at(prompts, prompt),
+      pictures: pictures[prompt],
+      tokens,
+      mask,
+      home: sampledBy,
+    }));
     const scores = await model.score(tokenRows, config.temperature, field === "reference");
     for (const [index, row] of rows.entries()) row[field] = at(scores, index).logprobs;
   }
@@ -67,28 +90,38 @@ export async function makeBatch(
       };
     }),
   );
-  const generation = { firstUsedAfterSteps: progress.step, prompts: groups.map(({ source }) => source.ids), rows };
+  const sources = groups.map(({ source }) => source);
+  const generation = {
+    firstUsedAfterSteps: progress.step,
+    prompts: sources.map(({ ids }) => ids),
+    ...(sources.some(({ pictures }) => pictures) && { positions: sources.map(({ position }) => position) }),
+    rows,
+  };
   await addLogprobs(context, progress, generation);
 
   const rowOf = (group: number, member: number) => at(rows, group * config.num_generations + member);
-  const { advantages, zeroSpreadShare } = algorithm.advantages(
-    groups.map(({ episodes }, group) =>
-      episodes.map(({ scores, reward }, member) => ({
-        scores,
-        reward,
-        referenceGap: referenceGap(rowOf(group, member)),
-      })),
-    ),
+  const judged = groups.map(({ episodes }, group) =>
+    episodes.map(({ scores, reward }, member) => ({
+      scores,
+      reward,
+      referenceGap: referenceGap(rowOf(group, member)),
+    })),
   );
+  const {
+    advantages,
+    zeroSpreadShare,
+    metrics: ofRule,
+  } = await Promise.resolve(judged)
+    .then(algorithm.advantages)
+    .catch((error) => Promise.reject(context.team.together(error)));
   for (const [index, advantage] of advantages.flat().entries()) at(rows, index).advantage = advantage;
-  const order = permutation(rows.length, "completions", config.seed, progress.promptsTaken);
-  generation.rows = Array.from(order, (index) => at(rows, index));
+  generation.rows = trainingOrder(context, progress, rows);
 
   const metrics = outcomeMetrics(
     sampled.flatMap(({ episodes }) => episodes.map(outcomeOf)),
     scorer.names,
   );
-  metrics.frac_reward_zero_std = zeroSpreadShare;
+  Object.assign(metrics, ofRule, { frac_reward_zero_std: zeroSpreadShare });
   if (config.dynamic_sampling) metrics["dynamic_sampling/groups_sampled"] = sampled.length;
   if (algorithm.penalizesReward && config.beta !== 0) {
     metrics.kl = sum(rows.map(referenceGap)) / Math.max(1, sum(rows.map(lossLength)));

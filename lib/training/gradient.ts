@@ -15,13 +15,14 @@ import {
   type TrainingRow,
 } from "../policy/batch.js";
 import { at, sum } from "../shared/values.js";
-import { lossLength } from "./generation.js";
+import { type BatchPictures, lossLength } from "./generation.js";
 import type { TrainingContext } from "./sampling.js";
 import { dropoutSeedOf } from "./update.js";
 
 export interface MicroBatch {
   generation: Generation;
   rows: BufferedRow[];
+  pictures: BatchPictures;
 }
 
 export interface RowReport extends RowStatistics {
@@ -43,13 +44,16 @@ interface Entry {
 
 function entriesOf(
   context: TrainingContext,
-  { generation, rows }: MicroBatch,
+  { generation, rows, pictures }: MicroBatch,
   accumulationSteps: number,
   onPolicy: boolean,
 ): Entry[] {
   const { config, algorithm } = context;
+  const groupTokens = generation.prompts.map(() => 0);
+  for (const row of generation.rows) groupTokens[row.prompt] = at(groupTokens, row.prompt) + lossLength(row);
   const weights = lossWeights(algorithm.normalizer, {
     lengths: rows.map(lossLength),
+    meanLengthsInGroup: rows.map(({ prompt }) => Math.max(1, at(groupTokens, prompt)) / config.num_generations),
     generationTokens: sum(generation.rows.map(lossLength)),
     stepsPerGeneration: config.steps_per_generation,
     accumulationSteps,
@@ -61,6 +65,7 @@ function entriesOf(
     entropies: source.entropies,
     row: {
       prompt: at(generation.prompts, source.prompt),
+      pictures: pictures[source.prompt],
       tokens: source.tokens,
       mask: source.mask,
       advantage: source.advantage,
@@ -149,7 +154,10 @@ export async function accumulateGradient(
   }
 
   const skips = canSkipIdleRows(context, algorithm.loss, onPolicy);
-  const worked = live.filter(({ row }) => !skips || row.advantage !== 0);
+  // Under token weights, a row with no advantage still steers the weights of its group.
+  const unitOf = ({ row }: Entry) => (algorithm.loss.tokenWeightSpan > 0 ? row.prompt : row);
+  const active = new Set(live.filter(({ row }) => row.advantage !== 0).map(unitOf));
+  const worked = live.filter((entry) => !skips || active.has(unitOf(entry)));
   const losses = await model.forwardBackward(
     worked.map(({ row }) => row),
     algorithm.loss,

@@ -5,7 +5,7 @@ import { Team } from "../cluster/team.js";
 import { ALONE } from "../cluster/types.js";
 import { modelRequestOf, type RunConfig } from "../config/index.js";
 import { type Dataset, openDataset } from "../data/dataset.js";
-import type { ModelFolder } from "../model/folder.js";
+import { type ModelFolder, towerParametersOf } from "../model/folder.js";
 import { openModel } from "../model/open.js";
 import { chooseHardware, type Hardware } from "../policy/hardware.js";
 import { workloadOf } from "../policy/memory-job.js";
@@ -15,7 +15,7 @@ import { checkRow } from "../rollout/prompt-set.js";
 import { CohortError } from "../shared/errors.js";
 import type { RunHooks, RunSummary } from "./events.js";
 import type { Resources } from "./resources.js";
-import { longestIn, openJudges, openTask, rewardNamesOf, type Task } from "./task.js";
+import { longestIn, mostCellsIn, openJudges, openTask, rewardNamesOf, type Task } from "./task.js";
 
 export interface Inputs {
   team: Team;
@@ -58,6 +58,13 @@ async function modelFor(config: RunConfig, trains: boolean, { emit, signal, reci
     signal,
   });
   const refusal = (reason: string) => new CohortError("BAD_OPTION", reason);
+  if (recipe?.needsVision && !model.vision) {
+    const families = "Give a qwen2_5_vl or qwen3_vl model";
+    throw new CohortError(
+      "BAD_MODEL",
+      `${config.model} has the model_type ${model.family}, which takes only text. ${families}.`,
+    );
+  }
   if (trains && config.merge_lora && !model.adapter)
     throw refusal("--merge-lora needs an adapter to merge; give --lora-r.");
   if (trains && config.sync_ref_model && model.adapter)
@@ -93,9 +100,9 @@ export async function openInputs(
   emit({ type: "activity", activity: "checking the rows" });
   const limit = config.max_eval_rows;
   const task = await openTask(
-    { config, model, tokenizer },
+    { config, model, tokenizer, resources },
     judges,
-    [{ dataset, limit: trains ? null : limit }, evalDataset && { dataset: evalDataset, limit }],
+    [{ dataset, limit: trains ? null : limit }, evalDataset && { dataset: evalDataset, limit, isHeldOut: true }],
     hooks,
   );
   const facts = await team.cluster.allGather(
@@ -118,6 +125,7 @@ export function summarize(config: RunConfig, inputs: Inputs, kernels: string, pl
     family: model.family,
     parameters: model.parameters,
     adapter: model.adapter && { settings: model.adapter.settings, parameters: model.adapter.parameters },
+    tower: model.vision && { parameters: towerParametersOf(model), isTrained: model.trainsTower ?? false },
     device: hardware.device,
     dtype: hardware.dtype,
     kernels,
@@ -129,5 +137,5 @@ export function summarize(config: RunConfig, inputs: Inputs, kernels: string, pl
 }
 
 export function planFor(config: RunConfig, { hardware, model, task }: Inputs, trains: boolean): WorkPlan {
-  return planWork(workloadOf(config, model, longestIn(task), trains), hardware, config);
+  return planWork(workloadOf(config, model, longestIn(task), trains, mostCellsIn(task)), hardware, config);
 }

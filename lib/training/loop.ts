@@ -6,7 +6,8 @@ import { type Metrics, outcomeOf } from "../rollout/metrics.js";
 import { CohortError } from "../shared/errors.js";
 import { completionRecords } from "../tracking/completions.js";
 import { appendLines } from "../tracking/json-lines.js";
-import { meansOf, withMetrics } from "../tracking/window.js";
+import { forWindow, sumCounts, sumsIn, withRates } from "../tracking/tally.js";
+import { type MetricWindow, meansOf, withMetrics } from "../tracking/window.js";
 import type { Method } from "./method.js";
 import type { Profiled } from "./profiler.js";
 import type { StepReport, UpdateContext } from "./update.js";
@@ -55,14 +56,15 @@ export class TrainingLoop {
     const started = performance.now();
     const report = await method.step(this.progress, (activity) => emit({ type: "activity", activity }));
     const seconds = (performance.now() - started) / 1000;
-    const observations = [...report.observations, { step_time: seconds }];
-    this.progress = { ...report.progress, window: withMetrics(report.progress.window, observations) };
-
-    const { step } = this.progress;
     const outcomes = report.sampled.flatMap(({ groups }) =>
       groups.flatMap(({ group }) => group.episodes.map(outcomeOf)),
     );
-    const metrics = { ...meansOf(withMetrics({}, observations)), ...report.latest };
+    const counts = forWindow(sumCounts(this.context.tally, method.rewardNames, outcomes));
+    const observations = [...report.observations, counts, { step_time: seconds }];
+    this.progress = { ...report.progress, window: withMetrics(report.progress.window, observations) };
+
+    const { step } = this.progress;
+    const metrics = { ...this.metricsIn(withMetrics({}, observations)), ...report.latest };
     emit({
       type: "step",
       step,
@@ -117,9 +119,15 @@ export class TrainingLoop {
       method.evaluate &&
       (step === timeline.totalSteps || timeline.isDue(step, config.eval_strategy, config.eval_steps));
     if (!logs && !evaluates) return;
-    const line = { ...latest, ...meansOf(this.progress.window) };
+    const line = { ...latest, ...this.metricsIn(this.progress.window) };
+    const text = this.context.tally?.textOf(sumsIn(this.progress.window));
+    if (text) emit({ type: "breakdown", text });
     this.progress = { ...this.progress, window: {}, unfinishedLine: evaluates ? line : null };
     await (evaluates ? this.finishLine() : this.writeLine(line));
+  }
+
+  private metricsIn(window: MetricWindow): Metrics {
+    return withRates(meansOf(window), this.context.tally, sumsIn(window));
   }
 
   /** Runs an evaluation that is due. If it is interrupted the line is written without it, and a resume redoes both. */

@@ -91,7 +91,8 @@ export async function checkResume(
   if (differences.length > 0 && (model.adapter || isAdapterFolder(folder))) throw refusal(differences.join("; "));
   const needsSameWeights = model.adapter || (config.beta !== 0 && !config.sync_ref_model);
   const saved = await modelIn(checkpoint, model);
-  if (!isDeepStrictEqual(saved.adapter?.spec, model.adapter?.spec)) differences.push("the adapter is on other modules");
+  const modulesOf = ({ adapter }: ModelFolder) => [adapter?.spec, adapter?.towerSpec];
+  if (!isDeepStrictEqual(modulesOf(saved), modulesOf(model))) differences.push("the adapter is on other modules");
   if (!haveSameSettings(saved, model)) {
     differences.push("--model has another architecture, EOS or tokenizer");
   } else if (needsSameWeights && state.fingerprints.model !== fingerprints.model) {
@@ -111,13 +112,14 @@ export async function checkDiskSpace(
   stepsDone: number,
   model: ModelFolder,
 ): Promise<void> {
-  const { parameters } = trainedPartOf(model);
+  const { parameters } = model.adapter ?? model;
+  const forResume = config.save_only_model ? 0 : resumeParts(config).length * trainedPartOf(model).parameters;
   const interval = timeline.interval(config.save_strategy, config.save_steps);
   const toSave = Math.ceil(timeline.totalSteps / interval) - Math.floor(stepsDone / interval);
   // An old checkpoint goes only once the new one is whole, so a limit of n needs room for n + 1.
   const existing = (await output.checkpointSteps()).filter((step) => step <= stepsDone).length;
   const count = Math.min(toSave, Math.max(1, (config.save_total_limit ?? Number.POSITIVE_INFINITY) + 1 - existing));
-  const each = parameters * BYTES_PER_ELEMENT.F32 * (1 + (config.save_only_model ? 0 : resumeParts(config).length));
+  const each = (parameters + forResume) * BYTES_PER_ELEMENT.F32;
   const atTheEnd = parameters + (config.merge_lora ? model.parameters : 0);
   const needed = count * each + atTheEnd * BYTES_PER_ELEMENT[STORED_TYPES[config.save_dtype]];
   const free = await output.freeBytes();
@@ -153,6 +155,7 @@ export function resumedPlan(
     ? {
         ...state.plan,
         gatherForSampling: fresh.gatherForSampling,
+        pictureTokens: fresh.pictureTokens,
         cacheTokens: Math.min(state.plan.cacheTokens, fresh.cacheTokens),
         // A plan that has no need to recompute has room for any number of layers' inputs that the saved one kept.
         keptTokens:

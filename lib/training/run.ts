@@ -100,7 +100,7 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
     });
     emit({ type: "saved", what: "checkpoint", folder });
   }
-  const context = { config, team, model, engine, output, timeline };
+  const context = { config, team, model, engine, output, timeline, tally: hooks.recipe?.tally };
   const metrics = await withProfile(context, emit, async (profiled) => {
     const loop = new TrainingLoop(
       {

@@ -2,6 +2,7 @@
 import type { Progress } from "../checkpoint/state.js";
 import type { Algorithm } from "../objective/algorithms.js";
 import { allEqual } from "../objective/statistics.js";
+import { decodeAhead, decodedPrompts } from "../rollout/decoding.js";
 import { type Group, groupOf, type Rollout, type RolloutContext, startSampling } from "../rollout/groups.js";
 import type { PromptRow, PromptSet } from "../rollout/prompt-set.js";
 import { at } from "../shared/values.js";
@@ -63,20 +64,25 @@ export class StepSampler {
     const sources = await this.sources(count);
     const ready: Rollout[][] = this.before.sampledAhead.slice(this.taken, this.taken + count);
     if (ready.length < count)
-      ready.push(...(await this.start(sources.slice(ready.length), this.taken + ready.length)()));
+      ready.push(...(await (await this.start(sources.slice(ready.length), this.taken + ready.length))()));
     this.taken += count;
-    return sources.map((source, index) => groupOf(this.context.config, source, at(ready, index)));
+    const { config, prompts, timeline } = this.context;
+    if (prompts.mostCells > 0)
+      decodeAhead(this.context, prompts, this.positions(timeline.promptsPerGeneration), config.num_generations);
+    return sources.map((source, index) => groupOf(config, source, at(ready, index)));
+  }
+
+  private positions(count: number): number[] {
+    const first = this.before.promptsTaken + this.taken;
+    return Array.from({ length: count }, (_, offset) => this.context.timeline.rowAfter(first + offset));
   }
 
   private sources(count: number): Promise<PromptRow[]> {
-    const { prompts, timeline, team } = this.context;
-    const first = this.before.promptsTaken + this.taken;
-    const sources = Array.from({ length: count }, (_, offset) => prompts.get(timeline.rowAfter(first + offset)));
-    // Every rank reads every prompt, so all of them meet a bad row here.
-    return Promise.all(sources).catch((error) => Promise.reject(team.together(error)));
+    const { config, prompts } = this.context;
+    return decodedPrompts(this.context, prompts, this.positions(count), config.num_generations);
   }
 
-  private start(sources: readonly PromptRow[], firstPlace: number): () => Promise<Rollout[][]> {
+  private start(sources: readonly PromptRow[], firstPlace: number): Promise<() => Promise<Rollout[][]>> {
     const keyOf = (place: number) => [this.before.step + 1, firstPlace + place];
     return startSampling(this.context, sources, { size: this.context.config.num_generations, keyOf, trainsNext: true });
   }

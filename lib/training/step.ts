@@ -6,7 +6,7 @@ import { firstEntropyBonus, nextEntropyBonus, usesEntropyBonus } from "../object
 import { scoredLength } from "../policy/batch.js";
 import type { Group } from "../rollout/groups.js";
 import { at, sum } from "../shared/values.js";
-import { makeBatch, type SampledBatch } from "./generation.js";
+import { makeBatch, picturesOf, type SampledBatch } from "./generation.js";
 import { accumulateGradient, type MicroBatch } from "./gradient.js";
 import { microBatchMetrics } from "./loss-metrics.js";
 import { StepSampler, type TrainingContext } from "./sampling.js";
@@ -44,7 +44,8 @@ async function gatherMicroBatches(context: TrainingContext, before: Progress, gr
       );
     }
     const { generation } = progress;
-    microBatches.push({ generation, rows: generation.rows.slice(microBatch * size, (microBatch + 1) * size) });
+    const rows = generation.rows.slice(microBatch * size, (microBatch + 1) * size);
+    microBatches.push({ generation, rows, pictures: await picturesOf(context, generation) });
   }
   return { progress, sampled, microBatches };
 }

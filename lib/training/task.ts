@@ -3,6 +3,9 @@ import type { RunConfig } from "../config/index.js";
 import type { Dataset } from "../data/dataset.js";
 import { openEnvironment } from "../environments/environment.js";
 import type { Environment } from "../environments/types.js";
+import { Decoders } from "../media/decoders.js";
+import { PictureReader } from "../media/picture-reader.js";
+import { pictureColumnOf } from "../media/sources.js";
 import type { ModelShape } from "../model/folder.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
 import { openScorer, type Scorer } from "../rewards/scorer.js";
@@ -32,6 +35,15 @@ export function environmentOf(config: RunConfig, source: string): Promise<Enviro
   });
 }
 
+function checkedForAdvantage({ advantage }: RunConfig, scorer: Scorer): Scorer {
+  if (advantage !== "sova" || scorer.names.length === 2) return scorer;
+  const given = scorer.names.join(", ");
+  throw new CohortError(
+    "BAD_OPTION",
+    `--advantage sova needs two rewards, accuracy and then format, and has ${given}.`,
+  );
+}
+
 /** Needs no model, so that a mistake in a user's file shows before any download. */
 export async function openJudges(config: RunConfig, resources: Resources): Promise<Judges> {
   const scorer = resources.hold(
@@ -44,7 +56,7 @@ export async function openJudges(config: RunConfig, resources: Resources): Promi
       maxCompletionLength: config.max_completion_length,
     }),
   );
-  if (config.environment === null) return { scorer, environment: undefined };
+  if (config.environment === null) return { scorer: checkedForAdvantage(config, scorer), environment: undefined };
   const environment = resources.hold(await environmentOf(config, config.environment));
   const names = [...(environment.hasStep ? [environment.name] : []), ...scorer.names];
   const refusal = (reason: string) => new CohortError("BAD_OPTION", `--environment ${config.environment} ${reason}.`);
@@ -53,41 +65,70 @@ export async function openJudges(config: RunConfig, resources: Resources): Promi
     throw refusal("has the name of a reward, so their metrics would be mixed; rename one");
   if ((config.reward_weights ?? names).length !== names.length)
     throw refusal(`makes the rewards ${names.join(", ")}, and --reward-weights needs a weight for each`);
-  return { scorer: { ...scorer, names }, environment };
+  return { scorer: checkedForAdvantage(config, { ...scorer, names }), environment };
 }
 
 interface Rows {
   dataset: Dataset;
   limit: number | null;
+  /** Such rows may have larger pictures. */
+  isHeldOut?: boolean;
+}
+
+interface TaskContext {
+  config: RunConfig;
+  model: ModelShape;
+  tokenizer: Tokenizer;
+  resources: Resources;
+}
+
+/** Gives each set of rows its reader of pictures, if the model takes any. */
+function pictureReaders({ config, model: { vision }, tokenizer, resources }: TaskContext) {
+  const decoders = vision && resources.hold(new Decoders(config.page_size, config.media_workers ?? undefined));
+  return ({ dataset, isHeldOut }: Rows) => {
+    const settings = {
+      minPixels: config.min_pixels,
+      maxPixels: (isHeldOut ? config.eval_max_pixels : null) ?? config.max_pixels,
+      videoFrames: config.video_frames,
+      videoFps: config.video_fps,
+      secondsPerGrid: config.seconds_per_grid,
+    };
+    return vision && decoders && new PictureReader({ vision, tokenizer }, decoders, settings, dataset.folder ?? ".");
+  };
 }
 
 /** Checks every row. `judges` is undefined in supervised training. */
 export async function openTask(
-  context: { config: RunConfig; model: ModelShape; tokenizer: Tokenizer },
+  context: TaskContext,
   judges: Judges | undefined,
   [main, heldOut]: [Rows, Rows | undefined],
-  { emit, signal }: Pick<RunHooks, "emit" | "signal">,
+  { emit, signal, cluster }: Pick<RunHooks, "emit" | "signal" | "cluster">,
 ): Promise<Task> {
   const { config, model, tokenizer } = context;
+  const readerFor = pictureReaders(context);
+  const notice = (message: string) => emit({ type: "notice", message });
+  const checkOf = (rows: Rows) => ({ config, tokenizer, pictures: readerFor(rows), signal, cluster, notice });
   async function opened<Set extends { skipped: number; truncated?: number }>(
-    { dataset, limit }: Rows,
-    open: (dataset: Dataset, limit: number | null) => Promise<Set>,
+    rows: Rows,
+    open: (rows: Rows) => Promise<Set>,
   ): Promise<Set> {
-    const set = await open(dataset, limit);
-    const notice = (message: string) => emit({ type: "notice", message });
+    const { dataset } = rows;
+    const unseen = model.vision ? undefined : pictureColumnOf(await dataset.row(0));
+    if (unseen) notice(`The model takes only text, so it is not shown column "${unseen}" of ${dataset.name}.`);
+    const set = await open(rows);
     if (set.skipped > 0) notice(`Skipping ${counted(set.skipped, "row")} of ${dataset.name} with too long a prompt.`);
     if (set.truncated)
       notice(`Cutting the end off ${counted(set.truncated, "row")} of ${dataset.name}; see --max-length.`);
     return set;
   }
   if (!judges) {
-    const open = (dataset: Dataset, limit: number | null) => openExampleSet(context, dataset, limit, signal);
+    const open = (rows: Rows) => openExampleSet({ ...checkOf(rows), model }, rows.dataset, rows.limit);
     return { kind: "examples", data: await opened(main, open), evalData: heldOut && (await opened(heldOut, open)) };
   }
   const { scorer, environment } = judges;
   const stage = environment && (await setStage(environment, tokenizer, config));
-  const open = (dataset: Dataset, limit: number | null) =>
-    openPromptSet({ config, tokenizer, scorer, stage, spec: model.spec }, dataset, limit, signal);
+  const open = (rows: Rows) =>
+    openPromptSet({ ...checkOf(rows), scorer, stage, spec: model.spec }, rows.dataset, rows.limit);
   return {
     kind: "rewards",
     scorer,
@@ -97,5 +138,6 @@ export async function openTask(
   };
 }
 
+export const mostCellsIn = ({ data, evalData }: Task) => Math.max(data.mostCells, evalData?.mostCells ?? 0);
 export const longestIn = ({ data, evalData }: Task) => Math.max(data.longest, evalData?.longest ?? 0);
 export const rewardNamesOf = (task: Task) => (task.kind === "rewards" ? task.scorer.names : []);

@@ -11,7 +11,7 @@ import type {
 } from "../../bindings/types.js";
 import type { MovePart } from "../checkpoint/checkpoint.js";
 import type { Team } from "../cluster/team.js";
-import { balanceByTokens, balanceFromHomes, type Homed } from "../cluster/team-shares.js";
+import { balanceByTokens, balanceFromHomes, type Homed, keepingGroups } from "../cluster/team-shares.js";
 import type { TensorGroup } from "../cluster/types.js";
 import type { RunConfig } from "../config/index.js";
 import type { RowLoss, TokenRow, TrainingRow } from "../policy/batch.js";
@@ -71,13 +71,13 @@ export class TeamModel {
     return this.team.cluster.allGather(await this.engine.reserve());
   }
 
-  score(rows: readonly TokenRow[], temperature: number, reference = false): Promise<TokenScores[]> {
-    return this.divide(rows, balanceByTokens, (share) => this.engine.score(share, temperature, reference));
+  score(rows: readonly (TokenRow & Homed)[], temperature: number, reference = false): Promise<TokenScores[]> {
+    return this.divide(rows, this.balanceFor(rows, false), (share) => this.engine.score(share, temperature, reference));
   }
 
   forwardBackward(rows: readonly (TrainingRow & Homed)[], loss: LossSettings, dropoutSeed: number): Promise<RowLoss[]> {
-    const staysHome = this.reusesActivations && rows.every(({ home }) => home !== undefined);
-    return this.divide(rows, staysHome ? balanceFromHomes : balanceByTokens, (share) =>
+    const balance = this.balanceFor(rows, this.reusesActivations);
+    return this.divide(rows, loss.tokenWeightSpan > 0 ? keepingGroups(balance) : balance, (share) =>
       this.engine.forwardBackward(share, loss, dropoutSeed),
     );
   }
@@ -114,6 +114,12 @@ export class TeamModel {
 
   close(): Promise<void> {
     return this.engine.close();
+  }
+
+  /** The rank that sampled a row has the features of its pictures, and may have its activations. */
+  private balanceFor(rows: readonly (TokenRow & Homed)[], usesActivations: boolean) {
+    const gains = !this.everyone && (usesActivations || rows.some(({ pictures }) => pictures));
+    return gains && rows.every(({ home }) => home !== undefined) ? balanceFromHomes : balanceByTokens;
   }
 
   /** Gives each trainer about as much work, and puts the results back in the order of `rows`. */

@@ -5,11 +5,13 @@ import type { RunConfig } from "../config/index.js";
 import { learningRate } from "../objective/schedule.js";
 import type { Metrics } from "../rollout/metrics.js";
 import { seedFrom } from "../shared/random.js";
+import type { Tally } from "../tracking/tally.js";
 import type { SampledBatch } from "./generation.js";
 import type { TeamModel } from "./team-model.js";
 import type { Timeline } from "./timeline.js";
 
 export interface UpdateContext {
+  tally?: Tally;
   config: RunConfig;
   team: Team;
   model: TeamModel;

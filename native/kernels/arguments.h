@@ -12,7 +12,8 @@ struct Span {
   int64_t end() const { return start + length; }
 };
 
-/// Queries that attend causally to their own keys. The last query sees the last key.
+/// Queries that attend causally to their own keys. The last query sees the last key. With no keys of their own, they
+/// see just the shared ones, and then so must all members of the layout.
 struct AttentionMember {
   Span queries;
   Span keys;
@@ -34,6 +35,9 @@ struct DrawRequest {
   /// The distinct ids that the repetition penalty applies to.
   const int32_t* seen = nullptr;
   int64_t seenCount = 0;
+  /// Ids that are never drawn. They are out before the filters count.
+  const int32_t* banned = nullptr;
+  int64_t bannedCount = 0;
 };
 
 /// `logprob` and `entropy` are over the whole vocabulary at the temperature, before any penalty or filter.

@@ -95,11 +95,16 @@ Results attentionWith(Trial& trial, int64_t heads, int64_t keyHeads, int64_t siz
   const auto split = [&](const Tensor& qkv) {
     return Qkv{qkv.narrow(1, 0, heads), qkv.narrow(1, heads, keyHeads), qkv.narrow(1, heads + keyHeads, keyHeads)};
   };
-  const auto plan = trial.kernels.planAttention(packed, format);
-  const Attended attended = plan->forward(split(all));
-  const Qkv gradients = split(at::zeros_like(all));
-  plan->backward(grad, split(all), attended, gradients);
-  Results results{attended.output, attended.logSumExp, gradients.q, gradients.k, gradients.v};
+  // A vision tower's windows.
+  const AttentionLayout mutual{{{0, 4}, {{{0, 4}, {}}}}, {{4, 296}, {{{4, 296}, {}}}}};
+  Results results;
+  for (const AttentionLayout& layout : {packed, mutual}) {
+    const auto plan = trial.kernels.planAttention(layout, format);
+    const Attended attended = plan->forward(split(all));
+    const Qkv gradients = split(at::zeros_like(all));
+    plan->backward(grad, split(all), attended, gradients);
+    results.insert(results.end(), {attended.output, attended.logSumExp, gradients.q, gradients.k, gradients.v});
+  }
 
   // Spans of a cache, out of order: a prefill that continues earlier keys, and decode steps. Flash attention
   // has separate code for long keys, short keys and a single row.
@@ -120,7 +125,7 @@ Results attentionWith(Trial& trial, int64_t heads, int64_t keyHeads, int64_t siz
 
 Results attention(Trial& trial) {
   Results results;
-  for (const auto& [heads, keyHeads, size] : {std::tuple{6, 2, 64}, {4, 1, 128}, {2, 2, 64}}) {
+  for (const auto& [heads, keyHeads, size] : {std::tuple{6, 2, 64}, {4, 1, 128}, {2, 2, 80}}) {
     for (const Tensor& result : attentionWith(trial, heads, keyHeads, size)) results.push_back(result);
   }
   return results;
@@ -172,7 +177,8 @@ Results sampling(Trial& trial) {
       {}, {.temperature = 0}, {.topK = 5}, {.topP = 0.4}, {.minP = 0.3}, {0, 0, 1, 0, 3}, {1.3, 40, 0.8, 0.01, 1.7}};
   std::vector<DrawRequest> requests;
   for (uint64_t row = 0; row < 28; ++row) {
-    requests.push_back({filters[row % 7], (row + 1) * 0x9e3779b97f4a7c15, seen.data(), std::ssize(seen)});
+    requests.push_back({filters[row % 7], (row + 1) * 0x9e3779b97f4a7c15, seen.data(), std::ssize(seen), seen.data(),
+                        row < 14 ? 0 : 900});
   }
   std::vector<int32_t> tokens;
   std::vector<float> logprobs, entropies;

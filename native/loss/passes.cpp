@@ -6,20 +6,6 @@
 namespace cohort {
 namespace {
 
-Tensor part(const Tensor& tensor, Span span) {
-  return tensor.defined() ? tensor.narrow(0, span.start, span.length) : tensor;
-}
-
-/// As few slices as `most` allows, of nearly equal length: a short last one would run slowly.
-std::vector<Span> evenSlices(int64_t count, int64_t most) {
-  const int64_t pieces = (count + most - 1) / most;
-  std::vector<Span> slices;
-  for (int64_t i = 0; i < pieces; ++i) {
-    slices.push_back({count * i / pieces, count * (i + 1) / pieces - count * i / pieces});
-  }
-  return slices;
-}
-
 /// Runs of whole rows, each no longer than `most` unless it is a single row.
 std::vector<Span> wholeRows(const std::vector<int64_t>& rowOfOutput, int64_t most) {
   std::vector<Span> blocks;
@@ -27,6 +13,19 @@ std::vector<Span> wholeRows(const std::vector<int64_t>& rowOfOutput, int64_t mos
     while (end < std::ssize(rowOfOutput) && rowOfOutput[end] == rowOfOutput[start]) ++end;
     if (blocks.empty() || end - blocks.back().start > most) blocks.push_back({start, 0});
     blocks.back().length += end - start;
+  }
+  return blocks;
+}
+
+/// Runs of a pass's outputs whose losses do not depend on each other.
+std::vector<Span> lossBlocks(const Pass& pass, const LossSettings& settings, int64_t slice) {
+  if (pass.groups.empty()) {
+    return settings.couplesTokens() ? wholeRows(pass.scoredRows, slice)
+                                    : evenSlices(std::ssize(pass.scoredRows), slice);
+  }
+  std::vector<Span> blocks;
+  for (const GroupPositions& group : pass.groups) {
+    blocks.push_back({blocks.empty() ? 0 : blocks.back().end(), group.tokensAt({0, group.count()}).length});
   }
   return blocks;
 }
@@ -54,13 +53,14 @@ LossInputs lossInputsOf(const Pass& pass, const LossTargets& targets, at::Device
   return inputs;
 }
 
-LossInputs narrowed(LossInputs inputs, Span span, const TokenScores& scores) {
+LossInputs narrowed(LossInputs inputs, Span span, const TokenScores& scores, const Tensor& tokenWeights) {
   for (Tensor* tensor : {&inputs.row, &inputs.advantage, &inputs.weight, &inputs.old, &inputs.reference,
                          &inputs.sampler, &inputs.surrogateScale, &inputs.entropyWeight}) {
     *tensor = part(*tensor, span);
   }
   inputs.logprob = scores.logprob;
   inputs.entropy = scores.entropy;
+  inputs.tokenWeight = tokenWeights;
   return inputs;
 }
 
@@ -77,44 +77,56 @@ void LossTargets::validate(const Batch& batch, const LossSettings& settings) con
           "the correction needs the sampler's log-probs");
 }
 
-Passes::Passes(const Decoder& decoder, Weights& weights, Group* group, PassLimits limits, double temperature)
-    : decoder_(decoder), weights_(weights), group_(group), limits_(limits), temperature_(temperature) {
-  require(std::isfinite(temperature) && temperature > 0, "the temperature must be above 0");
-}
+Passes::Passes(const Decoder& decoder, FeatureCache& features, Weights& weights, Group* group, PassLimits limits,
+               double temperature)
+    : decoder_(decoder),
+      features_(features),
+      weights_(weights),
+      group_(group),
+      limits_(limits),
+      head_(decoder, weights, limits.headSlice, temperature) {}
 
 int64_t Passes::fillerPasses(int64_t own, bool inLockstep) const {
   return inLockstep ? largestOverRanks(*group_, own, decoder_.device()) - own : 0;
 }
 
-Passes::HeadInputs Passes::HeadInputs::slice(Span span) const { return {part(hidden, span), part(targets, span)}; }
+void Passes::encodePictures(std::vector<Pass>& passes, Features& features) const {
+  std::vector<const Picture*> pictures;
+  for (Pass& pass : passes) {
+    if (pass.tokens.kept) continue;
+    pictures.insert(pictures.end(), pass.tokens.pictures.begin(), pass.tokens.pictures.end());
+    pass.tokens.features = &features;
+  }
+  features = features_.featuresOf(weights_, pictures, weights_.needsLockstep() ? group_ : nullptr);
+}
 
-Passes::HeadInputs Passes::headInputs(const Batch& batch, const Pass& pass, Tape* tape) const {
+void Passes::backwardTower(const PictureGradients& pictures, Gradients& gradients) const {
+  int64_t left = std::ssize(pictures) + fillerPasses(std::ssize(pictures), group_ != nullptr);
+  for (auto next = pictures.begin(); left > 0;) {
+    const bool isFiller = next == pictures.end() || *limits_.interrupted;
+    const auto [picture, gradFeatures] = isFiller ? PictureGradients::mapped_type() : (next++)->second;
+    gradients.beginPass(--left == 0);
+    features_.tower()->backward(weights_, picture, gradFeatures, limits_.recompute, gradients);
+  }
+}
+
+HeadInputs Passes::headInputs(const Batch& batch, const Pass& pass, Tape* tape) const {
   return {
       pass.tokens.kept ? decoder_.recall(weights_, pass.tokens, *tape) : decoder_.forward(weights_, pass.tokens, tape),
       gather<int64_t>(batch.tokens, pass.scoredTokens, decoder_.device())};
 }
 
-TokenScores Passes::scoreSlices(const HeadInputs& head) const {
-  std::vector<Tensor> logprobs, entropies, logSumExps;
-  for (const Span span : evenSlices(head.targets.size(0), limits_.headSlice)) {
-    const auto [hidden, targets] = head.slice(span);
-    const TokenScores scores = decoder_.kernels().scoreTokens(decoder_.logits(weights_, hidden), targets, temperature_);
-    logprobs.push_back(scores.logprob);
-    entropies.push_back(scores.entropy);
-    logSumExps.push_back(scores.logSumExp);
-  }
-  return {at::cat(logprobs), at::cat(entropies), at::cat(logSumExps)};
-}
-
 BatchScores Passes::score(const Batch& batch) const {
   BatchScores result{std::vector<float>(batch.tokens.size()), std::vector<float>(batch.tokens.size())};
-  const std::vector<Pass> passes = planPasses(batch, limits_.tokens);
+  std::vector<Pass> passes = planPasses(batch, limits_.tokens);
+  Features features;
+  encodePictures(passes, features);
   int64_t left = std::ssize(passes) + fillerPasses(std::ssize(passes), weights_.needsLockstep());
   for (const Pass& pass : passes) {
     if (*limits_.interrupted) break;
     --left;
     const Phase phase("scoring");
-    const TokenScores scores = scoreSlices(headInputs(batch, pass, nullptr));
+    const TokenScores scores = head_.score(headInputs(batch, pass, nullptr));
     const std::vector<float> values = toVector<float>(at::stack({scores.logprob, scores.entropy}, 1));
     for (size_t i = 0; i < pass.scoredTokens.size(); ++i) {
       result.logprobs[pass.scoredTokens[i]] = values[2 * i];
@@ -125,27 +137,9 @@ BatchScores Passes::score(const Batch& batch) const {
   return result;
 }
 
-void Passes::backwardBlock(const HeadInputs& block, const std::function<LossOutputs(const TokenScores&)>& lossOf,
-                           const Tensor& gradHidden, Gradients& gradients) const {
-  const Kernels& kernels = decoder_.kernels();
-  // A block of one slice keeps its logits. A longer one has to compute them again once the loss is known.
-  const std::vector<Span> slices = evenSlices(block.targets.size(0), limits_.headSlice);
-  const Tensor kept = slices.size() == 1 ? decoder_.logits(weights_, block.hidden) : Tensor();
-  const TokenScores scores =
-      kept.defined() ? kernels.scoreTokens(kept, block.targets, temperature_) : scoreSlices(block);
-  const LossOutputs loss = lossOf(scores);
-  for (const Span span : slices) {
-    const auto [hidden, targets] = block.slice(span);
-    const Tensor gradLogits = kernels.scoreTokensBackward(
-        kept.defined() ? kept : decoder_.logits(weights_, hidden), targets, temperature_,
-        {part(scores.logprob, span), part(scores.entropy, span), part(scores.logSumExp, span)},
-        part(loss.gradLogprob, span), part(loss.gradEntropy, span));
-    part(gradHidden, span).copy_(decoder_.logitsBackward(weights_, hidden, gradLogits, gradients));
-  }
-}
-
 Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTargets& targets,
-                            const LossSettings& settings, const Tensor& statistics, Gradients& gradients) const {
+                            const LossSettings& settings, const Tensor& statistics, Gradients& gradients,
+                            PictureGradients& pictures) const {
   Tape tape;
   tape.recompute = limits_.recompute;
   const HeadInputs head = [&] {
@@ -155,19 +149,32 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
   const LossInputs inputs = lossInputsOf(pass, targets, decoder_.device());
   const Tensor gradHidden = at::empty_like(head.hidden);
   std::vector<Tensor> logprobs;
-  for (const Span span : settings.couplesTokens() ? wholeRows(pass.scoredRows, limits_.headSlice)
-                                                  : evenSlices(head.targets.size(0), limits_.headSlice)) {
+  const std::vector<Span> blocks = lossBlocks(pass, settings, limits_.headSlice);
+  for (size_t block = 0; block < blocks.size(); ++block) {
     const Phase phase("head and loss");
-    const auto lossOf = [&](const TokenScores& scores) {
-      LossOutputs loss = policyLoss(settings, narrowed(inputs, span, scores));
+    const Span span = blocks[block];
+    const auto lossOf = [&](const TokenScores& scores, const Tensor& tokenWeights) {
+      LossOutputs loss = policyLoss(settings, narrowed(inputs, span, scores, tokenWeights));
       statistics.index_add_(0, part(inputs.row, span), loss.statistics);
       logprobs.push_back(scores.logprob);
       return loss;
     };
-    backwardBlock(head.slice(span), lossOf, part(gradHidden, span), gradients);
+    if (pass.groups.empty()) {
+      head_.backward(head.slice(span), lossOf, part(gradHidden, span), gradients);
+    } else {
+      head_.backward(head.slice(span), pass.groups[block], settings.tokenWeightSpan, lossOf, part(gradHidden, span),
+                     gradients);
+    }
   }
   const Phase phase("backward");
-  decoder_.backward(weights_, tape, gradHidden, gradients);
+  const Tensor gradFeatures = decoder_.backward(weights_, tape, gradHidden, gradients);
+  for (int64_t i = 0, firstCell = 0; gradFeatures.defined() && i < std::ssize(pass.tokens.pictures); ++i) {
+    const Picture* picture = pass.tokens.pictures[i];
+    const Tensor own = gradFeatures.narrow(1, firstCell, Grid(*picture, *decoder_.spec().tower).cells());
+    const auto [entry, isFirst] = pictures.try_emplace(picture->key, picture, own);
+    if (!isFirst) entry->second.second.add_(own);
+    firstCell += own.size(1);
+  }
   return at::cat(logprobs);
 }
 
@@ -177,7 +184,11 @@ BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets
   const std::optional<AdapterSpec>& adapter = decoder_.spec().adapter;
   const auto dropoutSeed = adapter && adapter->dropout > 0 ? std::optional(targets.dropoutSeed) : std::nullopt;
   // With sharded weights every rank has to take part in every forward pass.
-  std::vector<Pass> passes = planPasses(batch, limits_.tokens, weights_.needsLockstep() ? nullptr : &kept, dropoutSeed);
+  std::vector<Pass> passes = planPasses(batch, limits_.tokens, weights_.needsLockstep() ? nullptr : &kept, dropoutSeed,
+                                        settings.tokenWeightSpan > 0);
+  Features features;
+  encodePictures(passes, features);
+  PictureGradients pictures;
   // Even a rank with no rows needs one pass in which to add its zeros to the sum.
   const int64_t fillers =
       std::max<int64_t>(fillerPasses(std::ssize(passes), gradients.needsLockstep()), group_ && passes.empty());
@@ -189,7 +200,7 @@ BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets
   for (; done < passes.size() && !*limits_.interrupted; ++done) {
     if (!passes[done].tokens.kept) release();
     gradients.beginPass(--left == 0);
-    results.push_back(backwardPass(batch, passes[done], targets, settings, statistics, gradients));
+    results.push_back(backwardPass(batch, passes[done], targets, settings, statistics, gradients, pictures));
   }
   passes.resize(done);
   if (!gradients.needsLockstep()) left = std::min<int64_t>(left, group_ != nullptr);
@@ -198,6 +209,10 @@ BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets
     Tape tape;
     const Tensor hidden = decoder_.forward(weights_, PackedTokens::filler(), &tape);
     decoder_.backward(weights_, tape, at::zeros_like(hidden), gradients);
+  }
+  if (decoder_.spec().trainsTower()) {
+    release();
+    backwardTower(pictures, gradients);
   }
   gradients.finish();
 

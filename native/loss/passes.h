@@ -1,10 +1,11 @@
-// Scoring a batch and taking its gradient, with the logits of only a slice of positions alive at a time.
+// Scoring a batch and taking its gradient, pass by pass.
 #pragma once
 
 #include <atomic>
 
 #include "native/loss/batch.h"
-#include "native/loss/policy_loss.h"
+#include "native/loss/head.h"
+#include "native/vision/feature_cache.h"
 
 namespace cohort {
 
@@ -47,7 +48,8 @@ struct BatchLoss {
 /// Batches and targets must have been validated.
 class Passes {
  public:
-  Passes(const Decoder& decoder, Weights& weights, Group* group, PassLimits limits, double temperature);
+  Passes(const Decoder& decoder, FeatureCache& features, Weights& weights, Group* group, PassLimits limits,
+         double temperature);
 
   BatchScores score(const Batch& batch) const;
   /// Adds the batch's gradient to `gradients`. Rows in `kept` skip the forward pass; `release` is called before
@@ -56,29 +58,25 @@ class Passes {
                             Gradients& gradients, KeptActivations& kept, const std::function<void()>& release) const;
 
  private:
-  /// Positions that the head handles together.
-  struct HeadInputs {
-    Tensor hidden, targets;
-
-    HeadInputs slice(Span span) const;
-  };
+  /// By their keys, the pictures that a trained tower is to take backward, with the gradients of their features.
+  using PictureGradients = std::map<std::string, std::pair<const Picture*, Tensor>>;
 
   /// Empty passes that this rank must add to its `own`, to make the same collective calls as the others.
   int64_t fillerPasses(int64_t own, bool inLockstep) const;
   /// Returns the log-probs of the pass's scored tokens.
   Tensor backwardPass(const Batch& batch, const Pass& pass, const LossTargets& targets, const LossSettings& settings,
-                      const Tensor& statistics, Gradients& gradients) const;
+                      const Tensor& statistics, Gradients& gradients, PictureGradients& pictures) const;
+  /// Gives the passes that go forward the features of their pictures, which `features` holds for them.
+  void encodePictures(std::vector<Pass>& passes, Features& features) const;
+  void backwardTower(const PictureGradients& pictures, Gradients& gradients) const;
   HeadInputs headInputs(const Batch& batch, const Pass& pass, Tape* tape) const;
-  TokenScores scoreSlices(const HeadInputs& head) const;
-  /// Scores the block, asks `lossOf` for the gradient of the scores, and writes that of the hidden states.
-  void backwardBlock(const HeadInputs& block, const std::function<LossOutputs(const TokenScores&)>& lossOf,
-                     const Tensor& gradHidden, Gradients& gradients) const;
 
   const Decoder& decoder_;
+  FeatureCache& features_;
   Weights& weights_;
   Group* group_;
   PassLimits limits_;
-  double temperature_;
+  Head head_;
 };
 
 }  // namespace cohort

@@ -92,10 +92,14 @@ LossOutputs policyLoss(const LossSettings& settings, const LossInputs& inputs) {
     const Tensor drift = rowMean(inputs, (inputs.sampler.defined() ? inputs.sampler : old) - inputs.logprob);
     term.loss = term.loss * at::logical_or(inputs.advantage >= 0, drift <= settings.offPolicyThreshold);
   }
+  LossOutputs outputs;
+  if (inputs.tokenWeight.defined()) {
+    outputs.gradTokenWeight = term.loss.detach() * inputs.weight;
+    term.loss = term.loss * inputs.tokenWeight;
+  }
   const Tensor kl = klOf(settings, inputs, logprob, logRatio);
   const Tensor weighted = (term.loss + settings.beta * kl) * inputs.weight;
 
-  LossOutputs outputs;
   outputs.gradLogprob = torch::autograd::grad({weighted.sum()}, {logprob})[0].contiguous();
   const at::NoGradGuard done;
   Tensor total = weighted;

@@ -37,6 +37,8 @@ struct LossSettings {
   double offPolicyThreshold = INFINITY;
   Correction correction = Correction::None;
   double correctionMin = 0, correctionMax = INFINITY;
+  /// Above 0, each token's surrogate has a weight from 1 to 1 + this, which couples the rows of a prompt.
+  double tokenWeightSpan = 0;
 
   bool correctsRows() const { return correction == Correction::RowTruncate || correction == Correction::RowMask; }
 
@@ -56,14 +58,16 @@ struct LossInputs {
   Tensor advantage, weight;
   /// Each may be undefined. Without `old` the batch is on-policy.
   Tensor old, reference, sampler, surrogateScale, entropyWeight;
+  /// Like `surrogateScale`, but its gradient is wanted.
+  Tensor tokenWeight;
 };
 
 /// Sums over a row's scored tokens. Only the first two carry the weights.
 enum class RowStatistic { Loss, PolicyLoss, Kl, Entropy, ClippedLow, ClippedHigh, VespoWeight, Count };
 
 struct LossOutputs {
-  /// `gradEntropy` is undefined without an entropy bonus.
-  Tensor gradLogprob, gradEntropy;
+  /// The last two are undefined without an entropy bonus and token weights.
+  Tensor gradLogprob, gradEntropy, gradTokenWeight;
   /// [tokens, RowStatistic::Count]
   Tensor statistics;
 };

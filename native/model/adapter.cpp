@@ -95,10 +95,11 @@ void drawAdapter(const Buckets& adapter, uint64_t seed) {
   }
 }
 
-Tensor mergedBucket(const AdapterSpec& spec, const Buckets& base, const Buckets& adapter, int64_t bucket) {
+Tensor mergedBucket(const ModelSpec& model, const Buckets& base, const Buckets& adapter, int64_t bucket) {
   const Tensor whole = base.gather(bucket)().flat();
-  // That is the embedding and the head, whose copy no plan has room for.
-  if (adapter.layout(bucket).unpaddedSize() == 0) return whole;
+  // No plan has room for a copy of the embedding and the head.
+  if (bucket >= adapter.count() || adapter.layout(bucket).unpaddedSize() == 0) return whole;
+  const AdapterSpec& spec = *adapterOf(model, bucket);
   const Tensor flat = whole.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
   const Bucket merged = base.layout(bucket).view(flat);
   const Bucket update = adapter.layout(bucket).view(adapter.gather(bucket)().flat().to(at::kFloat));

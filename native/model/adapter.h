@@ -34,6 +34,6 @@ class LowRankUpdate {
 void drawAdapter(const Buckets& adapter, uint64_t seed);
 
 /// One bucket of the base with the adapter folded in, in float32 if that changes it.
-Tensor mergedBucket(const AdapterSpec& spec, const Buckets& base, const Buckets& adapter, int64_t bucket);
+Tensor mergedBucket(const ModelSpec& model, const Buckets& base, const Buckets& adapter, int64_t bucket);
 
 }  // namespace cohort

@@ -22,6 +22,7 @@ struct Placement {
 
   /// A CPU has bf16 instructions only for products, so there everything between them stays float32.
   at::ScalarType activationType() const { return device.is_cpu() ? at::kFloat : dtype; }
+  at::TensorOptions activations() const { return at::dtype(activationType()).device(device); }
 };
 
 class Buckets {

@@ -4,6 +4,7 @@
 #include "native/model/gradients.h"
 #include "native/model/kept_activations.h"
 #include "native/model/weights.h"
+#include "native/vision/picture.h"
 
 namespace cohort {
 
@@ -19,9 +20,15 @@ struct PackedTokens {
   std::vector<int64_t> keptSlots;
   /// One for each token, or none for no dropout.
   std::vector<int64_t> dropoutKeys;
+  /// The pictures of its prompts, the tokens that are their cells, and those tokens' three positions each.
+  std::vector<const Picture*> pictures;
+  std::vector<int64_t> cells, cellPositions;
+  /// Of `pictures`, among others. `recall` needs none.
+  const Features* features = nullptr;
 
   /// Appends `tokens`, the first at `position`, and returns where they lie.
   Span append(std::span<const int32_t> tokens, int64_t position);
+  Span append(const Prompt& prompt);
   /// One token, for a rank that has no work but must keep step with the others.
   static PackedTokens filler();
 };
@@ -33,6 +40,8 @@ struct PlacedTokens {
   Positioned positioned;
   KeptActivations* kept = nullptr;
   Tensor keptSlots = {};
+  /// Undefined without pictures. The features are all of theirs, joined along the cells.
+  Tensor cells = {}, cellPositions = {}, features = {};
 };
 
 /// What a forward pass leaves for the backward pass.
@@ -59,8 +68,8 @@ class Decoder {
   Tensor forward(Weights& weights, const PlacedTokens& tokens, Tape* tape = nullptr) const;
   /// The same result and tape as `forward`, for tokens whose activations were kept. It runs no layer.
   Tensor recall(const Weights& weights, const PackedTokens& tokens, Tape& tape) const;
-  /// Adds to `gradients`, freeing the tape as it goes.
-  void backward(Weights& weights, Tape& tape, const Tensor& gradHidden, Gradients& gradients) const;
+  /// Adds to `gradients`, freeing the tape as it goes. Returns the gradient of the features, if a tower learns from it.
+  Tensor backward(Weights& weights, Tape& tape, const Tensor& gradHidden, Gradients& gradients) const;
 
   Tensor logits(const Weights& weights, const Tensor& hidden) const;
   /// Adds the head's gradient to `gradients`, unless it is frozen, and returns that of `hidden`.
@@ -76,7 +85,7 @@ class Decoder {
   const Kernels& kernels_;
   at::Device device_;
   at::ScalarType activationType_;
-  Tensor frequencies_;
+  Tensor frequencies_, axes_;
 };
 
 }  // namespace cohort

@@ -39,7 +39,7 @@ class KeptActivations {
   void store(int64_t layer, const Tensor& slots, LayerActivations activations);
   LayerActivations load(int64_t layer, const Tensor& slots) const;
 
-  /// Rows are found by their tokens, so a caller cannot name the wrong one.
+  /// Rows are found by their tokens and pictures, so a caller cannot name the wrong one.
   void remember(const std::vector<int32_t>& prompt, const std::vector<int32_t>& completion, Place place);
   /// Null if no row of this prompt is kept.
   const Prompt* find(std::span<const int32_t> prompt) const;

@@ -16,7 +16,7 @@ Tensor gradientOrScratch(const Bucket& gradients, const Bucket& weights, Slot sl
 Tensor Norm::forward(const Bucket& weights, const Tensor& x) const {
   if (!spec_.layerNorm) return kernels_.rmsNorm(x, weights[weight_], spec_.normEpsilon);
   const at::ScalarType type = x.scalar_type();
-  return at::layer_norm(x, {spec_.width}, weights[weight_].to(type), weights[bias_].to(type), spec_.normEpsilon);
+  return at::layer_norm(x, {x.size(1)}, weights[weight_].to(type), weights[bias_].to(type), spec_.normEpsilon);
 }
 
 Tensor Norm::backward(const Bucket& weights, const Bucket& gradients, const Tensor& x, const Tensor& gradOutput,
@@ -26,9 +26,9 @@ Tensor Norm::backward(const Bucket& weights, const Bucket& gradients, const Tens
                                     gradientOrScratch(gradients, weights, weight_), gradResidual);
   }
   const Tensor w = weights[weight_].to(x.scalar_type()), b = weights[bias_].to(x.scalar_type());
-  const auto [output, mean, inverseStd] = at::native_layer_norm(x, {spec_.width}, w, b, spec_.normEpsilon);
+  const auto [output, mean, inverseStd] = at::native_layer_norm(x, {x.size(1)}, w, b, spec_.normEpsilon);
   const auto [gradX, gradW, gradB] =
-      at::native_layer_norm_backward(gradOutput, x, {spec_.width}, mean, inverseStd, w, b, {true, true, true});
+      at::native_layer_norm_backward(gradOutput, x, {x.size(1)}, mean, inverseStd, w, b, {true, true, true});
   if (gradients[weight_].defined()) gradients[weight_].add_(gradW);
   if (gradients[bias_].defined()) gradients[bias_].add_(gradB);
   return gradResidual.defined() ? gradX.add_(gradResidual) : gradX;

@@ -1,4 +1,4 @@
-// One decoder layer, forward and backward.
+// One layer of the decoder or of a vision tower, forward and backward.
 //
 // The backward pass is written out instead of left to autograd. That adds gradients straight into their bucket,
 // keeps only what is dear to recompute, and gets shared-prompt attention right.
@@ -29,6 +29,12 @@ struct LayerActivations {
   Attended attended;
   Tensor afterAttention, up;
 };
+
+inline LayerActivations onlyInput(const Tensor& input) {
+  LayerActivations activations;
+  activations.input = input;
+  return activations;
+}
 
 /// A norm's two slots and the model's choice of norm.
 class Norm {

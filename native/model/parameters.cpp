@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "native/model/token_ids.h"
+
 namespace cohort {
 namespace {
 
@@ -13,6 +15,25 @@ constexpr int64_t kAlignment = 64;
 Layouts padded(std::vector<BucketLayout> layouts, int64_t ranks) {
   for (BucketLayout& layout : layouts) layout.padFor(ranks);
   return std::make_shared<const std::vector<BucketLayout>>(std::move(layouts));
+}
+
+void validateTower(const ModelSpec& spec) {
+  const TowerSpec& tower = *spec.tower;
+  for (const int64_t size : {tower.width, tower.layers, tower.heads, tower.mlpWidth, tower.patch, tower.window + 1,
+                             tower.positionSide + 1}) {
+    require(size > 0 && size <= 1 << 16, "the tower's sizes must be between 1 and 2^16");
+  }
+  require(tower.width == 4 * tower.heads * std::ssize(tower.frequencies), "the tower needs headSize / 4 frequencies");
+  require(tower.mean.size() == 3 && tower.std.size() == 3, "pixels have three channels");
+  const int64_t levels = std::ssize(tower.deepstackLayers);
+  require(levels <= spec.layers && std::ssize(stagesOf(tower)) == tower.layers + levels + 2,
+          "deepstack needs distinct blocks, and a decoder layer for each");
+  require(spec.rotary() && tower.axes.size() == spec.frequencies.size() &&
+              std::ranges::all_of(tower.axes, [](int32_t axis) { return axis >= 0 && axis < 3; }),
+          "each rotary frequency needs an axis");
+  requireTokenIds(tower.placeholders, spec);
+  require(tower.adapter.has_value() == (spec.adapter && tower.trained),
+          "a tower has an adapter just if it is trained with the model's");
 }
 
 }  // namespace
@@ -65,6 +86,26 @@ BucketLayout BucketLayout::layer(const ModelSpec& spec) {
   layout.add(Slot::OutputBias, {spec.width}, spec.outputBias);
   layout.add(Slot::UpBias, {up}, spec.mlpBias);
   layout.add(Slot::DownBias, {spec.width}, spec.mlpBias);
+  return layout;
+}
+
+BucketLayout BucketLayout::towerStage(const ModelSpec& spec, TowerStage stage) {
+  const TowerSpec& tower = *spec.tower;
+  if (stage.kind == TowerStage::Kind::Block) return layer(blocksOf(tower));
+  BucketLayout layout;
+  if (stage.kind == TowerStage::Kind::Patches) {
+    layout.add(Slot::Embedding, {tower.width, 3 * 2 * tower.patch * tower.patch});
+    layout.add(Slot::Positions, {tower.positionSide * tower.positionSide, tower.width}, tower.positionSide > 0);
+    layout.add(Slot::EmbeddingBias, {tower.width}, tower.patchBias);
+    return layout;
+  }
+  const int64_t cell = 4 * tower.width, normed = stage.index > 0 ? cell : tower.width;
+  layout.add(Slot::Up, {cell, cell});
+  layout.add(Slot::Down, {spec.width, cell});
+  layout.add(Slot::MlpNorm, {normed});
+  layout.add(Slot::MlpNormBias, {normed}, tower.layerNorm);
+  layout.add(Slot::UpBias, {cell});
+  layout.add(Slot::DownBias, {spec.width});
   return layout;
 }
 
@@ -126,19 +167,30 @@ Layouts layoutOf(const ModelSpec& spec, int64_t ranks) {
   require(!spec.rotary() || 2 * std::ssize(spec.frequencies) == spec.headSize, "need headSize / 2 frequencies");
   std::vector<BucketLayout> layouts(spec.layers + 1, BucketLayout::layer(spec));
   layouts[0] = BucketLayout::outer(spec);
+  if (spec.tower) {
+    validateTower(spec);
+    for (const TowerStage stage : stagesOf(*spec.tower)) layouts.push_back(BucketLayout::towerStage(spec, stage));
+  }
   return padded(std::move(layouts), ranks);
 }
 
 Layouts trainedLayoutOf(const ModelSpec& spec, int64_t ranks) {
-  const Layouts base = layoutOf(spec, ranks);
-  if (!spec.adapter) return base;
-  const AdapterSpec& adapter = *spec.adapter;
-  require(adapter.rank > 0 && adapter.rank <= 1 << 16 && std::isfinite(adapter.scale) && adapter.dropout >= 0 &&
-              adapter.dropout < 1,
-          "an adapter's setting is out of range");
-  std::vector<BucketLayout> layouts;
-  for (const BucketLayout& layout : *base) layouts.push_back(layout.adapted(adapter));
+  std::vector<BucketLayout> layouts = *layoutOf(spec, ranks);
+  if (!spec.trainsTower()) layouts.resize(spec.layers + 1);
+  for (int64_t bucket = 0; spec.adapter && bucket < std::ssize(layouts); ++bucket) {
+    const AdapterSpec* adapter = adapterOf(spec, bucket);
+    require(!adapter || (adapter->rank > 0 && adapter->rank <= 1 << 16 && std::isfinite(adapter->scale) &&
+                         adapter->dropout >= 0 && adapter->dropout < 1),
+            "an adapter's setting is out of range");
+    layouts[bucket] = adapter ? layouts[bucket].adapted(*adapter) : BucketLayout();
+  }
   return padded(std::move(layouts), ranks);
+}
+
+const AdapterSpec* adapterOf(const ModelSpec& spec, int64_t bucket) {
+  if (bucket <= spec.layers) return spec.adapter ? &*spec.adapter : nullptr;
+  const bool isBlock = stagesOf(*spec.tower).at(bucket - spec.layers - 1).kind == TowerStage::Kind::Block;
+  return isBlock && spec.tower->adapter ? &*spec.tower->adapter : nullptr;
 }
 
 }  // namespace cohort

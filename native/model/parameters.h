@@ -1,4 +1,5 @@
 // Parameters lie in flat buckets: bucket 0 holds what is outside the layers, and bucket n + 1 holds layer n.
+// The stages of a vision tower follow as further layers.
 // Weights, gradients and Adam's moments all have this one layout, so a bucket can be updated, read or sent whole.
 #pragma once
 
@@ -28,6 +29,7 @@ class BucketLayout {
  public:
   static BucketLayout outer(const ModelSpec& spec);
   static BucketLayout layer(const ModelSpec& spec);
+  static BucketLayout towerStage(const ModelSpec& spec, TowerStage stage);
   /// What an adapter adds to this bucket of its base. A bias that it trains, even in part, it holds whole.
   BucketLayout adapted(const AdapterSpec& adapter) const;
 
@@ -62,8 +64,10 @@ using Layouts = std::shared_ptr<const std::vector<BucketLayout>>;
 
 /// Without any adapter. Throws if `spec` is not a possible model.
 Layouts layoutOf(const ModelSpec& spec, int64_t ranks = 1);
-/// Of the adapter if there is one, and otherwise of the model.
+/// Of the adapter if there is one, and otherwise of the model. A frozen tower has no buckets here.
 Layouts trainedLayoutOf(const ModelSpec& spec, int64_t ranks = 1);
+/// Null if the bucket has none.
+const AdapterSpec* adapterOf(const ModelSpec& spec, int64_t bucket);
 
 using Parameters = std::vector<Bucket>;
 

@@ -35,6 +35,7 @@ enum class Slot {
   UpB,
   DownA,
   DownB,
+  EmbeddingBias,
 };
 
 /// In the order of `Slot`.
@@ -42,7 +43,7 @@ inline constexpr auto kSlotNames = std::to_array<std::string_view>(
     {"embedding",   "positions", "head",      "finalNorm", "finalNormBias", "attentionNorm", "attentionNormBias",
      "qkv",         "qkvBias",   "queryNorm", "keyNorm",   "output",        "outputBias",    "mlpNorm",
      "mlpNormBias", "up",        "upBias",    "down",      "downBias",      "qkvA",          "qkvB",
-     "outputA",     "outputB",   "upA",       "upB",       "downA",         "downB"});
+     "outputA",     "outputB",   "upA",       "upB",       "downA",         "downB",         "embeddingBias"});
 
 /// One of a layer's four products.
 struct Projection {

@@ -10,13 +10,13 @@ Weights::Weights(const Buckets& stored, const Buckets* adapter, bool float32Head
 }
 
 Bucket Weights::adapted(const Bucket& base, int64_t bucket) const {
-  return adapter_ ? base.with(adapter_->views()[bucket]) : base;
+  return adapter_ && bucket < adapter_->count() ? base.with(adapter_->views()[bucket]) : base;
 }
 
 Bucket Weights::layer(int64_t index, int64_t next) {
   if (holdsAllLayers()) return held_[index + 1];
   const std::function<Bucket()> wanted = fetchingIndex_ == index ? std::move(fetching_) : stored_.gather(index + 1);
-  fetchingIndex_ = next >= 0 && next + 1 < stored_.count() ? next : -1;
+  fetchingIndex_ = next;
   fetching_ = fetchingIndex_ >= 0 ? stored_.gather(next + 1) : nullptr;
   return adapted(wanted(), index + 1);
 }

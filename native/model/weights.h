@@ -12,7 +12,7 @@ class Weights {
 
   const Bucket& outer() const { return held_.front(); }
   const Tensor& head() const { return head_; }
-  /// Also starts fetching layer `next`, if the model has one of that number.
+  /// Also starts fetching layer `next`, unless that is -1.
   Bucket layer(int64_t index, int64_t next);
 
   /// Whether every layer stays at one address for as long as this object lives.
@@ -20,8 +20,8 @@ class Weights {
   /// Whether each forward pass makes collective calls, so that all ranks have to make equally many.
   bool needsLockstep() const { return !holdsAllLayers() && stored_.shardedOver(); }
 
-  /// Called at the start of each forward pass.
-  std::function<void()> beforeForward;
+  /// Called at the start of each forward pass, of the decoder and of the vision tower.
+  std::function<void()> beforeForward, beforeTower;
 
  private:
   Bucket adapted(const Bucket& base, int64_t bucket) const;

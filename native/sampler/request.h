@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "native/kernels/arguments.h"
+#include "native/vision/picture.h"
 
 namespace cohort {
 
@@ -26,6 +26,10 @@ struct SampleRequest {
   bool keepsActivations = false;
   /// Above 0, the rows are episodes with turns of at most so many tokens. After each turn a row waits for a `Reply`.
   int64_t turnTokens = 0;
+  /// Null for a prompt of text alone.
+  std::shared_ptr<const Visuals> visuals = {};
+
+  Prompt wholePrompt() const { return {prompt, visuals.get()}; }
 };
 
 /// Tokens to put after a row's turn, before its next one. None end the row.

@@ -22,8 +22,10 @@ void keep(PackedTokens& tokens, KeptActivations& kept, const std::optional<Span>
 
 }  // namespace
 
-Scheduler::Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits, bool keepsOnlyInputs)
+Scheduler::Scheduler(const Decoder& decoder, FeatureCache& features, at::TensorOptions cacheOptions,
+                     SamplerLimits limits, bool keepsOnlyInputs)
     : decoder_(decoder),
+      features_(features),
       limits_(limits),
       cache_(decoder.spec(), decoder.kernels(), cacheOptions),
       kept_(decoder.kernels(), decoder.spec().layers, limits.keptTokens, keepsOnlyInputs),
@@ -39,6 +41,7 @@ void Scheduler::validate(const SampleRequest& request) const {
   const auto& [temperature, topK, topP, minP, penalty] = request.filters;
   require(!request.prompt.empty(), "a prompt needs at least one token");
   requireTokenIds(request.prompt, decoder_.spec());
+  if (request.visuals) request.visuals->validate(decoder_.spec(), std::ssize(request.prompt));
   require(request.members.length > 0 && request.maxTokens > 0 && request.turnTokens >= 0,
           "a request needs at least one row and one token");
   require(request.maxTokens <= decoder_.spec().context - std::ssize(request.prompt),
@@ -54,6 +57,7 @@ void Scheduler::submit(std::vector<SampleRequest> requests) {
   for (SampleRequest& request : requests) {
     Group& group = *waiting_.emplace_back(std::make_shared<Group>());
     group.unfinished = request.members.length;
+    group.nextPosition = request.wholePrompt().nextPosition();
     group.request = std::move(request);
   }
 }
@@ -69,7 +73,8 @@ void Scheduler::finish(const Running& running) {
   if (const std::optional<Span>& slots = running.keptSlots) {
     const int64_t used = std::ssize(tokens) - 1;
     kept_.give({slots->start + used, slots->length - used});
-    kept_.remember(running.group->request.prompt, tokens, {running.group->keptSlots->start, slots->start});
+    kept_.remember(running.group->request.wholePrompt().identity(), tokens,
+                   {running.group->keptSlots->start, slots->start});
   }
   cache_.give(running.slots);
   leave(*running.group, 1);
@@ -145,7 +150,12 @@ std::vector<Completion> Scheduler::advance(Weights& weights) {
 
   const Phase phase("head and draw");
   std::vector<DrawRequest> requests;
-  for (const Running& running : running_) requests.push_back(running.row.nextDraw());
+  for (const Running& running : running_) {
+    DrawRequest& request = requests.emplace_back(running.row.nextDraw());
+    if (const std::optional<TowerSpec>& tower = decoder_.spec().tower) {
+      request.banned = tower->placeholders.data(), request.bannedCount = std::ssize(tower->placeholders);
+    }
+  }
   const std::vector<Draw> draws = decoder_.kernels().draw(decoder_.logits(weights, at::cat(hidden)), requests);
 
   std::vector<Completion> finished;
@@ -207,7 +217,7 @@ Tensor Scheduler::decodePass(Weights& weights, const std::vector<int64_t>& rows)
     const Span prompt = *running.group->promptSlots, unseen = running.row.unseen();
     if (std::exchange(previous, running.group.get()) != running.group.get()) tokens.layout.push_back({prompt, {}});
     const Span queries =
-        tokens.append(std::span(running.row.tokens()).last(unseen.length), prompt.length + unseen.start);
+        tokens.append(std::span(running.row.tokens()).last(unseen.length), running.group->nextPosition + unseen.start);
     tokens.layout.back().members.push_back({queries, {running.slots.start, unseen.end()}});
     tokens.outputs.push_back(queries.end() - 1);
     for (int64_t token = unseen.start; token < unseen.end(); ++token) slots.push_back(running.slots.start + token);
@@ -275,12 +285,14 @@ void Scheduler::prefill(Weights& weights, std::span<Running> rows) {
     for (; next < groups.size(); ++next) {
       const Span keys = *groups[next]->promptSlots;
       if (next > first && std::ssize(slots) + keys.length > limits_.prefillTokens) break;
-      const Span queries = tokens.append(groups[next]->request.prompt, 0);
+      const Span queries = tokens.append(groups[next]->request.wholePrompt());
       tokens.layout.push_back({{}, {{queries, keys}}});
       tokens.outputs.push_back(queries.end() - 1);
       for (int64_t slot = keys.start; slot < keys.end(); ++slot) slots.push_back(slot);
       keep(tokens, kept_, groups[next]->keptSlots, {0, keys.length});
     }
+    const Features features = features_.featuresOf(weights, tokens.pictures);
+    tokens.features = &features;
     prefilledTokens_ += std::ssize(slots);
     const Tensor hidden = forwardThroughCache(weights, std::move(tokens), slots);
     for (size_t i = first; i < next; ++i) groups[i]->hidden = hidden.narrow(0, i - first, 1);

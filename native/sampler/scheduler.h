@@ -10,6 +10,7 @@
 #include "native/sampler/decode_graphs.h"
 #include "native/sampler/kv_cache.h"
 #include "native/sampler/row.h"
+#include "native/vision/feature_cache.h"
 
 namespace cohort {
 
@@ -26,7 +27,8 @@ struct SamplerLimits {
 
 class Scheduler {
  public:
-  Scheduler(const Decoder& decoder, at::TensorOptions cacheOptions, SamplerLimits limits, bool keepsOnlyInputs);
+  Scheduler(const Decoder& decoder, FeatureCache& features, at::TensorOptions cacheOptions, SamplerLimits limits,
+            bool keepsOnlyInputs);
 
   void setTokenBytes(TokenBytes tokenBytes);
   /// Takes all the requests, or none if one of them is not valid.
@@ -54,7 +56,7 @@ class Scheduler {
  private:
   struct Group {
     SampleRequest request;
-    int64_t admitted = 0;
+    int64_t admitted = 0, nextPosition = 0;
     std::optional<Span> promptSlots, keptSlots;
     /// Of the prompt's last token; every member draws its first token from it.
     Tensor hidden;
@@ -84,6 +86,7 @@ class Scheduler {
   void freeMemory();
 
   const Decoder& decoder_;
+  FeatureCache& features_;
   SamplerLimits limits_;
   KvCache cache_;
   KeptActivations kept_;

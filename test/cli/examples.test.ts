@@ -2,15 +2,28 @@
 import { existsSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { expect, it } from "vitest";
+import { parseArguments } from "../../lib/cli/arguments.js";
+import { resolveConfig } from "../../lib/config/index.js";
 import { fixture } from "../support/models.js";
 import { command, flagsOf } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
 
 const CALCULATOR = ["--environment", "examples/environments/calculator.js"];
+/** These need GPUs and data of their own. With each, the prompts of one step as it was published. */
+const PUBLISHED = [
+  ["video-qa", 2],
+  ["ocr", 7],
+];
+
+it.for(PUBLISHED)("%s.yaml is valid, and has the published batch", async ([recipe, prompts]) => {
+  const { layers } = await parseArguments([recipe, "--config", `examples/${recipe}.yaml`]);
+  const { config, notices } = resolveConfig("train", layers);
+  expect([config.generation_batch_size / config.num_generations, notices]).toEqual([prompts, []]);
+});
 
 it.for([
   ...readdirSync("examples")
-    .filter((name) => name.endsWith(".yaml"))
+    .filter((name) => name.endsWith(".yaml") && !PUBLISHED.some(([recipe]) => name === `${recipe}.yaml`))
     .map((name) => [name]),
   ["lora.yaml", ...CALCULATOR],
 ])("runs %s", async ([name, ...more]) => {

@@ -34,7 +34,7 @@ it.for([1, 2])("stops every rank at the same exchange when only one has the sign
       return startSampling({ config: {}, team, engine, scorer }, Array(groups).fill({}), {
         size: 4,
         keyOf: () => [],
-      })();
+      }).then((finish) => finish());
     }),
   );
   expect(outcomes.map(({ reason }) => reason)).toEqual(["SIGTERM", "SIGTERM"]);

@@ -151,6 +151,17 @@ AttentionLayout randomLayout(std::mt19937& random, int64_t& queries, int64_t& ke
   return layout;
 }
 
+/// A vision tower's: runs of tokens that all see each other.
+AttentionLayout mutualLayout(std::mt19937& random, int64_t& queries, int64_t& keys) {
+  AttentionLayout layout;
+  for (const int64_t most : {3, 300, 70}) {
+    const Span run{queries, 1 + static_cast<int64_t>(random() % most)};
+    layout.push_back({run, {{run, {}}}});
+    queries = keys = run.end();
+  }
+  return layout;
+}
+
 TEST("attention matches on random layouts, forward and backward") {
   forEachTuned([](const Kernels& tuned) {
     std::mt19937 random(7);
@@ -159,7 +170,7 @@ TEST("attention matches on random layouts, forward and backward") {
       const int64_t size = std::array{16, 64, 48, 12}[trial % 4], keyHeads = 1 + trial % 2;
       const int64_t heads = keyHeads * std::array{1, 3, 7, 2, 20}[trial % 5];
       int64_t queries = 0, keys = 0;
-      const AttentionLayout layout = randomLayout(random, queries, keys);
+      const AttentionLayout layout = (trial % 3 < 2 ? randomLayout : mutualLayout)(random, queries, keys);
       const Qkv inputs{at::randn({queries, heads + 1, size}).narrow(1, 0, heads) * 2,
                        at::randn({keyHeads, keys, size}).transpose(0, 1), at::randn({keys, keyHeads, size})};
       const Attended actual = tuned.attend(inputs, layout), expected = plain.attend(inputs, layout);

@@ -44,10 +44,11 @@ def make_tokenizer(adds_bos=False):
 
 
 @torch.no_grad()
-def random_model(config, seed):
+def random_model(config, seed, auto=AutoModelForCausalLM):
     """The library's own start (zero biases, unit norms, tiny matrices) would hide most mistakes, so draw everything."""
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = auto.from_config(config, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
+    width = config.get_text_config().hidden_size
     for name, parameter in sorted(model.named_parameters()):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("bias"):
@@ -55,7 +56,7 @@ def random_model(config, seed):
         elif parameter.ndim == 1:
             parameter.copy_(1 + 0.3 * noise)
         else:
-            parameter.copy_(1.3 * config.hidden_size**-0.5 * noise)
+            parameter.copy_(1.3 * width**-0.5 * noise)
     return model
 
 

@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { expect, it } from "vitest";
 import { readBench } from "../../lib/recipes/ocr/bench/read.js";
 import { benchStatistics, benchStatisticsText, countsOf } from "../../lib/recipes/ocr/bench/statistics.js";
-import { REWARD_NAMES, rewardFile, rowOf } from "../../lib/recipes/ocr/reward-row.js";
+import { REWARD_NAMES, rowOf } from "../../lib/recipes/ocr/reward-row.js";
 import editDistance from "../../lib/recipes/ocr/rewards/bench_edit_distance.js";
 import elementCount from "../../lib/recipes/ocr/rewards/element_count.js";
 import frontMatterReward from "../../lib/recipes/ocr/rewards/front_matter.js";
@@ -40,7 +40,7 @@ it("runs all eight in workers, and counts each test once", async () => {
     },
     REWARD_NAMES,
   );
-  const scorer = await open(REWARD_NAMES.map(rewardFile));
+  const scorer = await open(REWARD_NAMES.map((name) => `ocr:${name}`));
   expect(scorer.names).toEqual(REWARD_NAMES);
   const results = await scores(scorer, { completion, row }, { completion: " ", row, finishReason: "length" });
   expect(results.map(({ value }) => value)).toEqual([
@@ -74,7 +74,7 @@ const SUBFORMULA = { "t.jsonl": [{ type: "math", math: "a+b" }] };
 it("lays out equations in a worker", async ({ skip }) => {
   needBrowser(skip);
   const row = await rowFrom(SUBFORMULA, ["bench_macroavg"]);
-  const [score] = await scores(await open([rewardFile("bench_macroavg")]), { completion: "$c=a+b$", row });
+  const [score] = await scores(await open(["ocr:bench_macroavg"]), { completion: "$c=a+b$", row });
   expect(score).toMatchObject({ value: 1, metrics: { "type/math/passed": 1 } });
 });
 
@@ -83,7 +83,7 @@ it("fails, and does not give 0, if a test cannot be decided", async () => {
   await writeFile(broken, "#!/bin/sh\nexit 1\n", { mode: 0o755 });
   setEnvironment("COHORT_CHROMIUM", broken);
   const row = await rowFrom(SUBFORMULA, ["bench"]);
-  const [score] = await scores(await open([rewardFile("bench")]), { completion: "$c=a+b$", row });
+  const [score] = await scores(await open(["ocr:bench"]), { completion: "$c=a+b$", row });
   expect(score).toEqual({ value: null, metrics: {}, failure: expect.stringContaining("did not start") });
 });
 

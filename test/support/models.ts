@@ -31,9 +31,9 @@ export async function changedModel(name, config = {}) {
 /** Closed when the test ends. */
 export async function openEngine(
   folder,
-  { ignoreEos = false, lora = undefined, dtype = "float32", float32Head = false } = {},
+  { ignoreEos = false, lora = undefined, dtype = "float32", float32Head = false, trainsTower = false, plan = {} } = {},
 ) {
-  const model = await openModel({ model: folder, lora });
+  const model = await openModel({ model: folder, lora, trainsTower });
   const tokenizer = await loadTokenizer(model.path);
   const engine = await Engine.open(
     ignoreEos ? { ...model, eosTokens: [] } : model,
@@ -47,6 +47,7 @@ export async function openEngine(
       recompute: false,
       zeroStage: 0,
       gatherForSampling: true,
+      ...plan,
     },
     { device: "cpu", dtype, threads: 2, trains: true, offload: false, float32Head, tf32: false },
   );

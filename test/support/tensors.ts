@@ -1,5 +1,6 @@
 import { readFileSync } from "node:fs";
 import { join } from "node:path";
+import { trainedPartOf } from "../../lib/model/folder.js";
 import { writeTensorFile } from "../../lib/model/save.js";
 import { scratchFolder } from "./scratch.js";
 
@@ -27,9 +28,7 @@ export function readTensors(file, prefix = "") {
 
 export async function partOf(engine, part) {
   const file = join(await scratchFolder(), "part.safetensors");
-  await writeTensorFile(file, (engine.model.adapter ?? engine.model).tensors, "F32", (regions) =>
-    engine.write(part, regions),
-  );
+  await writeTensorFile(file, trainedPartOf(engine.model).tensors, "F32", (regions) => engine.write(part, regions));
   return readTensors(file);
 }
 

@@ -40,9 +40,21 @@ export const objectiveOptions = {
 
 export const grpoOptions = {
   loss_type: mathsOption(
-    choice("dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"),
+    choice("dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo", "group"),
     "dapo",
     "The loss of a token, and how those losses are averaged.",
+  ),
+  advantage: mathsOption(
+    choice("group", "sova"),
+    "group",
+    "sova also gives an advantage to groups that are all right or all wrong. Its rewards are accuracy and then format.",
+  ),
+  lambda_positive: mathsOption(fraction, 0.0625, "Strength of sova's rule in a group that is all right."),
+  lambda_negative: mathsOption(fraction, 0.03125, "Strength of sova's rule in a group that is all wrong."),
+  token_weight_span: mathsOption(
+    nonNegative,
+    0,
+    "Weighs each position from 1 to 1 + this, by how much the group's distributions differ there. TW-GRPO has 0.7.",
   ),
   scale_rewards: mathsOption(
     { ...withSynonyms(choice("group", "batch", "none"), [true, "group"], [false, "none"]), flag: "switch" },

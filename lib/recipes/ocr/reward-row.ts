@@ -1,5 +1,5 @@
-// What the eight rewards read of a page, and where their files are.
-import { compiledModule, type Row } from "../kit.js";
+// What the eight rewards read of a page.
+import type { Row } from "../kit.js";
 import type { BenchPage } from "./bench/read.js";
 import type { ScoringMode } from "./checks/schema.js";
 
@@ -38,6 +38,3 @@ export function scoredPageOf({ ocr }: Row): ScoredPage {
   if (typeof ocr === "object" && ocr !== null && "tests" in ocr && "scoring" in ocr) return ocr as ScoredPage;
   throw new Error("this reward scores only the pages of the ocr recipe");
 }
-
-/** What to pass as a reward of a run. */
-export const rewardFile = (name: RewardName) => compiledModule(`recipes/ocr/rewards/${name}.js`);

@@ -15,8 +15,7 @@ LargeProducts fastestLargeProducts();
 
 class CpuKernels final : public Kernels {
  public:
-  CpuKernels(const Routines& routines, LargeProducts largeProducts)
-      : routines_(routines), largeProducts_(largeProducts) {}
+  CpuKernels(const Routines& routines, LargeProducts largeProducts);
 
   std::string describe() const override;
 
@@ -56,6 +55,9 @@ class CpuKernels final : public Kernels {
   bool handlesHeadSize(int64_t size) const { return size % routines_.lanes == 0 && size <= kMaxHeadSize; }
 
   const Routines& routines_;
+  /// For a batch that would leave half of AVX-512's lanes idle, which on Zen 4 cost as much as the others. It rounds
+  /// alike.
+  const Routines& narrow_;
   LargeProducts largeProducts_;
 };
 

@@ -22,6 +22,11 @@ LargeProducts fastestLargeProducts() {
   return LargeProducts::Blas;
 }
 
+CpuKernels::CpuKernels(const Routines& routines, LargeProducts largeProducts)
+    : routines_(routines),
+      narrow_(routines.lanes > 8 ? *supportedRoutines().at(1) : routines),
+      largeProducts_(largeProducts) {}
+
 std::string CpuKernels::describe() const {
   return std::string(routines_.name) + (largeProducts_ == LargeProducts::OneDnn ? ", oneDNN" : ", BLAS");
 }

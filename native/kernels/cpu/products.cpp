@@ -22,12 +22,14 @@ Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias = {}) {
 
 void CpuKernels::thinLinear(const Tensor& output, const Tensor& x, const Tensor& w, const Tensor& bias,
                             const float* residual) const {
-  const int64_t rows = x.size(0), depth = x.size(1), outputs = w.size(0), lanes = routines_.lanes;
+  const int64_t rows = x.size(0), depth = x.size(1), outputs = w.size(0);
+  const Routines& routines = rows <= narrow_.lanes ? narrow_ : routines_;
+  const int64_t lanes = routines.lanes;
   const Tensor packed = at::empty({depth * divideUp(rows, lanes) * lanes}, x.options());
   const float* input = floats(x);
   float* panels = floats(packed);
   forEachRow(divideUp(depth, lanes), rows * lanes, [&](int64_t block) {
-    routines_.packInput(input, rows, depth, {block * lanes, std::min(lanes, depth - block * lanes)}, panels);
+    routines.packInput(input, rows, depth, {block * lanes, std::min(lanes, depth - block * lanes)}, panels);
   });
   TORCH_INTERNAL_ASSERT(w.is_contiguous());
   const Tensor wideBias = bias.defined() ? bias.to(at::kFloat) : bias;
@@ -42,8 +44,8 @@ void CpuKernels::thinLinear(const Tensor& output, const Tensor& x, const Tensor&
                             depth,
                             output.stride(0)};
   at::parallel_for(0, divideUp(outputs, kThinBlock), divideUp(1 << 15, kThinBlock * depth), [&](int64_t a, int64_t b) {
-    routines_.thinProduct(product, {a * kThinBlock, std::min(b * kThinBlock, outputs) - a * kThinBlock},
-                          narrow ? floats(widened) + at::get_thread_num() * widened.size(1) : nullptr);
+    routines.thinProduct(product, {a * kThinBlock, std::min(b * kThinBlock, outputs) - a * kThinBlock},
+                         narrow ? floats(widened) + at::get_thread_num() * widened.size(1) : nullptr);
   });
 }
 

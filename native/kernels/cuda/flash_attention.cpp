@@ -99,8 +99,8 @@ Attended FlashAttention::Part::forward(const Qkv& inputs) const {
 
 Attended FlashAttention::forward(const Qkv& inputs) const {
   if (own_.mostQueries == 0) return Kernels().attend(inputs, {});
-  Attended own = own_.forward(inputs);
-  if (shared_.mostKeys == 0) return {own.output, own.logSumExp.t()};
+  Attended own = (own_.mostKeys > 0 ? own_ : shared_).forward(inputs);
+  if (own_.mostKeys == 0 || shared_.mostKeys == 0) return {own.output, own.logSumExp.t()};
 
   const Attended shared = shared_.forward(inputs);
   shared.logSumExp.nan_to_num_(/*nan=*/NAN, /*posinf=*/-INFINITY);

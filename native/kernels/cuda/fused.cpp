@@ -15,13 +15,15 @@ Tensor emptyFloats(at::IntArrayRef shape, const Tensor& beside) {
 std::vector<int32_t> packRequests(std::span<const DrawRequest> requests) {
   static_assert(sizeof(PackedRequest) % sizeof(int32_t) == 0);
   std::vector<int32_t> words(requests.size() * sizeof(PackedRequest) / sizeof(int32_t));
-  int64_t seen = 0;
+  int64_t ids = 0;
   for (size_t row = 0; row < requests.size(); ++row) {
     const DrawRequest& request = requests[row];
-    const PackedRequest packed{request.filters, request.key, {seen, request.seenCount}};
+    const PackedRequest packed{
+        request.filters, request.key, {ids, request.seenCount}, {ids + request.seenCount, request.bannedCount}};
     std::memcpy(reinterpret_cast<char*>(words.data()) + row * sizeof packed, &packed, sizeof packed);
     words.insert(words.end(), request.seen, request.seen + request.seenCount);
-    seen += request.seenCount;
+    words.insert(words.end(), request.banned, request.banned + request.bannedCount);
+    ids = packed.banned.end();
   }
   return words;
 }

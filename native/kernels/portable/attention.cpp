@@ -21,6 +21,7 @@ class Block {
 
   Tensor scores() const {
     const Tensor all = at::matmul(q, k.mT()) * scale;
+    if (member_.keys.length == 0) return all;
     const int64_t keys = all.size(-1);
     const int64_t queries = all.size(-2);
     const Tensor future = at::ones({queries, keys}, all.options().dtype(at::kBool)).triu(keys - queries + 1);
@@ -61,7 +62,7 @@ void forEachBlock(const Qkv& inputs, const AttentionLayout& layout, Visit visit)
     for (const auto& [queries, keys] : group.members) {
       for (int64_t done = 0; done < queries.length; done += kQueriesAtOnce) {
         const int64_t count = std::min(kQueriesAtOnce, queries.length - done);
-        const int64_t later = queries.length - done - count;
+        const int64_t later = keys.length > 0 ? queries.length - done - count : 0;
         visit(Block(inputs, group.sharedKeys, {{queries.start + done, count}, {keys.start, keys.length - later}}));
       }
     }

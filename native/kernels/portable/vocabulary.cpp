@@ -37,6 +37,13 @@ void penalize(const Tensor& logits, std::span<const DrawRequest> requests) {
     const Tensor seen = logits[row].index_select(0, ids);
     logits[row].index_copy_(0, ids, at::where(seen < 0, seen * penalty, seen / penalty));
   }
+  std::vector<int64_t> banned;
+  for (size_t row = 0; row < requests.size(); ++row) {
+    for (const int32_t id : std::span(requests[row].banned, requests[row].bannedCount)) {
+      banned.push_back(row * logits.size(1) + id);
+    }
+  }
+  if (!banned.empty()) logits.view(-1).index_fill_(0, toTensor(banned, logits.device()), -INFINITY);
 }
 
 /// The least probability that passes top-k and then top-p, for each row.

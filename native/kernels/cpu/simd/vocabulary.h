@@ -148,13 +148,14 @@ Draw draw(const float* logits, int64_t count, const DrawRequest& request, float*
   const SoftmaxSummary summary = summarizeInto(logits, count, scale, odds);
 
   const float* candidates = logits;
-  if (const float penalty = filters.repetitionPenalty; penalty != 1) {
+  if (const float penalty = filters.repetitionPenalty; penalty != 1 || request.bannedCount > 0) {
     float* penalized = scratch + count;
     __builtin_memcpy(penalized, logits, count * sizeof(float));
     for (int64_t i = 0; i < request.seenCount; ++i) {
       float& logit = penalized[request.seen[i]];
       logit = logit < 0 ? logit * penalty : logit / penalty;
     }
+    for (int64_t i = 0; i < request.bannedCount; ++i) penalized[request.banned[i]] = kAbsent;
     summarizeInto(penalized, count, scale, odds);
     candidates = penalized;
   }

@@ -113,13 +113,14 @@ COHORT_ANYWHERE float leastOdds(const Team& team, const float* odds, int64_t cou
 struct PackedRequest {
   SamplingFilters filters;
   uint64_t key;
-  Span seen;
+  /// In the task's `ids`.
+  Span seen, banned;
 };
 
 struct DrawTask {
   Array logits;
   const PackedRequest* requests;
-  const int32_t* seen;
+  const int32_t* ids;
   /// As many floats as there are logits.
   float* scratch;
   Draw* draws;
@@ -146,10 +147,12 @@ struct DrawTask {
     forShare(team, vocabulary, [&](int64_t i) { candidates[i] = own[i]; });
     team.sync();
     forShare(team, request.seen.length, [&](int64_t i) {
-      const int32_t token = seen[request.seen.start + i];
+      const int32_t token = ids[request.seen.start + i];
       const float logit = own[token], penalty = request.filters.repetitionPenalty;
       candidates[token] = logit < 0 ? logit * penalty : logit / penalty;
     });
+    team.sync();
+    forShare(team, request.banned.length, [&](int64_t i) { candidates[ids[request.banned.start + i]] = -INFINITY; });
     team.sync();
   }
 

@@ -1,0 +1,74 @@
+import { option, type Spellings, types, type ValuesOf } from "../kit.js";
+import { SCORING_MODES, TEST_TYPES } from "./checks/schema.js";
+import { REWARD_NAMES } from "./reward-row.js";
+
+const { choice, integer, list, nonEmptyText, nullable, number, path, withSynonyms } = types;
+
+export const benchOptions = {
+  jsonl_filter: option(
+    nullable(nonEmptyText),
+    null,
+    "Use only the JSONL files whose names match this regular expression.",
+  ),
+  bench_type_filter: option(
+    list(choice(...TEST_TYPES), `any of ${TEST_TYPES.join(", ")}`),
+    [],
+    "Use only tests of this type; repeat it for several.",
+  ),
+  scoring: option(
+    nullable(choice(...SCORING_MODES)),
+    null,
+    "upstream gives the benchmark's verdicts, and strict closes its holes. Unset, strict in training and else upstream.",
+  ),
+};
+
+export const ocrOptions = {
+  ...benchOptions,
+  max_train_samples: option(integer({ min: 0 }), 0, "Train on only the first so many pages. 0 is all."),
+  prompt_file: option(nullable(path("the path of a file")), null, "A text file to use as the instruction."),
+};
+
+export type OcrSettings = ValuesOf<typeof ocrOptions>;
+
+const weight = { ...withSynonyms(nullable(number()), [true, 1], [false, null]), flag: "switch" as const };
+const ignored = (type: types.ValueType<string>) => option(nullable(type), null, "Accepted, and not yet acted on.");
+
+export const NOT_CONNECTED = ["wandb_project", "wandb_run_name", "s3_save_path"] as const;
+
+/** olmOCR's flags that stand for core options. */
+export const spellings: Spellings = {
+  options: {
+    ...Object.fromEntries(
+      REWARD_NAMES.map((name) => [`reward_${name}`, option(weight, null, `The weight of ocr:${name}; alone, 1.`)]),
+    ),
+    max_eval_samples: option(nullable(integer({ min: 0 })), null, "As --max-eval-rows, with 0 for all."),
+    lr_schedule: option(nullable(choice("linear", "constant")), null, "The learning rate after the warm-up."),
+    vllm_mode: option(
+      nullable(choice("colocate", "server", "none")),
+      null,
+      "server gives sampling a process of its own. none turns the sampler's correction off.",
+    ),
+    ...Object.fromEntries(NOT_CONNECTED.map((name) => [name, ignored(nonEmptyText)])),
+  },
+
+  toCore(given, inherited, core, notice) {
+    const { max_eval_samples: samples, lr_schedule: schedule, vllm_mode: mode } = given;
+    for (const name of NOT_CONNECTED)
+      if (given[name]) notice(name, "is ignored: runs are logged and saved only locally");
+    const weights = { ...inherited, ...given };
+    const names = REWARD_NAMES.filter((name) => typeof weights[`reward_${name}`] === "number");
+    const others = [core.reward ?? []].flat();
+    return {
+      ...(REWARD_NAMES.some((name) => `reward_${name}` in given) && {
+        reward: [...names.map((name) => `ocr:${name}`), ...others],
+        reward_weights: [
+          ...names.map((name) => weights[`reward_${name}`]),
+          ...[core.reward_weights ?? others.map(() => 1)].flat(),
+        ],
+      }),
+      ...(samples !== undefined && { max_eval_rows: samples || null }),
+      ...(schedule ? { lr_scheduler_type: schedule === "constant" ? "constant_with_warmup" : schedule } : {}),
+      ...(mode ? (mode === "none" ? { use_vllm: false } : { vllm_mode: mode }) : {}),
+    };
+  },
+};

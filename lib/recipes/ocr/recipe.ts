@@ -1,0 +1,142 @@
+// `cohort ocr`: a model transcribes pages, and is rewarded for the unit tests that it passes. After olmOCR 2, by the Allen
+// Institute for AI.
+import { mkdir, writeFile } from "node:fs/promises";
+import { dirname, join } from "node:path";
+import { CohortError } from "../../index.js";
+import { accumulationFor, at, type PlacedRow, type Recipe, type RecipeHost, type RunConfig } from "../kit.js";
+import { type BenchOptions, type BenchPage, readBench } from "./bench/read.js";
+import { outputName, scorePages, scoreText } from "./bench/score.js";
+import { benchStatistics, benchStatisticsText } from "./bench/statistics.js";
+import { withoutFrontMatter } from "./front-matter.js";
+import { findBrowser } from "./math/find-browser.js";
+import { type OcrSettings, ocrOptions, spellings } from "./options.js";
+import { readInstruction } from "./prompt.js";
+import { REWARD_NAMES, rowOf } from "./reward-row.js";
+import { scoreTool } from "./score-tool.js";
+
+const ACCUMULATION_STEPS = 8;
+
+interface Job {
+  config: RunConfig;
+  own: OcrSettings;
+  host: RecipeHost;
+  bench: BenchOptions;
+  instruction: string;
+}
+
+const rewardsOf = ({ reward }: RunConfig) => REWARD_NAMES.filter((name) => reward.includes(`ocr:${name}`));
+
+/** A path within the bench folder keeps the rows the same when that folder moves. */
+function rowsOf({ config, bench, instruction }: Job, pages: readonly BenchPage[], inFolder = true): PlacedRow[] {
+  const prompt = [{ role: "user", content: [{ type: "text", text: instruction }, { type: "image" }] }];
+  return pages.map((page) => {
+    const image = { path: inFolder ? join("pdfs", page.pdf) : page.pdfPath, page: page.page };
+    const columns = { prompt, image, pdf: page.pdf, page: page.page };
+    return { row: { ...columns, ...rowOf(page, bench.scoring, rewardsOf(config)) }, where: page.where };
+  });
+}
+
+async function readPages({ config, bench }: Job, more: Partial<BenchOptions>): Promise<BenchPage[]> {
+  const pages = await readBench(String(config.data), { ...bench, ...more });
+  if (pages.length === 0) throw new CohortError("BAD_DATA", `${config.data} has no page with a test to use.`);
+  return pages;
+}
+
+function mentionBrowser({ host }: Job, pages: readonly BenchPage[]): void {
+  const { notice } = findBrowser();
+  if (notice && pages.some(({ tests }) => tests.some(({ type }) => type === "math"))) host.notice(notice);
+}
+
+async function train(job: Job): Promise<void> {
+  const { config, own, host, bench } = job;
+  const pages = await readPages(job, { maxSamples: own.max_train_samples });
+  let heldOut = config.eval_data === null ? undefined : await readBench(String(config.eval_data), bench);
+  if (heldOut?.length === 0) {
+    host.notice(`${config.eval_data} has no page with a test to use, so the training pages are evaluated.`);
+    heldOut = pages;
+  }
+  const rewards = rewardsOf(config);
+  if (rewards.includes("bench") || rewards.includes("bench_macroavg"))
+    mentionBrowser(job, [...pages, ...(heldOut ?? [])]);
+  const compared = rewards.filter((name) => name === "bench_edit_distance" || name === "element_count");
+  if (compared.length > 0 && pages.every(({ reference }) => reference === null))
+    host.notice(`No page has a reference in claude_original/, so ${compared.join(" and ")} will always be 0.`);
+  await host.train(config, { data: rowsOf(job, pages), evalData: heldOut && rowsOf(job, heldOut, false) });
+}
+
+async function evaluate(job: Job): Promise<void> {
+  const { config, host, bench } = job;
+  const pages = await readPages(job, { addsBaselines: true, maxSamples: config.max_eval_rows ?? 0 });
+  mentionBrowser(job, pages);
+  const repeats = pages.map((): string[] => []);
+  await host.evaluate(config, rowsOf(job, pages), ({ row, completion }) => at(repeats, row).push(completion));
+  const result = await host.once(async () => {
+    for (const [index, page] of pages.entries()) {
+      for (const [repeat, text] of at(repeats, index).entries()) {
+        const file = join(host.folder, outputName(page, repeat + 1));
+        await mkdir(dirname(file), { recursive: true });
+        await writeFile(file, withoutFrontMatter(text));
+      }
+    }
+    return scorePages(pages, host.folder, bench.scoring);
+  });
+  await host.report({ model: config.model, bench: config.data, ...result });
+  host.print(scoreText(result, { listsFailures: false }));
+}
+
+export const ocr: Recipe<typeof ocrOptions> = {
+  summary: "Train a vision-language model to transcribe PDF pages, or with eval, score one.",
+  options: ocrOptions,
+  spellings,
+  aliases: {
+    train_bench_data_folder: "data",
+    eval_bench_data_folder: "eval_data",
+    bench: "data",
+    model_name: "model",
+    outputs: "output_dir",
+  },
+  required: ["data", ["reward", "a reward, such as --reward-bench"]],
+  defaults: {
+    model: "Qwen/Qwen2.5-VL-7B-Instruct",
+    vision_tower: "trained",
+    learning_rate: 2e-6,
+    warmup_steps: 100,
+    num_train_epochs: 1,
+    per_device_train_batch_size: 1,
+    num_generations: 28,
+    temperature: 0.8,
+    loss_type: "bnpo",
+    use_vllm: true,
+    max_prompt_length: 3000,
+    max_completion_length: 8000,
+    max_eval_rows: 10,
+    logging_steps: 5,
+    save_steps: 25,
+    save_total_limit: 30,
+  },
+  following(values, isSet) {
+    const completions = ACCUMULATION_STEPS * values.per_device_train_batch_size * values.trainers;
+    const { defaults, notice } = accumulationFor(completions, values, isSet);
+    const evaluation = values.eval_data === null ? {} : { eval_strategy: "steps" as const, eval_steps: 50 };
+    return {
+      defaults: { ...defaults, ...evaluation, output_dir: "outputs/grpo_test", num_completions_to_print: 2 },
+      notice,
+    };
+  },
+  evaluatesWith: { reward: ["ocr:eos"], reward_weights: null, temperature: 0, num_generations: 1, max_eval_rows: null },
+  needsVision: true,
+  dataIsFolder: true,
+  tally: { rewards: ["bench", "bench_macroavg"], ratesOf: benchStatistics, textOf: benchStatisticsText },
+  tools: { score: scoreTool },
+
+  async run(command, config, own, host) {
+    const bench = {
+      scoring: own.scoring ?? (command === "train" ? "strict" : "upstream"),
+      jsonlFilter: own.jsonl_filter ?? undefined,
+      types: own.bench_type_filter,
+      notice: host.notice,
+    };
+    const job = { config, own, host, bench, instruction: await readInstruction(own.prompt_file) };
+    await (command === "train" ? train : evaluate)(job);
+  },
+};

@@ -1,0 +1,78 @@
+// The rows of a question file, checked, and the prompts that are made of them.
+import { type ChatMessage, CohortError } from "../../index.js";
+import { cellOf, hasColumn, listColumns, openDataset, type PlacedRow, type Row, type RunConfig } from "../kit.js";
+import { answerSet } from "./answers.js";
+
+export const BENCHMARKS = ["clevrer", "nextgqa", "mmvu", "mvbench", "tempcompass", "videomme"] as const;
+
+export interface Question {
+  video: string;
+  /** With its options. */
+  problem: string;
+  solution: string;
+  row: Row;
+  where: string;
+}
+
+export interface Wording {
+  system?: string;
+  request: string;
+}
+
+export const TRAINING_WORDING: Wording = {
+  request:
+    "Reason inside <think> </think> tags, and then put the letters of the right choices, with commas between them if there are several, inside <answer> </answer> tags.",
+};
+
+export function wordingFor(benchmark: (typeof BENCHMARKS)[number]): Wording {
+  if (benchmark === "clevrer") {
+    const system =
+      "You answer questions about videos. Work the problem out first and answer afterwards, in this layout: <think> your reasoning </think><answer> your answer </answer>";
+    return { ...TRAINING_WORDING, system };
+  }
+  return {
+    request:
+      "Take your time over this question. Inside <think> </think> tags, reason step by step, and check each step against the video, going back if something does not hold. Then put the single letter of the right choice inside <answer> </answer> tags.",
+  };
+}
+
+function questionOf(row: Row, where: string): Question {
+  const refuse = (reason: string) => new CohortError("BAD_DATA", `${where}: ${reason}.`);
+  const optional = (column: string) => (hasColumn(row, column) ? cellOf(row, column, where) : undefined);
+  function text(column: string): string {
+    const cell = optional(column);
+    if (typeof cell === "string") return cell;
+    throw refuse(`"${column}" must be text, and not be empty. ${listColumns(row)}`);
+  }
+  const [video, problem, solution] = [text("video"), text("problem"), text("solution")];
+  if (answerSet(solution).size === 0) throw refuse('"solution" names no choice; write it as <answer>A,C</answer>');
+  const type = optional("problem_type") ?? "multiple choice";
+  if (String(type).trim().toLowerCase() !== "multiple choice")
+    throw refuse(`its problem_type is ${JSON.stringify(type)}, and only "multiple choice" can be scored`);
+  const options = optional("options") ?? [];
+  if (!Array.isArray(options) || options.some((option) => typeof option !== "string"))
+    throw refuse('"options" must be a list of texts such as "A. yes"');
+  const listed = options.length > 0 ? ["Options:", ...options] : [];
+  return { video, problem: [problem, ...listed].join("\n"), solution, row, where };
+}
+
+export async function readQuestions(source: RunConfig["data"]): Promise<Question[]> {
+  const dataset = await openDataset(source);
+  try {
+    const questions: Question[] = [];
+    for (let index = 0; index < dataset.length; index++) {
+      questions.push(questionOf(await dataset.row(index), `${dataset.locate(index)} (index ${index})`));
+    }
+    return questions;
+  } finally {
+    await dataset.close();
+  }
+}
+
+export function rowOf({ video, problem, solution, row, where }: Question, { system, request }: Wording): PlacedRow {
+  const prompt: ChatMessage[] = [
+    ...(system === undefined ? [] : [{ role: "system", content: system }]),
+    { role: "user", content: [{ type: "video" }, { type: "text", text: `${problem}\n${request}` }] },
+  ];
+  return { row: { ...row, video, solution, prompt }, where };
+}

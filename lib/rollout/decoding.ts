@@ -1,0 +1,73 @@
+// Decodes pictures on the ranks that will sample from them. Damage that a header does not show is found here.
+import { partsToSample } from "../cluster/team-shares.js";
+import { BadPicture } from "../media/decoders.js";
+import { reportBadPicture } from "../media/row-check.js";
+import { CohortError } from "../shared/errors.js";
+import { at } from "../shared/values.js";
+import type { RolloutContext } from "./groups.js";
+import type { PromptRow, PromptSet } from "./prompt-set.js";
+
+type Context = Pick<RolloutContext, "config" | "team">;
+
+function ownPlaces({ team: { samplers, samplerIndex } }: Context, groups: number, size: number): number[] {
+  return samplerIndex === undefined
+    ? []
+    : partsToSample(groups, size, samplers, samplerIndex).map(({ group }) => group);
+}
+
+/** Starts on this rank's share of a later batch. */
+export function decodeAhead(context: Context, prompts: PromptSet, positions: readonly number[], size: number): void {
+  for (const place of ownPlaces(context, positions.length, size)) {
+    // Whatever is wrong is met again when the row's turn comes.
+    prompts
+      .get(at(positions, place))
+      .then(({ pictures }) => pictures?.load())
+      .catch(() => {});
+  }
+}
+
+/** The places among `sources` of the rows to skip. All ranks agree on them, or stop together. */
+export async function findUndecodable(
+  context: Context,
+  prompts: PromptSet,
+  sources: readonly PromptRow[],
+  size: number,
+): Promise<Set<number>> {
+  const { config, team } = context;
+  if (!sources.some(({ pictures }) => pictures)) return new Set();
+  const faults = ownPlaces(context, sources.length, size).map(async (place): Promise<[number, string][]> => {
+    try {
+      await at(sources, place).pictures?.load();
+      return [];
+    } catch (error) {
+      if (error instanceof BadPicture) return [[place, error.message]];
+      throw error;
+    }
+  });
+  const all = new Map((await team.gatherOrStop(Promise.all(faults))).flat(2));
+  try {
+    for (const message of all.values()) reportBadPicture({ config, notice: prompts.notice }, message);
+  } catch (error) {
+    throw team.together(error);
+  }
+  return new Set(all.keys());
+}
+
+/** A batch keeps its size: the next row of the file takes the place of one that is skipped. */
+export async function decodedPrompts(
+  context: Context,
+  prompts: PromptSet,
+  positions: readonly number[],
+  size: number,
+): Promise<PromptRow[]> {
+  const { team } = context;
+  let wanted = positions;
+  for (let tries = 0; tries < prompts.length; tries++) {
+    // Every rank reads every prompt, so all of them meet a bad row here.
+    const sources = await Promise.all(wanted.map(prompts.get)).catch((error) => Promise.reject(team.together(error)));
+    const skipped = await findUndecodable(context, prompts, sources, size);
+    if (skipped.size === 0) return sources;
+    wanted = wanted.map((position, place) => (skipped.has(place) ? (position + 1) % prompts.length : position));
+  }
+  throw team.together(new CohortError("BAD_DATA", "No row's pictures can be read."));
+}

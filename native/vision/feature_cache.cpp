@@ -1,0 +1,38 @@
+#include "native/vision/feature_cache.h"
+
+#include "native/model/lockstep.h"
+
+namespace cohort {
+
+Features FeatureCache::featuresOf(Weights& weights, std::span<const Picture* const> pictures, Group* inLockstep) {
+  if (!tower_) return {};
+  Features features;
+  std::vector<const Picture*> missing;
+  for (const Picture* picture : pictures) {
+    const auto held = held_.find(picture->key);
+    const bool isNew = features.emplace(picture->key, held == held_.end() ? Tensor() : held->second).second;
+    if (isNew && held == held_.end()) missing.push_back(picture);
+  }
+  const int64_t count = std::ssize(missing);
+  if ((inLockstep ? largestOverRanks(*inLockstep, count, weights.head().device()) : count) == 0) return features;
+
+  if (weights.beforeTower) weights.beforeTower();
+  encodedPictures_ += count;
+  for (const auto& [key, tensor] : tower_->encode(weights, missing)) {
+    features[key] = held_[key] = tensor;
+    heldCells_ += tensor.size(1);
+    oldestFirst_.push_back(key);
+  }
+  for (; heldCells_ > capacity_; oldestFirst_.pop_front()) {
+    heldCells_ -= held_.extract(oldestFirst_.front()).mapped().size(1);
+  }
+  return features;
+}
+
+void FeatureCache::clear() {
+  held_.clear();
+  oldestFirst_.clear();
+  heldCells_ = 0;
+}
+
+}  // namespace cohort

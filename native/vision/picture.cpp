@@ -1,0 +1,42 @@
+#include "native/vision/picture.h"
+
+#include <algorithm>
+
+namespace cohort {
+
+void Visuals::validate(const ModelSpec& spec, int64_t promptLength) const {
+  require(spec.tower.has_value(), "the model takes no images or videos");
+  const int64_t cell = 2 * spec.tower->patch;
+  int64_t cells = 0;
+  for (const Picture& picture : pictures) {
+    for (const int64_t size : {picture.frames, picture.height, picture.width}) {
+      require(size > 0 && size < 1 << 20, "a picture's sizes must be between 1 and 2^20");
+    }
+    require(picture.height % cell == 0 && picture.width % cell == 0, "a picture does not divide into cells");
+    require(std::ssize(picture.pixels) == picture.frames * picture.height * picture.width * 3,
+            "a picture's pixels do not match its size");
+    cells += Grid(picture, *spec.tower).cells();
+  }
+  require(cells > 0 && cells == std::ssize(places), "a prompt needs one placeholder for each cell of its pictures");
+  require(places.front() >= 0 && places.back() < promptLength &&
+              std::ranges::adjacent_find(places, std::greater_equal()) == places.end(),
+          "placeholders must lie in their prompt, in order");
+  require(std::ssize(positions) == 3 * promptLength, "each token of a prompt with pictures needs three positions");
+}
+
+int64_t Prompt::nextPosition() const {
+  return visuals ? int64_t{*std::ranges::max_element(visuals->positions)} + 1 : std::ssize(tokens);
+}
+
+std::vector<int32_t> Prompt::identity() const {
+  std::vector<int32_t> identity(tokens.begin(), tokens.end());
+  if (!visuals) return identity;
+  for (const Picture& picture : visuals->pictures) {
+    identity.push_back(-1);
+    identity.insert(identity.end(), picture.key.begin(), picture.key.end());
+  }
+  identity.insert(identity.end(), visuals->positions.begin(), visuals->positions.end());
+  return identity;
+}
+
+}  // namespace cohort
