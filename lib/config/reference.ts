@@ -2,9 +2,11 @@ import {
   ALGORITHM_DEFAULTS,
   COMMAND_DEFAULTS,
   type Command,
+  foreignTo,
   namesOf,
   type OptionName,
   options,
+  type RunConfig,
   topics,
 } from "./schema.js";
 
@@ -27,7 +29,9 @@ export function describeDefault(name: OptionName, command: Command): string | un
   const value = COMMAND_DEFAULTS[command][name] ?? options[name].default;
   if (value === null || Array.isArray(value)) return undefined;
   const exceptions = Object.entries(ALGORITHM_DEFAULTS).flatMap(([algorithm, defaults]) =>
-    name in defaults ? [` (${algorithm}: ${formatValue(defaults[name])})`] : [],
+    name in defaults && !foreignTo(algorithm as RunConfig["algorithm"]).includes(name)
+      ? [` (${algorithm}: ${formatValue(defaults[name])})`]
+      : [],
   );
   return formatValue(value) + exceptions.join("");
 }

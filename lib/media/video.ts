@@ -28,7 +28,8 @@ function inputFlags({ file }: PictureSource): string[] {
 
 /** Runs a program whose two outputs `read` consumes. Its first complaint is the error. */
 async function run<T>(program: string, args: string[], read: (first: Readable, second: Readable) => Promise<T>) {
-  const child = spawn(program, args, { stdio: ["ignore", "pipe", "pipe", "pipe"] });
+  // In a group of its own, so that Ctrl-C does not make a sound file look damaged. It ends when its pipes close.
+  const child = spawn(program, args, { detached: true, stdio: ["ignore", "pipe", "pipe", "pipe"] });
   const status = new Promise((resolve, reject) => child.on("close", resolve).on("error", reject));
   const [first, errors, second] = child.stdio.slice(1) as [Readable, Readable, Readable];
   const [result, complaints] = await Promise.all([read(first, second), text(errors), status]).finally(() =>

@@ -8,7 +8,7 @@ import type { ModelSpec, Region } from "../../bindings/types.js";
 import { shardFiles, singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
 import { processorFiles, readModelJson, tokenizerFiles, toolTemplateFile } from "../prompt/tokenizer-files.js";
 import { CohortError, messageOf } from "../shared/errors.js";
-import { at } from "../shared/values.js";
+import { at, isRecord } from "../shared/values.js";
 import type { Adapter } from "./adapter.js";
 import { ConfigFields } from "./config-fields.js";
 import { readArchitecture } from "./families.js";
@@ -95,7 +95,7 @@ export function locate(
 async function readEosTokens(folder: string, config: Record<string, unknown>, vocabulary: number): Promise<number[]> {
   // Only the ids are taken from this file. Its temperature and filters would silently change a run.
   const generation = await readModelJson(folder, "generation_config.json");
-  const ids = [generation.eos_token_id, config.eos_token_id].flat();
+  const ids = [generation, config, config.text_config].filter(isRecord).flatMap((settings) => settings.eos_token_id);
   return [
     ...new Set(ids.filter((id): id is number => Number.isInteger(id) && Number(id) >= 0 && Number(id) < vocabulary)),
   ];

@@ -24,7 +24,7 @@ it.for([1, 2])("stops every rank at the same exchange when only one has the sign
   const clusters = twoRanks();
   const row = { tokens: Int32Array.of(1) };
   const engine = {
-    sample: (parts) => parts.map(({ size }) => Array(size).fill(row)),
+    sample: (parts) => parts.map(({ size }) => Array(size).fill(Promise.resolve(row))),
     tokenizer: { decode: async () => "" },
   };
   const scorer = { scoreGroup: async (inputs) => inputs.map(() => []) };

@@ -1,4 +1,4 @@
-"""check_saved_vision.py SAVED ORIGINAL: transformers or PEFT must load both folders cleanly, and get the same logits."""
+"""check_saved_vision.py SAVED ORIGINAL: both folders must load cleanly, and give the same logits."""
 
 import sys
 from pathlib import Path

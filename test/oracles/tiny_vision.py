@@ -1,4 +1,4 @@
-"""What the scripts for vision models share: a processor over the character tokenizer, and the ids of its placeholders."""
+"""What the scripts for vision models share: a processor over the character tokenizer, and its placeholders."""
 
 import tiny
 import transformers

@@ -13,8 +13,14 @@ import { pdfOf, picture } from "../vision/support.js";
 const SMALL = { model_name: picture("qwen2_5_vl"), max_completion_length: 12, dtype: "float32", page_size: 100 };
 const ocr = (options, words = [], env = {}) => command(["ocr", ...words, ...flagsOf(options)], env);
 
-async function configOf(line) {
-  const { layers, recipe } = await parseArguments(["ocr", "--train_bench_data_folder", "b", ...line.split(" ")]);
+async function configOf(line, ...more) {
+  const { layers, recipe } = await parseArguments([
+    "ocr",
+    "--train_bench_data_folder",
+    "b",
+    ...line.split(" "),
+    ...more,
+  ]);
   const { config, notices } = resolveConfig("train", layers);
   return { ...config, ...recipe.own, notices: [...recipe.notices, ...notices] };
 }
@@ -67,7 +73,7 @@ it.for([
 it("adds a reward flag to those of a config file, and needs at least one", async () => {
   const file = join(await scratchFolder(), "ocr.yaml");
   await writeFile(file, "reward_bench: 2\nreward_eos: true\n");
-  expect(await configOf(`--config ${file} --no-reward_eos --reward_medoid`)).toMatchObject({
+  expect(await configOf("--no-reward_eos --reward_medoid --config", file)).toMatchObject({
     reward: ["ocr:bench", "ocr:medoid"],
     reward_weights: [2, 1],
   });

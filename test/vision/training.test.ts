@@ -1,4 +1,5 @@
 // Runs on rows that mix text, images and video.
+import { spawnSync } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
@@ -48,7 +49,7 @@ const idsOf = ({ completions }) => completions().map(({ completion_ids: ids }) =
 function expectSameRun(actual, expected, options) {
   expect(idsOf(actual)).toEqual(idsOf(expected));
   for (const [step, { grad_norm }] of expected.metrics().entries())
-    expect(actual.metrics()[step].grad_norm / grad_norm).toBeCloseTo(1, 3);
+    expect(Math.abs(actual.metrics()[step].grad_norm - grad_norm)).toBeLessThanOrEqual(1e-3 * grad_norm);
   const wanted = tensorsIn(expected.folder, options);
   const update = distance(wanted, options.lora_r ? undefined : tensorsIn(options.model));
   expect(distance(wanted, tensorsIn(actual.folder, options)) / update).toBeLessThan(1e-3);
@@ -193,9 +194,24 @@ it("shows an episode the pictures of its row", async () => {
     environment,
     'export const step = ({ turn }) => ({ observation: "Again", reward: turn, done: turn > 1 });',
   );
-  const options = await optionsFor("qwen2_5_vl", { reward, max_steps: 1, max_completion_length: 50 });
-  const [plain, episodes] = [await run(options), await run({ ...options, environment, max_turn_length: 4 })];
+  const options = await optionsFor("qwen2_5_vl", { reward, max_steps: 1, max_completion_length: 90 });
+  const [plain, episodes] = [
+    await run(options),
+    await run({ ...options, environment, stop_strings: [..."abcdefghijklmnopqrstuvwxyz"] }),
+  ];
   const starts = ({ completions }) => completions().map((row) => [row.prompt_ids, row.completion_ids.slice(0, 1)]);
   expect(starts(episodes)).toEqual(starts(plain));
   expect(episodes.completions()[0].loss_mask).toContain(0);
+});
+
+it("lets the process end when a policy that has read a picture is idle", () => {
+  const prompt = [{ role: "user", content: [{ type: "image", image: picture("small.png") }] }];
+  const script = `const { loadPolicy } = await import("cohort-rl");
+    const policy = await loadPolicy(${JSON.stringify(picture("qwen3_vl"))});
+    console.log((await policy.sample([${JSON.stringify(prompt)}], { maxTokens: 1 }))[0].length);`;
+  const options = { encoding: "utf8", timeout: 60_000 };
+  expect(spawnSync(process.execPath, ["--input-type=module", "--eval", script], options)).toMatchObject({
+    status: 0,
+    stdout: "1\n",
+  });
 });

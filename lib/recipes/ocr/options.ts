@@ -44,8 +44,8 @@ export const spellings: Spellings = {
     max_eval_samples: option(nullable(integer({ min: 0 })), null, "As --max-eval-rows, with 0 for all."),
     lr_schedule: option(nullable(choice("linear", "constant")), null, "The learning rate after the warm-up."),
     vllm_mode: option(
-      nullable(choice("colocate", "server", "none")),
-      null,
+      choice("colocate", "server", "none"),
+      "colocate",
       "server gives sampling a process of its own. none turns the sampler's correction off.",
     ),
     ...Object.fromEntries(NOT_CONNECTED.map((name) => [name, ignored(nonEmptyText)])),

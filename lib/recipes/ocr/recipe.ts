@@ -110,6 +110,8 @@ export const ocr: Recipe<typeof ocrOptions> = {
     max_prompt_length: 3000,
     max_completion_length: 8000,
     max_eval_rows: 10,
+    // The medoid of a group of long pages takes minutes.
+    reward_timeout: 300,
     logging_steps: 5,
     save_steps: 25,
     save_total_limit: 30,
