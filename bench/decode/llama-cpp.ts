@@ -44,20 +44,22 @@ export function toGguf(python: string, folder: string): string {
   return file;
 }
 
-/** Tokens a second, after the prompt. */
-export function runLlamaCpp(program: string, gguf: string, job: DecodeJob, settings: string[]): number {
+/** Tokens a second, after the prompt. Now and then it exits without having printed its result. */
+export function runLlamaCpp(program: string, gguf: string, job: DecodeJob, settings: string[], tries = 3): number {
   const { rows, promptTokens, newTokens, threads } = job;
   const sizes = { c: promptTokens + rows * newTokens, npp: promptTokens, ntg: newTokens, npl: rows };
   const flags = Object.entries({ m: gguf, ...sizes, t: threads, tb: threads }).flatMap(([name, value]) => [
     `-${name}`,
     `${value}`,
   ]);
-  const { stdout, stderr, error } = spawnSync(
+  const { stdout, stderr, error, status, signal } = spawnSync(
     program,
     [...flags, "-pps", "--kv-unified", "--output-format", "jsonl", ...settings],
     { encoding: "utf8" },
   );
   const line = error ? undefined : /\{.*"speed_tg".*\}/.exec(stdout + stderr)?.[0];
   if (line) return z.object({ speed_tg: z.number().positive() }).parse(JSON.parse(line)).speed_tg;
-  throw new CohortError("RUN_FAILED", `${program} gave no result: ${error?.message ?? stderr.slice(-600)}`);
+  if (status === 0 && tries > 1) return runLlamaCpp(program, gguf, job, settings, tries - 1);
+  const reason = error?.message ?? `it ended with ${signal ?? status} after: ${stderr.slice(-600)}`;
+  throw new CohortError("RUN_FAILED", `${program} gave no result: ${reason}`);
 }

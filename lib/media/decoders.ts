@@ -34,6 +34,7 @@ const keyOf = ({ kind, file, page }: PictureSource) =>
 export class Decoders {
   private readonly pool: DeadlinePool<PictureTask, PictureReply, null>;
   private readonly surveyed = new Map<string | undefined, PictureReply>();
+  private isClosed = false;
 
   constructor(
     private readonly pageSize: number,
@@ -69,11 +70,13 @@ export class Decoders {
   }
 
   close(): Promise<void> {
+    this.isClosed = true;
     return this.pool.close();
   }
 
   private async run(task: PictureTask): Promise<PictureReply> {
     const outcome = await this.pool.run(task);
+    if (this.isClosed) throw new CohortError("CLOSED", "The policy is closed.");
     return outcome.ok ? outcome.value : { fault: `its decoder ${outcome.reason}` };
   }
 }

@@ -146,6 +146,8 @@ describe.for(VISION_FAMILIES)("%s", (family) => {
     expect(Array.from({ length: 107 }, (_, id) => id).filter((id) => !seen.has(id))).toEqual([100, 101, 102, 103]);
     const [scored] = await policy.logprobs([{ prompt, tokens: samples[0].tokens }], { temperature: 20 });
     expect(largestGap(scored, samples[0].logprobs)).toBeLessThan(1e-4);
+    await policy.close();
+    await expect(policy.sample([prompt])).rejects.toMatchObject({ code: "CLOSED" });
   });
 
   it("writes the prompts that the real chat template does", async ({ skip }) => {
