@@ -103,7 +103,7 @@ it("logs pass rates as ratios of counts over steps and ranks, once though both b
     await scratchFolder(),
     join(await scratchFolder(), "prompt.txt"),
   ];
-  await writeFile(prompt_file, "\ufeffRead it.\r\n");
+  await writeFile(prompt_file, "\ufeffRead it.\r\n\r\n");
   const options = { ...SMALL, train_bench_data_folder: bench, eval_bench_data_folder: bench, output_dir, prompt_file };
   const sizes = {
     processes: 2,

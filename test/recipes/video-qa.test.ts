@@ -226,6 +226,7 @@ describe("the CLEVRER converter", () => {
     [[scene(asking("maybe"))], undefined, "question 1: choices.0.answer"],
     [[scene(asking())], undefined, "question 1: choices"],
     [[scene(asking(...Array(27).fill("correct")))], undefined, "question 1: choices"],
+    [[scene({ ...asking("correct"), question_type: "counterfactual." })], undefined, "questions.0.question_type"],
     [[scene(asking("wrong"))], undefined, "has no counterfactual question"],
   ])("refuses case %#", async ([scenes, videos, message]) => {
     const { options, ...outcome } = await convert(scenes, videos);

@@ -9,9 +9,10 @@ import { counted, messageOf, openDataset, option, type RecipeTool, type Row, typ
 const LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZ";
 
 const wholeNumber = types.integer({ min: 0 }).schema;
+const questionType = types.choice("descriptive", "explanatory", "predictive", "counterfactual").schema;
 const sceneSchema = z.object({
   video_filename: z.string().min(1),
-  questions: z.array(z.looseObject({ question_type: z.string() })),
+  questions: z.array(z.looseObject({ question_type: questionType })),
 });
 const questionSchema = z.object({
   question: z.string().min(1),
