@@ -90,6 +90,9 @@ export function chooseRecipe(
 
   return {
     chosen: { name, recipe, own, notices },
-    layers: [...layers, { source: `default of ${name}`, values: recipe.defaults, following: recipe.following }],
+    layers: [
+      ...layers,
+      { source: `default of ${name}`, values: recipe.defaults, areDefaults: true, following: recipe.following },
+    ],
   };
 }

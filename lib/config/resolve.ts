@@ -148,6 +148,7 @@ export function resolveConfig(command: Command, layers: readonly Layer[]): { con
   if (!training) unifyForEval(values, settings);
   const config = { ...values, ...requireInputs(command, values, settings), ...deriveValues(values) };
   checkCombination(config, settings, training);
-  if (training) notices.push(...trainingNotices(command, config, settings));
+  const chosen = new Map([...settings].filter(([, { rank }]) => !layers[rank]?.areDefaults));
+  if (training) notices.push(...trainingNotices(command, config, chosen));
   return { config, notices };
 }

@@ -10,6 +10,8 @@ export interface Layer {
   values: Record<string, unknown>;
   /** How the user wrote a key of `values`, where that was another way: "--top-k" for top_k. */
   spellings?: Record<string, string>;
+  /** The user did not choose these, so needs no notice of one that has no effect. */
+  areDefaults?: boolean;
   following?: FollowingDefaults;
 }
 

@@ -36,7 +36,10 @@ it("has olmOCR's defaults, with a batch of whole groups and no evaluation on the
     eval_strategy: "no",
     notices: [expect.stringContaining("rounded up to 28")],
   });
-  expect(await configOf("--reward_bench --processes 7")).toMatchObject({ gradient_accumulation_steps: 8, notices: [] });
+  expect(await configOf("--reward_bench --processes 7 --save_strategy no")).toMatchObject({
+    gradient_accumulation_steps: 8,
+    notices: [],
+  });
 });
 
 it.for([
