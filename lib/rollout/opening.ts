@@ -33,9 +33,9 @@ function messagesIn(observation: Observation | undefined): ChatMessage[] {
 export async function openEpisode(
   { environment, tokenizer, dialogue }: Stage,
   config: RunConfig,
-  pictures: PictureReader | undefined,
   row: Row,
   where: string,
+  pictures?: PictureReader,
 ) {
   const { observation, state } = await located(where, () => environment.start(row));
   const observed = messagesIn(observation);

@@ -67,7 +67,7 @@ async function readPrompt(context: Context, row: Row, where: string): Promise<Re
   const { config, tokenizer, scorer, stage, pictures } = context;
   if (stage) {
     scorer.checkRow(row, where);
-    const { prompt, text, state, cells, finish } = await openEpisode(stage, config, pictures, row, where);
+    const { prompt, text, state, cells, finish } = await openEpisode(stage, config, row, where, pictures);
     const encode = async () => finish(await tokenizer.encode(text));
     return { prompt, state, cells, bytes: Buffer.byteLength(text), encode };
   }

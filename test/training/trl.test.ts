@@ -8,7 +8,10 @@ import { run } from "../support/runs.js";
 import { distance, partOf, readTensors } from "../support/tensors.js";
 
 // TRL's shuffle into micro-batches was the identity when the fixtures were made.
-vi.mock("../../lib/shared/random.js", () => ({ permutation: (length) => Uint32Array.from({ length }, (_, i) => i) }));
+vi.mock("../../lib/shared/random.js", async (original) => ({
+  ...(await original()),
+  permutation: (length) => Uint32Array.from({ length }, (_, i) => i),
+}));
 afterEach(() => vi.restoreAllMocks());
 
 const EOS = 98;
