@@ -49,8 +49,11 @@ export class PictureReader {
     const sources: PictureSource[] = [];
     for (let index = first; index < Math.min(first + count, dataset.length); index++) {
       const row = await dataset.row(index);
-      // A bad row is named when its turn comes.
-      await located("", () => sources.push(...sourcesInColumns(row, this.folder, ""))).catch(() => {});
+      try {
+        sources.push(...sourcesInColumns(row, this.folder, ""));
+      } catch {
+        // A bad row is named when its turn comes.
+      }
     }
     await this.decoders.survey(sources, cluster);
   }

@@ -6,7 +6,15 @@ import { adapterConfigFile, adapterWeightsFile } from "../hub/model-files.js";
 import { readModelJson } from "../prompt/tokenizer-files.js";
 import { CohortError } from "../shared/errors.js";
 import { isRecord } from "../shared/values.js";
-import { type Adapter, adapterFor, type LoraSettings, PEFT_DEFAULTS, PEFT_PREFIX, targetPattern } from "./adapter.js";
+import {
+  type Adapter,
+  adaptedPaths,
+  adapterFor,
+  type LoraSettings,
+  PEFT_DEFAULTS,
+  PEFT_PREFIX,
+  targetPattern,
+} from "./adapter.js";
 import { locate, type ModelShape } from "./folder.js";
 import { readHeader } from "./safetensors.js";
 import { inModuleLayout } from "./tower-names.js";
@@ -84,9 +92,7 @@ export async function readAdapter(
   }
   const renamed = (name: string) => (model.vision ? PEFT_PREFIX + inModuleLayout(name.replace(PEFT_PREFIX, "")) : name);
   const stored = new Map([...(await readHeader(file))].map(([name, tensor]) => [renamed(name), tensor]));
-  const targetModules = [...stored.keys()].flatMap(
-    (name) => /^(.*)\.lora_A\.weight$/.exec(name.replace(PEFT_PREFIX, ""))?.[1] ?? [],
-  );
+  const targetModules = adaptedPaths([...stored.keys()]);
   const adapter = adapterFor({ ...model, trainsTower: true }, { ...settings, targetModules }, base, refuse);
   const known = new Set(adapter.tensors.map(({ name }) => name));
   const stray = [...stored.keys()].find((name) => !known.has(name));

@@ -100,9 +100,14 @@ function chooseModules(
   return chosen;
 }
 
+/** The modules that an adapter with tensors of these names is on. */
+export function adaptedPaths(names: readonly string[]): string[] {
+  return names.flatMap((name) => /^(.*)\.lora_A\.weight$/.exec(name.replace(PEFT_PREFIX, ""))?.[1] ?? []);
+}
+
 /** For PEFT, to which a name alone could also mean a module of the tower. */
 export function targetPattern({ tensors }: Adapter): string {
-  const paths = tensors.flatMap(({ name }) => /^(.*)\.lora_A\.weight$/.exec(name.slice(PEFT_PREFIX.length))?.[1] ?? []);
+  const paths = adaptedPaths(tensors.map(({ name }) => name));
   return [...new Set(paths.map((path) => path.replaceAll(".", "\\.").replace(/\.\d+/, ".\\d+")))].join("|");
 }
 

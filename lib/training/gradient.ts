@@ -54,7 +54,7 @@ function entriesOf(
   const weights = lossWeights(algorithm.normalizer, {
     lengths: rows.map(lossLength),
     meanLengthsInGroup: rows.map(({ prompt }) => Math.max(1, at(groupTokens, prompt)) / config.num_generations),
-    generationTokens: sum(generation.rows.map(lossLength)),
+    generationTokens: sum(groupTokens),
     stepsPerGeneration: config.steps_per_generation,
     accumulationSteps,
     maxCompletionLength: config.max_completion_length,

@@ -5,10 +5,9 @@ import { dirname, join } from "node:path";
 import { CohortError } from "../../index.js";
 import { accumulationFor, at, type PlacedRow, type Recipe, type RecipeHost, type RunConfig } from "../kit.js";
 import { type BenchOptions, type BenchPage, readBench } from "./bench/read.js";
-import { outputName, scorePages, scoreText } from "./bench/score.js";
+import { mentionBrowser, outputName, scorePages, scoreText } from "./bench/score.js";
 import { benchStatistics, benchStatisticsText } from "./bench/statistics.js";
 import { withoutFrontMatter } from "./front-matter.js";
-import { findBrowser } from "./math/find-browser.js";
 import { type OcrSettings, ocrOptions, spellings } from "./options.js";
 import { readInstruction } from "./prompt.js";
 import { REWARD_NAMES, rowOf } from "./reward-row.js";
@@ -42,11 +41,6 @@ async function readPages({ config, bench }: Job, more: Partial<BenchOptions>): P
   return pages;
 }
 
-function mentionBrowser({ host }: Job, pages: readonly BenchPage[]): void {
-  const { notice } = findBrowser();
-  if (notice && pages.some(({ tests }) => tests.some(({ type }) => type === "math"))) host.notice(notice);
-}
-
 async function train(job: Job): Promise<void> {
   const { config, own, host, bench } = job;
   const pages = await readPages(job, { maxSamples: own.max_train_samples });
@@ -57,7 +51,7 @@ async function train(job: Job): Promise<void> {
   }
   const rewards = rewardsOf(config);
   if (rewards.includes("bench") || rewards.includes("bench_macroavg"))
-    mentionBrowser(job, [...pages, ...(heldOut ?? [])]);
+    mentionBrowser([...pages, ...(heldOut ?? [])], bench);
   const compared = rewards.filter((name) => name === "bench_edit_distance" || name === "element_count");
   if (compared.length > 0 && pages.every(({ reference }) => reference === null))
     host.notice(`No page has a reference in claude_original/, so ${compared.join(" and ")} will always be 0.`);
@@ -67,7 +61,7 @@ async function train(job: Job): Promise<void> {
 async function evaluate(job: Job): Promise<void> {
   const { config, host, bench } = job;
   const pages = await readPages(job, { addsBaselines: true, maxSamples: config.max_eval_rows ?? 0 });
-  mentionBrowser(job, pages);
+  mentionBrowser(pages, bench);
   const repeats = pages.map((): string[] => []);
   await host.evaluate(config, rowsOf(job, pages), ({ row, completion }) => at(repeats, row).push(completion));
   const result = await host.once(async () => {

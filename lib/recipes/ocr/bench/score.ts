@@ -116,6 +116,12 @@ export async function scorePages(
   };
 }
 
+/** Says that there is no browser, if one of these pages has a test that would use it. */
+export function mentionBrowser(pages: readonly BenchPage[], options: Pick<BenchOptions, "notice">): void {
+  const { notice } = findBrowser();
+  if (notice && pages.some(({ tests }) => tests.some(({ type }) => type === "math"))) options.notice?.(notice);
+}
+
 /** What `ocr score` does. Its notices include the one about a missing browser, if there is a math test. */
 export async function scoreOutputs(
   bench: string,
@@ -124,8 +130,7 @@ export async function scoreOutputs(
 ): Promise<BenchScore> {
   const pages = await readBench(bench, { ...options, addsBaselines: true });
   if (pages.length === 0) throw new CohortError("BAD_DATA", `${bench} has no test to score.`);
-  const { notice } = findBrowser();
-  if (notice && pages.some(({ tests }) => tests.some(({ type }) => type === "math"))) options.notice?.(notice);
+  mentionBrowser(pages, options);
   return scorePages(pages, outputs, options.scoring);
 }
 
