@@ -61,11 +61,15 @@ export async function runRecipe(
     await (command === "train" ? checkOutput(config, output) : output.check(false, "Choose another folder"));
     if (command === "eval" && existsSync(report)) throw badOption(`${report} exists already. Choose another file.`);
   });
-  const inputsOf = (run: RunConfig, { model, data, evalData }: Parameters<RecipeHost["train"]>[1]): RecipeInputs => ({
+  const inputsOf = (
+    run: RunConfig,
+    { model, data, evalData, watch }: Parameters<RecipeHost["train"]>[1],
+  ): RecipeInputs => ({
     settings: { recipe: name, ...own },
     stages,
     needsVision,
     tally,
+    watch,
     model,
     data: datasetOf(recipe, run.data, data),
     evalData: evalData && datasetOf(recipe, run.eval_data, evalData),

@@ -6,6 +6,7 @@ import type { FollowingDefaults } from "../config/setting.js";
 import type { Row } from "../shared/values.js";
 import type { CompletionRecord } from "../tracking/completions.js";
 import type { Tally } from "../tracking/tally.js";
+import type { Watcher } from "../training/events.js";
 
 export { excerpt, printable } from "../cli/text.js";
 export { option } from "../config/option.js";
@@ -49,7 +50,7 @@ export interface RecipeHost extends Voice {
   check(config: RunConfig, inputs: TrainingRows): Promise<void>;
   /** Trains in a folder of its own within the output folder, on the run's model and hardware. Gives that folder. */
   trainStage(name: string, config: RunConfig, options: TrainOptions): Promise<string>;
-  train(config: RunConfig, inputs: TrainingRows & { model?: string }): Promise<void>;
+  train(config: RunConfig, inputs: TrainingRows & { model?: string; watch?: Watcher }): Promise<void>;
   evaluate(config: RunConfig, data: PlacedRow[], onCompletion: (record: CompletionRecord) => void): Promise<void>;
   /** Writes evaluation.json, or the file that the output option names if that ends in .json. */
   report(evaluation: object): Promise<void>;

@@ -16,10 +16,11 @@ export interface CompletionRecord {
   finish_reason: "stop" | "length";
   reward: number;
   rewards: Record<string, number | null>;
-  /** For an episode: 1 where a token was sampled, its turns with the replies to them, and what its rewards measured. */
+  /** What its rewards measured, if anything. */
+  metrics?: Record<string, number>;
+  /** For an episode: 1 where a token was sampled, and its turns with the replies to them. */
   loss_mask?: number[];
   messages?: ChatMessage[];
-  metrics?: Record<string, number>;
   faults?: string[];
   /** In training only. */
   advantage?: number;
@@ -45,10 +46,12 @@ export function completionRecords(
     finish_reason: episode.finishReason,
     reward: episode.reward,
     rewards: Object.fromEntries(rewardNames.map((name, index) => [name, episode.results[index]?.value ?? null])),
+    ...((episode.log || episode.results.some(({ metrics }) => Object.keys(metrics).length > 0)) && {
+      metrics: Object.assign({}, ...episode.results.map(({ metrics }) => metrics)),
+    }),
     ...(episode.log && {
       loss_mask: [...(episode.mask ?? [])],
       messages: episode.log.messages,
-      metrics: Object.assign({}, ...episode.results.map(({ metrics }) => metrics)),
       faults: episode.log.faults,
     }),
   }));

@@ -67,6 +67,9 @@ export interface RunHooks {
   recipe?: RecipeInputs;
 }
 
+/** Every rank hears all of a step's scored completions before its update. "stop" ends the run there, as finished. */
+export type Watcher = (records: CompletionRecord[]) => Promise<"stop" | undefined>;
+
 /** What a recipe has made of the options. The options stay as the user gave them, so that run_config.json repeats the run. */
 export interface RecipeInputs {
   /** The recipe's name and own options, for run_config.json. */
@@ -79,4 +82,5 @@ export interface RecipeInputs {
   evalData?: Dataset;
   needsVision?: boolean;
   tally?: Tally;
+  watch?: Watcher;
 }
