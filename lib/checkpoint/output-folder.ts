@@ -98,15 +98,20 @@ export class OutputFolder {
 
   /** The step at which the model at the top of the folder was saved, if one was. */
   async finishedStep(): Promise<number | undefined> {
+    return (await this.finish())?.step;
+  }
+
+  async finish(): Promise<{ step: number; isStopped: boolean } | undefined> {
     try {
-      return Number(JSON.parse(await readFile(join(this.path, FINISHED), "utf8")).step);
+      const { step, stopped_early } = JSON.parse(await readFile(join(this.path, FINISHED), "utf8"));
+      return { step: Number(step), isStopped: stopped_early === true };
     } catch {
       return undefined;
     }
   }
 
-  markFinished(step: number): Promise<void> {
-    return writeSynced(join(this.path, FINISHED), jsonText({ format_version: 1, step }));
+  markFinished(step: number, isStopped?: boolean): Promise<void> {
+    return writeSynced(join(this.path, FINISHED), jsonText({ format_version: 1, step, stopped_early: isStopped }));
   }
 
   /**

@@ -4,8 +4,11 @@ import { z } from "zod";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { isRecord } from "../shared/values.js";
 
-/** Version 2 added what episodes and pictures need. All of that is optional, so version 1 is read as it is. */
-export const STATE_VERSION = 2;
+/**
+ * Version 2 added what episodes and pictures need, and version 3 PPO's state and early stops. All of that is optional,
+ * so earlier versions are read as they are.
+ */
+export const STATE_VERSION = 3;
 
 const count = z.int().nonnegative();
 const ints = z.custom<Int32Array>((value) => value instanceof Int32Array);
@@ -77,6 +80,8 @@ const progress = z.object({
   /** The next step's first groups, which dedicated samplers made before this step's update. */
   sampledAhead: z.array(z.array(rollout)),
   entropyBonus: z.object({ coefficient: z.number(), applies: z.boolean() }),
+  /** A recipe has ended the run at this step. */
+  isStopped: z.boolean().optional(),
   /** While the step's evaluation is not done: the rest of its line in metrics.jsonl. */
   unfinishedLine: z.record(z.string(), anyNumber).nullable(),
   window: z.record(z.string(), z.tuple([anyNumber, count])),

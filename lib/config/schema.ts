@@ -95,6 +95,8 @@ const NEED_SAMPLING: ReadonlySet<OptionName> = new Set<OptionName>([
   "num_iterations",
   "dynamic_sampling",
   "dynamic_sampling_max_rounds",
+  "resample_below",
+  "max_resamples",
   "num_generations_eval",
   "log_completions",
   "num_completions_to_print",

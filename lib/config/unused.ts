@@ -58,6 +58,8 @@ const RULES: Rule[] = [
   ]),
   unusedWith("zero_stage", [0, 1, 2], ["ds3_gather_for_generation"]),
   onlyWith("dynamic_sampling", true, ["dynamic_sampling_max_rounds"]),
+  unusedWith("resample_below", [null], ["max_resamples"]),
+  unusedWith("max_resamples", [0], ["resample_below"]),
   onlyWith("lr_scheduler_type", "cosine_with_min_lr", ["lr_scheduler_kwargs"]),
   unusedWith("lr_scheduler_type", ["constant"], ["warmup_steps"]),
   onlyWith("eval_strategy", "steps", ["eval_steps"]),

@@ -29,7 +29,11 @@ export interface Episode extends Rollout {
 export interface Group {
   source: PromptRow;
   episodes: Episode[];
+  /** Earlier draws that scored too low, and are not trained on. */
+  replaced?: Episode[];
 }
+
+export const drawsOf = ({ episodes, replaced = [] }: Group) => [...episodes, ...replaced];
 
 export interface RolloutContext {
   config: RunConfig;

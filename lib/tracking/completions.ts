@@ -24,7 +24,7 @@ export interface CompletionRecord {
   faults?: string[];
   /** In training only. */
   advantage?: number;
-  /** Set on a group that dynamic sampling replaced. */
+  /** Set on a draw that another replaced, by dynamic sampling or for its low reward. */
   dropped?: true;
 }
 

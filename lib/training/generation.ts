@@ -3,15 +3,15 @@ import type { BufferedRow, Generation, Progress } from "../checkpoint/state.js";
 import type { PromptPictures } from "../media/prompt-pictures.js";
 import { scoredLength } from "../policy/batch.js";
 import type { Group } from "../rollout/groups.js";
-import { type Metrics, outcomeMetrics, outcomeOf } from "../rollout/metrics.js";
+import type { Metrics } from "../rollout/metrics.js";
 import { permutation } from "../shared/random.js";
 import { at, chunks, sum } from "../shared/values.js";
+import { type DrawnGroup, drawMetrics } from "./draws.js";
 import { hasSignal, type TrainingContext } from "./sampling.js";
 
 export interface SampledBatch {
   generation: Generation;
-  /** Every group that was sampled. Those that dynamic sampling replaced have no advantages. */
-  groups: { group: Group; advantages: number[] | undefined }[];
+  groups: DrawnGroup[];
   metrics: Metrics;
 }
 
@@ -67,7 +67,7 @@ export async function makeBatch(
   progress: Progress,
   sampled: readonly Group[],
 ): Promise<SampledBatch> {
-  const { config, algorithm, scorer, timeline } = context;
+  const { config, algorithm, timeline } = context;
   // Groups with no signal fill what is left, so the batch keeps its size and the loss its normalisers.
   const ranked = new Set([...sampled.filter(hasSignal), ...sampled]);
   const chosen = new Set([...ranked].slice(0, timeline.promptsPerGeneration));
@@ -117,15 +117,16 @@ export async function makeBatch(
   for (const [index, advantage] of advantages.flat().entries()) at(rows, index).advantage = advantage;
   generation.rows = trainingOrder(context, progress, rows);
 
-  const metrics = outcomeMetrics(
-    sampled.flatMap(({ episodes }) => episodes.map(outcomeOf)),
-    scorer.names,
-  );
+  const metrics = drawMetrics(context, sampled);
   Object.assign(metrics, ofRule, { frac_reward_zero_std: zeroSpreadShare });
   if (config.dynamic_sampling) metrics["dynamic_sampling/groups_sampled"] = sampled.length;
   if (algorithm.penalizesReward && config.beta !== 0) {
     metrics.kl = sum(rows.map(referenceGap)) / Math.max(1, sum(rows.map(lossLength)));
   }
   const advantagesOf = new Map(groups.map((group, index) => [group, advantages[index]]));
-  return { generation, groups: sampled.map((group) => ({ group, advantages: advantagesOf.get(group) })), metrics };
+  return {
+    generation,
+    groups: sampled.map((group) => ({ group, advantages: advantagesOf.get(group), isDropped: !chosen.has(group) })),
+    metrics,
+  };
 }

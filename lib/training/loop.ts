@@ -1,13 +1,15 @@
 // The one training loop: step, log, evaluate, save.
 import type { OutputFolder } from "../checkpoint/output-folder.js";
 import type { Progress } from "../checkpoint/state.js";
+import type { RunConfig } from "../config/index.js";
 import { failuresIn, faultNotices } from "../rollout/failures.js";
+import { drawsOf } from "../rollout/groups.js";
 import { type Metrics, outcomeOf } from "../rollout/metrics.js";
 import { CohortError } from "../shared/errors.js";
-import { completionRecords } from "../tracking/completions.js";
 import { appendLines } from "../tracking/json-lines.js";
 import { forWindow, sumCounts, sumsIn, withRates } from "../tracking/tally.js";
 import { type MetricWindow, meansOf, withMetrics } from "../tracking/window.js";
+import { drawRecords } from "./draws.js";
 import type { Method } from "./method.js";
 import type { Profiled } from "./profiler.js";
 import type { StepReport, UpdateContext } from "./update.js";
@@ -34,14 +36,15 @@ export class TrainingLoop {
   ) {}
 
   /** A signal, a broken reward or a bad row saves the last whole step. After any other failure the weights are suspect. */
-  async run(): Promise<void> {
+  async run(): Promise<Progress> {
     const { timeline, team } = this.context;
     try {
       await this.finishLine();
-      while (this.progress.step < timeline.totalSteps) {
+      while (this.progress.step < timeline.totalSteps && !this.progress.isStopped) {
         await this.advance();
         await this.context.collectProfile();
       }
+      return this.progress;
     } catch (error) {
       if (!team.stoppedTogetherBy(error)) throw error;
       if (team.isStopping) await this.save();
@@ -56,9 +59,7 @@ export class TrainingLoop {
     const started = performance.now();
     const report = await method.step(this.progress, (activity) => emit({ type: "activity", activity }));
     const seconds = (performance.now() - started) / 1000;
-    const outcomes = report.sampled.flatMap(({ groups }) =>
-      groups.flatMap(({ group }) => group.episodes.map(outcomeOf)),
-    );
+    const outcomes = report.groups.flatMap(({ group }) => drawsOf(group).map(outcomeOf));
     const counts = forWindow(sumCounts(this.context.tally, method.rewardNames, outcomes));
     const observations = [...report.observations, counts, { step_time: seconds }];
     this.progress = { ...report.progress, window: withMetrics(report.progress.window, observations) };
@@ -85,7 +86,7 @@ export class TrainingLoop {
     }
 
     await this.record(report);
-    if (timeline.isDue(step, config.save_strategy, config.save_steps)) await this.save();
+    if (this.isDue(config.save_strategy, config.save_steps)) await this.save();
     const [broken] = [...this.failedSteps].find(([, steps]) => steps >= FAILED_STEPS_TO_STOP) ?? [];
     if (broken === undefined) return;
     throw this.context.team.together(
@@ -96,28 +97,25 @@ export class TrainingLoop {
     );
   }
 
-  private async record({ sampled, latest }: StepReport): Promise<void> {
+  /** A run that is stopped early has its last step there. */
+  private isDue(strategy: RunConfig["save_strategy"], steps: number): boolean {
+    const { step, isStopped } = this.progress;
+    return isStopped ? strategy !== "no" : this.context.timeline.isDue(step, strategy, steps);
+  }
+
+  private async record({ groups, latest }: StepReport): Promise<void> {
     const { config, timeline, output, method, emit } = this.context;
     const { step } = this.progress;
-    const logs =
-      timeline.isDue(step, config.logging_strategy, config.logging_steps) || (step === 1 && config.logging_first_step);
+    const logs = this.isDue(config.logging_strategy, config.logging_steps) || (step === 1 && config.logging_first_step);
     if (config.log_completions) {
-      const records = sampled
-        .flatMap(({ groups }) => groups)
-        .flatMap(({ group, advantages }, place) =>
-          completionRecords(step, place, group, method.rewardNames).map((record, member) =>
-            advantages
-              ? { ...record, advantage: advantages[member] }
-              : { ...record, advantage: 0, dropped: true as const },
-          ),
-        );
+      const records = drawRecords(step, groups, method.rewardNames);
       if (this.context.team.leads) await appendLines(output.log("completions"), records);
       if (logs) emit({ type: "completions", records });
     }
 
     const evaluates =
       method.evaluate &&
-      (step === timeline.totalSteps || timeline.isDue(step, config.eval_strategy, config.eval_steps));
+      (step === timeline.totalSteps || this.progress.isStopped || this.isDue(config.eval_strategy, config.eval_steps));
     if (!logs && !evaluates) return;
     const line = { ...latest, ...this.metricsIn(this.progress.window) };
     const text = this.context.tally?.textOf(sumsIn(this.progress.window));

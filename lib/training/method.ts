@@ -3,7 +3,7 @@ import type { Progress } from "../checkpoint/state.js";
 import { algorithmFor } from "../objective/algorithms.js";
 import type { Metrics } from "../rollout/metrics.js";
 import { evaluate } from "./evaluation.js";
-import type { RunHooks } from "./events.js";
+import type { RunHooks, Watcher } from "./events.js";
 import type { Inputs } from "./inputs.js";
 import { trainStep } from "./step.js";
 import { evaluateLoss, supervisedStep } from "./supervised.js";
@@ -34,7 +34,7 @@ export function evaluatorOf(
   return prompts && ((step, logFile, emit) => evaluate(rollouts, prompts, step, logFile, emit));
 }
 
-function stepOf(context: UpdateContext, { task, hardware }: Inputs): Method["step"] {
+function stepOf(context: UpdateContext, { task, hardware }: Inputs, watch: Watcher | undefined): Method["step"] {
   if (task.kind === "examples") return (before, onActivity) => supervisedStep(context, task.data, before, onActivity);
   const { config, model } = context;
   const samplerIsExact =
@@ -46,17 +46,18 @@ function stepOf(context: UpdateContext, { task, hardware }: Inputs): Method["ste
     scorer,
     stage,
     prompts,
+    watch,
     algorithm: algorithmFor(config),
     samplerIsExact,
   };
   return (before, onActivity) => trainStep(training, before, onActivity);
 }
 
-export function methodOf(context: UpdateContext, inputs: Inputs): Method {
+export function methodOf(context: UpdateContext, inputs: Inputs, watch?: Watcher): Method {
   const { task } = inputs;
   return {
     rewardNames: rewardNamesOf(task),
-    step: stepOf(context, inputs),
+    step: stepOf(context, inputs, watch),
     evaluate: evaluatorOf(context, task, "evalData"),
   };
 }

@@ -49,9 +49,9 @@ export async function alreadyFinished(
   timeline: Timeline,
   checkpoint: Checkpoint | undefined,
 ): Promise<number | undefined> {
-  const step = config.resume_from_checkpoint === true ? await output.finishedStep() : undefined;
+  const { step, isStopped } = (config.resume_from_checkpoint === true && (await output.finish())) || {};
   const isToMerge = config.merge_lora && !existsSync(output.merged);
-  if (step === undefined || (step >= timeline.totalSteps && !isToMerge)) return step;
+  if (step === undefined || ((isStopped || step >= timeline.totalSteps) && !isToMerge)) return step;
   if (step === checkpoint?.state.progress.step) return undefined;
   const advice = "To train on from it, give that folder as --model, with a new --output-dir.";
   throw new CohortError(

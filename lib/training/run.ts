@@ -101,28 +101,27 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
     emit({ type: "saved", what: "checkpoint", folder });
   }
   const context = { config, team, model, engine, output, timeline, tally: hooks.recipe?.tally };
-  const metrics = await withProfile(context, emit, async (profiled) => {
+  const { last, metrics } = await withProfile(context, emit, async (profiled) => {
     const loop = new TrainingLoop(
       {
         ...context,
         ...profiled,
-        method: methodOf(context, inputs),
+        method: methodOf(context, inputs, hooks.recipe?.watch),
         saveCheckpoint: (progress) => save(progress, profiled.emit),
       },
       first,
       savedStep,
     );
-    await loop.run();
-    return loop.lastLine;
+    return { last: await loop.run(), metrics: loop.lastLine };
   });
 
   emit({ type: "activity", activity: "saving the model" });
-  const step = Math.max(first.step, timeline.totalSteps);
+  const { step, isStopped } = last;
   const { merged } = output;
   await model.save(async (write) => {
     await saveModel(base, output.path, config.save_dtype, (regions) => write("weights", regions));
     if (config.merge_lora) await saveMerged(base, merged, config.save_dtype, (regions) => write("merged", regions));
-    await output.markFinished(step);
+    await output.markFinished(step, isStopped);
   });
   emit({ type: "saved", what: base.adapter ? "adapter" : "model", folder: output.path });
   if (config.merge_lora) emit({ type: "saved", what: "merged model", folder: merged });

@@ -1,4 +1,4 @@
-// Which prompts a step samples: refills under dynamic sampling, and sampling ahead on dedicated samplers.
+// Which prompts a step samples: refills under dynamic sampling, redraws, and sampling ahead on dedicated samplers.
 import type { Progress } from "../checkpoint/state.js";
 import type { Algorithm } from "../objective/algorithms.js";
 import { allEqual } from "../objective/statistics.js";
@@ -6,13 +6,18 @@ import { decodeAhead, decodedPrompts } from "../rollout/decoding.js";
 import { type Group, groupOf, type Rollout, type RolloutContext, startSampling } from "../rollout/groups.js";
 import type { PromptRow, PromptSet } from "../rollout/prompt-set.js";
 import { at } from "../shared/values.js";
+import type { Watcher } from "./events.js";
 import type { UpdateContext } from "./update.js";
 
-export interface TrainingContext extends RolloutContext, UpdateContext {
+export interface SamplingContext extends RolloutContext, UpdateContext {
   prompts: PromptSet;
-  algorithm: Algorithm;
+  watch: Watcher | undefined;
   /** The sampler's log-probs are the trainer's but for float32 rounding, so they can stand in for a pass. */
   samplerIsExact: boolean;
+}
+
+export interface TrainingContext extends SamplingContext {
+  algorithm: Algorithm;
 }
 
 /** A refill asks for enough prompts to fill the gap at the rate seen so far, taken as no worse than this. */
@@ -28,7 +33,7 @@ export class StepSampler {
   taken = 0;
 
   constructor(
-    private readonly context: TrainingContext,
+    private readonly context: SamplingContext,
     private readonly before: Pick<Progress, "step" | "promptsTaken" | "sampledAhead">,
   ) {}
 
@@ -69,7 +74,35 @@ export class StepSampler {
     const { config, prompts, timeline } = this.context;
     if (prompts.mostCells > 0)
       decodeAhead(this.context, prompts, this.positions(timeline.promptsPerGeneration), config.num_generations);
-    return sources.map((source, index) => groupOf(config, source, at(ready, index)));
+    const groups = sources.map((source, index) => groupOf(config, source, at(ready, index)));
+    await this.redrawLow(groups, this.taken - count);
+    return groups;
+  }
+
+  /** Each new draw is sampled and scored as a group of its own. */
+  private async redrawLow(groups: readonly Group[], firstPlace: number): Promise<void> {
+    const { config } = this.context;
+    const least = config.resample_below ?? Number.NEGATIVE_INFINITY;
+    for (let round = 1; round <= config.max_resamples; round++) {
+      const low = groups.flatMap((group, place) =>
+        group.episodes.flatMap(({ reward }, member) => (reward < least ? [{ group, place, member }] : [])),
+      );
+      if (low.length === 0) return;
+      const keyOf = (slot: number) => [
+        this.before.step + 1,
+        firstPlace + at(low, slot).place,
+        at(low, slot).member,
+        round,
+      ];
+      const sources = low.map(({ group }) => group.source);
+      const drawn = await (await startSampling(this.context, sources, { size: 1, keyOf, trainsNext: true }))();
+      for (const [slot, { group, member }] of low.entries()) {
+        group.replaced ??= [];
+        group.replaced.push(
+          ...group.episodes.splice(member, 1, ...groupOf(config, group.source, at(drawn, slot)).episodes),
+        );
+      }
+    }
   }
 
   private positions(count: number): number[] {

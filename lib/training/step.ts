@@ -3,9 +3,9 @@
 import type { Progress } from "../checkpoint/state.js";
 import type { RunConfig } from "../config/index.js";
 import { firstEntropyBonus, nextEntropyBonus, usesEntropyBonus } from "../objective/entropy-bonus.js";
-import { scoredLength } from "../policy/batch.js";
 import type { Group } from "../rollout/groups.js";
 import { at, sum } from "../shared/values.js";
+import { afterTaking, sampledTokensIn, stepIfStopped } from "./draws.js";
 import { makeBatch, picturesOf, type SampledBatch } from "./generation.js";
 import { accumulateGradient, type MicroBatch } from "./gradient.js";
 import { microBatchMetrics } from "./loss-metrics.js";
@@ -29,21 +29,18 @@ export function firstProgress(config: RunConfig): Progress {
 /** Makes a batch of each list of groups, where the step's micro-steps call for a new one. */
 async function gatherMicroBatches(context: TrainingContext, before: Progress, groupLists: readonly Group[][]) {
   const size = context.config.per_device_train_batch_size * context.team.trainers;
-  const progress = { ...before };
+  let progress = before;
   const sampled: SampledBatch[] = [];
   const microBatches: MicroBatch[] = [];
   for (const { samples, microBatch } of context.timeline.microSteps(before.step)) {
-    if (samples || !progress.generation) {
+    let { generation } = progress;
+    if (samples || !generation) {
       const groups = at(groupLists, sampled.length);
       const batch = await makeBatch(context, progress, groups);
       sampled.push(batch);
-      progress.generation = batch.generation;
-      progress.promptsTaken += groups.length;
-      progress.tokens += sum(
-        groups.flatMap(({ source, episodes }) => episodes.map(({ tokens }) => source.ids.length + tokens.length)),
-      );
+      generation = batch.generation;
+      progress = { ...afterTaking(progress, groups), generation };
     }
-    const { generation } = progress;
     const rows = generation.rows.slice(microBatch * size, (microBatch + 1) * size);
     microBatches.push({ generation, rows, pictures: await picturesOf(context, generation) });
   }
@@ -60,6 +57,8 @@ export async function trainStep(
   const sampler = new StepSampler(context, before);
   const groupLists: Group[][] = [];
   for (const { samples } of timeline.microSteps(before.step)) if (samples) groupLists.push(await sampler.nextBatch());
+  const stopped = groupLists.length > 0 && (await stepIfStopped(context, before, groupLists.flat()));
+  if (stopped) return stopped;
   const finishAhead = await sampler.startAhead();
   onActivity("updating");
   const { progress: gathered, sampled, microBatches } = await gatherMicroBatches(context, before, groupLists);
@@ -82,6 +81,6 @@ export async function trainStep(
     ...reports.map((microBatch) => microBatchMetrics(config, algorithm, microBatch, reports.length)),
     ...(usesEntropyBonus(config) ? [{ entropy_coef: progress.entropyBonus.coefficient }] : []),
   ];
-  const tokens = sum(groupLists.flat().flatMap(({ episodes }) => episodes.map(scoredLength)));
-  return { progress, sampled, tokens, observations, latest, applied };
+  const groups = sampled.flatMap((batch) => batch.groups);
+  return { progress, groups, tokens: sampledTokensIn(groupLists.flat()), observations, latest, applied };
 }

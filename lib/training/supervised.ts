@@ -33,7 +33,7 @@ export async function supervisedStep(
   const progress = { ...before, promptsTaken: before.promptsTaken + length, tokens: before.tokens + tokens };
   return {
     ...(await applyUpdate(context, progress)),
-    sampled: [],
+    groups: [],
     tokens,
     observations: [
       { loss: sum(sums.map(({ loss }) => loss)), entropy: weight * sum(sums.map(({ entropy }) => entropy)) },

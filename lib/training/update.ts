@@ -1,4 +1,5 @@
 // How every step ends, whatever made its gradient.
+import type { StepSettings } from "../../bindings/types.js";
 import type { Progress } from "../checkpoint/state.js";
 import type { Team } from "../cluster/team.js";
 import type { RunConfig } from "../config/index.js";
@@ -6,7 +7,7 @@ import { learningRate } from "../objective/schedule.js";
 import type { Metrics } from "../rollout/metrics.js";
 import { seedFrom } from "../shared/random.js";
 import type { Tally } from "../tracking/tally.js";
-import type { SampledBatch } from "./generation.js";
+import type { DrawnGroup } from "./draws.js";
 import type { TeamModel } from "./team-model.js";
 import type { Timeline } from "./timeline.js";
 
@@ -20,7 +21,7 @@ export interface UpdateContext {
 
 export interface StepReport {
   progress: Progress;
-  sampled: SampledBatch[];
+  groups: DrawnGroup[];
   /** Those that were sampled or, in supervised training, read. */
   tokens: number;
   /** Each is one observation for the averages of the logging window. */
@@ -32,27 +33,34 @@ export interface StepReport {
 
 export const dropoutSeedOf = (config: RunConfig, { step }: Progress) => seedFrom("dropout", config.seed, step);
 
-/** Changes the weights, so the step can no longer be interrupted. */
-export async function applyUpdate(
-  { config, model, timeline }: UpdateContext,
-  before: Progress,
-): Promise<Pick<StepReport, "progress" | "latest" | "applied">> {
-  const rate = learningRate(config, before.step, timeline.totalSteps);
-  const { gradNorm, applied } = await model.step({
+export function standingMetrics({ timeline }: UpdateContext, { step, tokens }: Progress): Metrics {
+  return { epoch: timeline.epochsAfter(step), num_tokens: tokens };
+}
+
+export function stepSettingsOf({ config, timeline }: UpdateContext, before: Progress): StepSettings {
+  return {
     step: before.updates + 1,
-    learningRate: rate,
+    learningRate: learningRate(config, before.step, timeline.totalSteps),
     beta1: config.adam_beta1,
     beta2: config.adam_beta2,
     epsilon: config.adam_epsilon,
     weightDecay: config.weight_decay,
     maxGradNorm: config.max_grad_norm,
-  });
+  };
+}
+
+/** Changes the weights, so the step can no longer be interrupted. */
+export async function applyUpdate(
+  context: UpdateContext,
+  before: Progress,
+): Promise<Pick<StepReport, "progress" | "latest" | "applied">> {
+  const settings = stepSettingsOf(context, before);
+  const { gradNorm, applied } = await context.model.step(settings);
   const progress = { ...before, step: before.step + 1, updates: before.updates + Number(applied) };
   const latest = {
-    epoch: timeline.epochsAfter(progress.step),
-    learning_rate: rate,
+    ...standingMetrics(context, progress),
+    learning_rate: settings.learningRate,
     grad_norm: gradNorm,
-    num_tokens: progress.tokens,
     skipped_updates: progress.step - progress.updates,
   };
   return { progress, latest, applied };

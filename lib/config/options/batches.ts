@@ -1,5 +1,5 @@
 import { mathsOption, option } from "../option.js";
-import { boolean, count, integer, nullable, positive } from "../value-types.js";
+import { boolean, count, integer, nullable, number, positive } from "../value-types.js";
 
 // The four sizes are not marked as maths: a resume compares the batches that they add up to.
 export const batchOptions = {
@@ -29,4 +29,10 @@ export const batchOptions = {
   shuffle_dataset: mathsOption(boolean, true, "Take the rows in a new random order in each epoch."),
   dynamic_sampling: mathsOption(boolean, false, "Replace groups whose rewards are all equal with new ones (DAPO)."),
   dynamic_sampling_max_rounds: mathsOption(count, 3, "Most extra rounds of sampling to refill one batch."),
+  resample_below: mathsOption(nullable(number()), null, "A completion whose reward is under this is drawn again."),
+  max_resamples: mathsOption(
+    integer({ min: 0 }),
+    0,
+    "Most times that one completion is drawn again; the last draw stays.",
+  ),
 };
