@@ -44,6 +44,9 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
                         InstanceMethod<&NativeEngine::interrupt>("interrupt"),
                         InstanceMethod<&NativeEngine::reply>("reply"),
                         InstanceMethod<&NativeEngine::startAdapter>("startAdapter"),
+                        InstanceMethod<&NativeEngine::startValueHead>("startValueHead"),
+                        InstanceMethod<&NativeEngine::divergences>("divergences"),
+                        InstanceMethod<&NativeEngine::discardGradient>("discardGradient"),
                         InstanceMethod<&NativeEngine::score>("score"),
                         InstanceMethod<&NativeEngine::forwardBackward>("forwardBackward"),
                         InstanceMethod<&NativeEngine::step>("step"),
@@ -158,6 +161,10 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
     return call([seed = Fields(info[0]).integer("seed")](Engine& engine) { engine.startAdapter(seed); }, true);
   }
 
+  Napi::Value startValueHead(const Napi::CallbackInfo& info) {
+    return call([seed = Fields(info[0]).integer("seed")](Engine& engine) { engine.startValueHead(seed); }, true);
+  }
+
   Napi::Value write(const Napi::CallbackInfo& info) {
     const Fields fields(info[0]);
     return call([part = readPart(fields), regions = fields.list("regions", readRegion)](Engine& engine) {
@@ -189,6 +196,15 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
                  byReference = options.flag("reference")](Engine& engine) {
       return engine.score(batch, temperature, byReference);
     });
+  }
+
+  Napi::Value divergences(const Napi::CallbackInfo& info) {
+    return call([batch = readBatch(Fields(info[0])), temperature = Fields(info[1]).number("temperature")](
+                    Engine& engine) { return engine.divergences(batch, temperature); });
+  }
+
+  Napi::Value discardGradient(const Napi::CallbackInfo&) {
+    return call([](Engine& engine) { engine.discardGradient(); });
   }
 
   Napi::Value forwardBackward(const Napi::CallbackInfo& info) {

@@ -89,7 +89,8 @@ ModelSpec readModelSpec(const Fields& fields) {
           .frequencies = fields.array<float>("frequencies"),
           .rotaryScale = fields.number("rotaryScale"),
           .adapter = readAdapterOf(fields),
-          .tower = fields.has("tower") ? std::optional(readTowerSpec(fields.object("tower"))) : std::nullopt};
+          .tower = fields.has("tower") ? std::optional(readTowerSpec(fields.object("tower"))) : std::nullopt,
+          .valueHead = fields.has("valueHead") && fields.flag("valueHead")};
 }
 
 EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
@@ -164,7 +165,10 @@ LossTargets readLossTargets(const Fields& fields) {
           .sampler = fields.array<float>("sampler"),
           .surrogateScales = fields.array<float>("surrogateScales"),
           .entropyWeights = fields.array<float>("entropyWeights"),
-          .dropoutSeed = static_cast<uint64_t>(fields.integer("dropoutSeed"))};
+          .dropoutSeed = static_cast<uint64_t>(fields.integer("dropoutSeed")),
+          .tokenAdvantages = fields.array<float>("tokenAdvantages"),
+          .oldValues = fields.array<float>("oldValues"),
+          .valueTargets = fields.array<float>("valueTargets")};
 }
 
 LossSettings readLossSettings(const Fields& fields) {
@@ -183,7 +187,9 @@ LossSettings readLossSettings(const Fields& fields) {
               "correction", namesOf("none", "token_truncate", "token_mask", "sequence_truncate", "sequence_mask")),
           .correctionMin = fields.number("correctionMin"),
           .correctionMax = fields.number("correctionMax"),
-          .tokenWeightSpan = fields.number("tokenWeightSpan")};
+          .tokenWeightSpan = fields.number("tokenWeightSpan"),
+          .valueWeight = fields.number("valueWeight"),
+          .valueClip = fields.number("valueClip")};
 }
 
 StepSettings readStepSettings(const Fields& fields) {
@@ -200,10 +206,13 @@ Napi::Value toValue(Napi::Env env, std::monostate) { return env.Undefined(); }
 
 Napi::Value toValue(Napi::Env env, const std::string& text) { return Napi::String::New(env, text); }
 
+Napi::Value toValue(Napi::Env env, const std::vector<float>& numbers) { return toTypedArray(env, numbers); }
+
 Napi::Value toValue(Napi::Env env, const BatchLoss& loss) {
   Napi::Object object = Napi::Object::New(env);
   object.Set("statistics", toTypedArray(env, loss.statistics));
   object.Set("logprobs", toTypedArray(env, loss.logprobs));
+  object.Set("values", toTypedArray(env, loss.values));
   object.Set("tokens", static_cast<double>(loss.tokens));
   object.Set("reusedTokens", static_cast<double>(loss.reusedTokens));
   return object;
@@ -229,6 +238,7 @@ Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions) {
     object.Set("tokens", toTypedArray(env, completion.tokens));
     object.Set("logprobs", toTypedArray(env, completion.logprobs));
     object.Set("entropies", toTypedArray(env, completion.entropies));
+    if (!completion.values.empty()) object.Set("values", toTypedArray(env, completion.values));
     object.Set("stopped", completion.stopped);
     list.Set(list.Length(), object);
   }
@@ -252,6 +262,7 @@ Napi::Value toValue(Napi::Env env, const BatchScores& scores) {
   Napi::Object object = Napi::Object::New(env);
   object.Set("logprobs", toTypedArray(env, scores.logprobs));
   object.Set("entropies", toTypedArray(env, scores.entropies));
+  if (!scores.values.empty()) object.Set("values", toTypedArray(env, scores.values));
   return object;
 }
 

@@ -20,6 +20,7 @@ StepSettings readStepSettings(const Fields& fields);
 
 Napi::Value toValue(Napi::Env env, std::monostate);
 Napi::Value toValue(Napi::Env env, const std::string& text);
+Napi::Value toValue(Napi::Env env, const std::vector<float>& numbers);
 Napi::Value toValue(Napi::Env env, const BatchLoss& loss);
 Napi::Value toValue(Napi::Env env, const HeldBytes& held);
 Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions);

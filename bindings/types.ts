@@ -48,6 +48,7 @@ export interface TowerSpec {
 export interface TrainedSpec extends ModelSpec {
   adapter?: AdapterSpec;
   tower?: TowerSpec & { trained: boolean; adapter?: AdapterSpec };
+  valueHead?: boolean;
 }
 
 export interface Picture {
@@ -111,7 +112,7 @@ export type Slot =
   | "head"
   | "queryNorm"
   | "keyNorm"
-  | `${"embedding" | "finalNorm" | "attentionNorm" | "mlpNorm" | Projection}${"" | "Bias"}`
+  | `${"embedding" | "finalNorm" | "attentionNorm" | "mlpNorm" | "value" | Projection}${"" | "Bias"}`
   | `${Projection}${"A" | "B"}`;
 
 /** Some rows of one of the engine's parameters. */
@@ -154,6 +155,8 @@ export interface SampleRequest extends SamplingSettings {
 export interface TokenScores {
   logprobs: Float32Array;
   entropies: Float32Array;
+  /** Of the state before each token, if the model has a value head. */
+  values?: Float32Array;
 }
 
 export interface Completion extends TokenScores {
@@ -181,6 +184,9 @@ export interface LossTargets {
   sampler?: Float32Array;
   surrogateScales?: Float32Array;
   entropyWeights?: Float32Array;
+  tokenAdvantages?: Float32Array;
+  oldValues?: Float32Array;
+  valueTargets?: Float32Array;
   dropoutSeed: number;
 }
 
@@ -206,6 +212,8 @@ export interface LossSettings {
   correctionMin: number;
   correctionMax: number;
   tokenWeightSpan: number;
+  valueWeight: number;
+  valueClip: number;
 }
 
 /** What `forwardBackward` gives for each row, in this order. */
@@ -217,11 +225,15 @@ export const ROW_STATISTICS = [
   "clippedLow",
   "clippedHigh",
   "vespoWeight",
+  "valueLoss",
+  "valueClipped",
 ] as const;
 
 export interface BatchLoss {
   statistics: Float32Array;
   logprobs: Float32Array;
+  /** Empty without a value loss. */
+  values: Float32Array;
   tokens: number;
   reusedTokens: number;
 }
@@ -253,6 +265,7 @@ export interface NativeEngine {
   /** Allocates the weights, and names the kernels in use. */
   open(spec: TrainedSpec, plan: WorkPlan, placement: Placement, trainers: object | undefined): Promise<string>;
   startAdapter(start: { seed: number }): Promise<void>;
+  startValueHead(start: { seed: number }): Promise<void>;
   reserve(): Promise<HeldBytes>;
   broadcastWeights(everyone: object): Promise<void>;
   read(transfer: { part: Part; regions: Region[] }): Promise<void>;
@@ -265,6 +278,8 @@ export interface NativeEngine {
   reply(reply: { request: number; member: number; tokens?: Int32Array }): void;
   interrupt(): void;
   score(batch: Batch, options: { temperature: number; reference: boolean }): Promise<TokenScores>;
+  divergences(batch: Batch, options: { temperature: number }): Promise<Float32Array>;
+  discardGradient(): Promise<void>;
   forwardBackward(batch: Batch & LossTargets, loss: LossSettings): Promise<BatchLoss>;
   step(settings: StepSettings): Promise<StepResult>;
   mixReference(mix: { share: number }): Promise<void>;

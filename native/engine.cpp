@@ -4,6 +4,7 @@
 
 #include "native/io/shared_base.h"
 #include "native/model/lockstep.h"
+#include "native/model/value_head.h"
 #include "native/profile.h"
 
 namespace cohort {
@@ -120,6 +121,11 @@ void Engine::startAdapter(uint64_t seed) {
   publishWeights();
 }
 
+void Engine::startValueHead(uint64_t seed) {
+  drawValueHead(part(Part::Weights), seed);
+  publishWeights();
+}
+
 void Engine::read(Part which, std::span<const Region> regions) {
   if (which == Part::Base) {
     const auto readBase = [&] {
@@ -218,27 +224,48 @@ void Engine::abandonRollout() {
   rollout_.reset();
 }
 
-BatchScores Engine::score(const Batch& batch, double temperature, bool byReference) {
+Weights Engine::referenceWeights() {
   const std::optional<Buckets>& reference = parts_[indexOf(Part::Reference)];
-  require(!byReference || reference || adapter(), "no reference model is loaded");
+  require(reference || adapter(), "no reference model is loaded");
+  return weightsOf(reference ? &*reference : nullptr);
+}
+
+Passes Engine::passesOver(Weights& weights, FeatureCache& features, double temperature) const {
+  return {decoder_, features, weights, placement().group.get(), options_.passes, temperature};
+}
+
+BatchScores Engine::score(const Batch& batch, double temperature, bool byReference) {
   batch.validate(decoder_.spec());
-  Weights weights = weightsOf(!byReference ? &weights_ : reference ? &*reference : nullptr);
+  Weights weights = byReference ? referenceWeights() : weightsOf(&weights_);
   FeatureCache unkept(features_.tower(), 0);
-  FeatureCache& features = byReference && decoder_.spec().trainsTower() ? unkept : features_;
-  return Passes(decoder_, features, weights, placement().group.get(), options_.passes, temperature).score(batch);
+  return passesOver(weights, byReference ? referenceFeatures(unkept) : features_, temperature).score(batch);
+}
+
+std::vector<float> Engine::divergences(const Batch& batch, double temperature) {
+  batch.validate(decoder_.spec());
+  Weights reference = referenceWeights(), weights = weightsOf(&weights_);
+  FeatureCache unkept(features_.tower(), 0);
+  return passesOver(weights, features_, temperature)
+      .divergences(batch, passesOver(reference, referenceFeatures(unkept), temperature));
 }
 
 BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
                                   double temperature) {
   require(!gradientsAreSummed_, "the ranks have summed their gradients, so a step has to come next");
   batch.validate(decoder_.spec());
-  targets.validate(batch, settings);
+  targets.validate(batch, settings, decoder_.spec());
   Weights weights = weightsOf(&weights_);
   Gradients gradients(part(Part::Gradients), placement());
-  const Passes passes(decoder_, features_, weights, placement().group.get(), options_.passes, temperature);
+  const Passes passes = passesOver(weights, features_, temperature);
   gradientsAreSummed_ = hasGroup() && placement().zeroStage < 2;
   return passes.forwardBackward(batch, targets, settings, gradients, scheduler_.kept(),
                                 [this] { scheduler_.forgetActivations(); });
+}
+
+void Engine::discardGradient() {
+  const Buckets& gradients = part(Part::Gradients);
+  for (int64_t bucket = 0; bucket < gradients.count(); ++bucket) gradients.local(bucket).zero_();
+  gradientsAreSummed_ = false;
 }
 
 StepResult Engine::step(const StepSettings& settings) {

@@ -48,6 +48,7 @@ class Engine {
   void publishWeights();
   /// Gives the adapter its starting values. Biases that it trains are left to be read from the base's files.
   void startAdapter(uint64_t seed);
+  void startValueHead(uint64_t seed);
   /// Allocates all that training needs.
   HeldBytes reserve();
 
@@ -70,9 +71,13 @@ class Engine {
 
   /// An adapter that has no reference of its own has its base.
   BatchScores score(const Batch& batch, double temperature, bool byReference);
+  /// See `Passes::divergences`; from the reference.
+  std::vector<float> divergences(const Batch& batch, double temperature);
   /// With a group and whole gradients (stages 0 and 1), one call makes a step's whole gradient.
   BatchLoss forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
                             double temperature);
+  /// Forgets what has gathered since the last step.
+  void discardGradient();
   StepResult step(const StepSettings& settings);
   /// reference = (1 - share) * reference + share * weights
   void mixReference(double share);
@@ -88,6 +93,10 @@ class Engine {
   const AdapterSpec* adapter() const { return decoder_.spec().adapter ? &*decoder_.spec().adapter : nullptr; }
   /// `trained` is the weights or the reference, or null for an adapter's base alone.
   Weights weightsOf(const Buckets* trained, bool gatherAll = false);
+  Weights referenceWeights();
+  /// A trained tower's features are the policy's, so the reference's go to `unkept`.
+  FeatureCache& referenceFeatures(FeatureCache& unkept) { return decoder_.spec().trainsTower() ? unkept : features_; }
+  Passes passesOver(Weights& weights, FeatureCache& features, double temperature) const;
   bool offloadsWeights() const { return placement().offload && placement().zeroStage == 3; }
   bool mastersAreTheWeights() const { return weights_.local(0).scalar_type() == at::kFloat && !placement().offload; }
   int64_t ranks() const { return hasGroup() ? placement().group->size() : 1; }

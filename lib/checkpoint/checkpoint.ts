@@ -3,7 +3,14 @@ import { mkdir, readdir, readFile, rename, rm, stat } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import type { Part, Region } from "../../bindings/types.js";
 import { readAdapter } from "../model/adapter-files.js";
-import { locate, type ModelFolder, openModelFolder, trainedPartOf, withTokenizerOf } from "../model/folder.js";
+import {
+  locate,
+  type ModelFolder,
+  openModelFolder,
+  trainedPartOf,
+  valueHeadIn,
+  withTokenizerOf,
+} from "../model/folder.js";
 import { readHeader } from "../model/safetensors.js";
 import { saveModel, writeTensorFile } from "../model/save.js";
 import { CohortError, messageOf } from "../shared/errors.js";
@@ -95,7 +102,11 @@ export function hasPart({ state }: Checkpoint, part: SavedPart): boolean {
 export async function modelIn({ folder }: Checkpoint, model: ModelFolder): Promise<ModelFolder> {
   if (!model.adapter) return openModelFolder(folder);
   const { settings, base } = model.adapter;
-  return { ...(await withTokenizerOf(folder, model)), adapter: await readAdapter(folder, model, settings, base) };
+  return {
+    ...(await withTokenizerOf(folder, model)),
+    adapter: await readAdapter(folder, model, settings, base),
+    storedValueHead: await valueHeadIn(folder, model.spec),
+  };
 }
 
 /** Reads all but the weights, which are those of `modelIn`. */

@@ -14,6 +14,7 @@ import { ConfigFields } from "./config-fields.js";
 import { readArchitecture } from "./families.js";
 import { elementsOf, isStoredType, readHeader, readTensorBytes, type StoredTensor } from "./safetensors.js";
 import { HEAD_NAME, type NamedTensor, tensorsOf } from "./tensor-names.js";
+import { classifierTensors, isClassifier, VALUE_HEAD_FILE, valueHeadTensors } from "./value-head.js";
 import { type Vision, withProcessor } from "./vision.js";
 
 export interface ModelFolder {
@@ -36,6 +37,9 @@ export interface ModelFolder {
   /** For a model that takes pictures. Under an adapter, its tower is trained if the adapter is on it too. */
   vision?: Vision;
   trainsTower?: boolean;
+  /** Whether the engine is to have a value head. It starts from `storedValueHead`, if the folder has one. */
+  hasValueHead?: boolean;
+  storedValueHead?: Region[];
 }
 
 /** Buffers that some checkpoints store beside the weights. */
@@ -128,7 +132,7 @@ const parametersIn = (tensors: NamedTensor[]) => tensors.reduce((total, { shape 
 
 export type ModelShape = Pick<
   ModelFolder,
-  "path" | "family" | "spec" | "tensors" | "parameters" | "adapter" | "vision" | "trainsTower"
+  "path" | "family" | "spec" | "tensors" | "parameters" | "adapter" | "vision" | "trainsTower" | "hasValueHead"
 >;
 
 export function towerParametersOf({ tensors, spec }: Pick<ModelShape, "tensors" | "spec">): number {
@@ -138,7 +142,8 @@ export function towerParametersOf({ tensors, spec }: Pick<ModelShape, "tensors" 
 /** What training changes. */
 export function trainedPartOf(model: ModelShape): Pick<ModelShape, "tensors" | "parameters"> {
   const tensors = model.tensors.filter(({ place }) => model.trainsTower || place.bucket <= model.spec.layers);
-  return model.adapter ?? { tensors, parameters: parametersIn(tensors) };
+  const all = [...(model.adapter?.tensors ?? tensors), ...(model.hasValueHead ? valueHeadTensors(model.spec) : [])];
+  return { tensors: all, parameters: parametersIn(all) };
 }
 
 /** From config.json alone, so the folder needs no weights. */
@@ -148,12 +153,36 @@ export async function readModelShape(path: string): Promise<ModelShape> {
   return { path, family, spec, vision, tensors, parameters: parametersIn(tensors) };
 }
 
-export async function openModelFolder(path: string): Promise<ModelFolder> {
+/** The one that a PPO run saved beside its model or adapter. */
+export async function valueHeadIn(folder: string, spec: ModelSpec): Promise<Region[] | undefined> {
+  const file = join(folder, VALUE_HEAD_FILE);
+  return existsSync(file) ? locate(valueHeadTensors(spec), await readHeader(file), file) : undefined;
+}
+
+/** Takes a head's tensors out of `stored`, if they are there. */
+function takeHead(tensors: NamedTensor[], stored: Map<string, StoredTensor>, where: string): Region[] | undefined {
+  if (!tensors.some(({ name }) => stored.has(name))) return undefined;
+  const regions = locate(tensors, stored, where, "a head with one output");
+  for (const { name } of tensors) stored.delete(name);
+  return regions;
+}
+
+export async function openModelFolder(path: string, mayClassify = false): Promise<ModelFolder> {
   const { config, family, spec, names, vision } = await readConfig(path);
+  const classifies = isClassifier(config);
+  if (classifies && !mayClassify)
+    throw badModel(`${path} is a classifier, and cannot write text. To score with it, give --reward model:${path}.`);
+  const headers = await readAllHeaders(path);
+  // TRL saves its value head among the model's tensors.
+  const ownHead = takeHead((classifies ? classifierTensors : valueHeadTensors)(spec), headers, path);
+  if (classifies && !ownHead) throw badModel(`${path} is a classifier, but lacks the tensor score.weight.`);
+  const storedValueHead = ownHead ?? (await valueHeadIn(path, spec));
+  // A classifier has no head for tokens, and tying it takes no memory.
+  spec.tiedHead ||= classifies;
   const withPrefix =
     names.savedName ??
     ((name: string) => (name === HEAD_NAME || name.startsWith(names.prefix) ? name : names.prefix + name));
-  const stored = new Map([...(await readAllHeaders(path))].map(([name, tensor]) => [withPrefix(name), tensor]));
+  const stored = new Map([...headers].map(([name, tensor]) => [withPrefix(name), tensor]));
   spec.tiedHead &&= await keepOneOfTied(stored, `${names.prefix}${names.embedding}.weight`);
   const tensors = tensorsOf(spec, names);
   const regions = locate(tensors, stored, path);
@@ -166,7 +195,8 @@ export async function openModelFolder(path: string): Promise<ModelFolder> {
   const parameters = parametersIn(tensors);
   const eosTokens = await readEosTokens(path, config, spec.vocabulary);
   const sideFiles = await readSideFiles(path);
-  return { path, family, config, spec, vision, tensors, regions, parameters, eosTokens, sideFiles };
+  const head = { hasValueHead: classifies, storedValueHead };
+  return { path, family, config, spec, vision, tensors, regions, parameters, eosTokens, sideFiles, ...head };
 }
 
 /** An adapter may bring a tokenizer and template of its own. */

@@ -8,7 +8,14 @@ import { tokenizerFiles } from "../prompt/tokenizer-files.js";
 import { CohortError } from "../shared/errors.js";
 import { type Adapter, adapterFor, type LoraSettings, PEFT_DEFAULTS } from "./adapter.js";
 import { type AdapterConfig, readAdapter, readAdapterConfig } from "./adapter-files.js";
-import { type ModelFolder, type ModelShape, openModelFolder, readModelShape, withTokenizerOf } from "./folder.js";
+import {
+  type ModelFolder,
+  type ModelShape,
+  openModelFolder,
+  readModelShape,
+  valueHeadIn,
+  withTokenizerOf,
+} from "./folder.js";
 
 export interface ModelRequest {
   model: string;
@@ -21,6 +28,9 @@ export interface ModelRequest {
   loraDefaults?: LoraSettings;
   disablesDropout?: boolean;
   trainsTower?: boolean;
+  hasValueHead?: boolean;
+  /** A sequence classifier will do. */
+  mayClassify?: boolean;
 }
 
 interface Found {
@@ -98,7 +108,12 @@ export async function openModel(
   options: ResolveOptions & { onNotice?(message: string): void } = {},
 ): Promise<ModelFolder> {
   const { folder, base, saved } = await find(request, options);
-  const model = await openModelFolder(folder);
+  const whole = await openModelFolder(folder, request.mayClassify && !saved);
+  const model = {
+    ...whole,
+    hasValueHead: request.hasValueHead || whole.hasValueHead,
+    storedValueHead: (saved && (await valueHeadIn(saved.folder, whole.spec))) ?? whole.storedValueHead,
+  };
   if (!saved) return asRequested(model, request, base);
   const adapter = await readAdapter(saved.folder, model, withDropout(saved.settings, request), base);
   checkAgreement(withAdapter(model, adapter), adapter, request.lora ?? {}, saved.folder);

@@ -1,7 +1,7 @@
 // Writes a model back as a folder that transformers loads, or its adapter as one that PEFT does.
 import { existsSync } from "node:fs";
 import { mkdir, readdir, rename, rm, writeFile } from "node:fs/promises";
-import { dirname, join } from "node:path";
+import { basename, dirname, join } from "node:path";
 import type { Region, StoredType } from "../../bindings/types.js";
 import { adapterConfigFile, adapterWeightsFile, singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
 import { CohortError, messageOf } from "../shared/errors.js";
@@ -11,6 +11,7 @@ import { adapterConfigOf } from "./adapter-files.js";
 import type { ModelFolder } from "./folder.js";
 import { BYTES_PER_ELEMENT, elementsOf, layOut } from "./safetensors.js";
 import type { NamedTensor } from "./tensor-names.js";
+import { VALUE_HEAD_FILE, valueHeadTensors } from "./value-head.js";
 
 export const STORED_TYPES = { float32: "F32", bfloat16: "BF16", float16: "F16" } as const;
 export type SaveDtype = keyof typeof STORED_TYPES;
@@ -94,7 +95,7 @@ export async function saveModel(
   const stored = STORED_TYPES[dtype];
   const files = weightFiles(model, stored, shardBytes);
   const names = files.map(([name]) => name);
-  const partial = (name: string) => join(folder, `.${name}.partial`);
+  const partial = (name: string) => join(folder, `.${basename(name)}.partial`);
   try {
     await mkdir(folder, { recursive: true });
     for (const [name, tensors] of files) await writeTensorFile(partial(name), tensors, stored, write);
@@ -103,6 +104,11 @@ export async function saveModel(
       const metadata = { total_size: model.parameters * BYTES_PER_ELEMENT[stored] };
       names.push(weightsIndexFile);
       await writeSynced(partial(weightsIndexFile), jsonText({ metadata, weight_map: Object.fromEntries(weightMap) }));
+    }
+    if (model.hasValueHead) {
+      names.push(VALUE_HEAD_FILE);
+      await mkdir(join(folder, dirname(VALUE_HEAD_FILE)), { recursive: true });
+      await writeTensorFile(partial(VALUE_HEAD_FILE), valueHeadTensors(model.spec), "F32", write);
     }
     await writeSettings(model, folder, dtype);
     for (const name of names) await rename(partial(name), join(folder, name));
@@ -113,10 +119,12 @@ export async function saveModel(
   }
   const stale = (await readdir(folder)).filter((name) => WEIGHTS_FILE.test(name) && !names.includes(name));
   await Promise.all(stale.map((name) => rm(join(folder, name))));
+  if (model.hasValueHead) await syncToDisk(join(folder, dirname(VALUE_HEAD_FILE)));
+  else await rm(join(folder, VALUE_HEAD_FILE), { force: true });
   await syncToDisk(folder);
 }
 
 /** The base with the adapter folded in, as a whole model. `write` fills regions from the engine's "merged" part. */
 export function saveMerged(model: ModelFolder, folder: string, dtype: SaveDtype, write: WriteRegions): Promise<void> {
-  return saveModel({ ...model, adapter: undefined }, folder, dtype, write);
+  return saveModel({ ...model, adapter: undefined, hasValueHead: false }, folder, dtype, write);
 }

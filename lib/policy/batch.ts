@@ -41,6 +41,10 @@ export interface TrainingRow extends TokenRow {
   surrogateScales?: Float32Array;
   /** The loss falls by this times each token's entropy. */
   entropyWeights?: Float32Array;
+  /** For PPO: in place of `advantage`, and for the value loss. */
+  tokenAdvantages?: Float32Array;
+  oldValues?: Float32Array;
+  valueTargets?: Float32Array;
 }
 
 /** Sums over a row's tokens. */
@@ -49,6 +53,8 @@ export type RowStatistics = Record<(typeof ROW_STATISTICS)[number], number>;
 export interface RowLoss {
   statistics: RowStatistics;
   logprobs: Float32Array;
+  /** Empty without a value loss. */
+  values: Float32Array;
 }
 
 function offsetsOf(arrays: readonly ArrayLike<number>[]): Int32Array {
@@ -88,7 +94,7 @@ export async function packRows(rows: readonly TokenRow[]): Promise<Batch> {
 }
 
 export function packTargets(rows: readonly TrainingRow[], dropoutSeed: number): LossTargets {
-  const perToken = (field: "old" | "reference" | "sampler" | "surrogateScales" | "entropyWeights") =>
+  const perToken = (field: Exclude<keyof LossTargets, "advantages" | "weights" | "dropoutSeed">) =>
     concatenate(
       rows.flatMap((row) => row[field] ?? []),
       Float32Array,
@@ -101,14 +107,22 @@ export function packTargets(rows: readonly TrainingRow[], dropoutSeed: number): 
     sampler: perToken("sampler"),
     surrogateScales: perToken("surrogateScales"),
     entropyWeights: perToken("entropyWeights"),
+    tokenAdvantages: perToken("tokenAdvantages"),
+    oldValues: perToken("oldValues"),
+    valueTargets: perToken("valueTargets"),
     dropoutSeed,
   };
 }
 
-export function unpackScores({ logprobs, entropies }: TokenScores, offsets: Int32Array): TokenScores[] {
+export function byRow(perToken: Float32Array, offsets: Int32Array): Float32Array[] {
+  return Array.from(offsets.subarray(1), (end, row) => perToken.slice(offsets[row], end));
+}
+
+export function unpackScores({ logprobs, entropies, values }: TokenScores, offsets: Int32Array): TokenScores[] {
   return Array.from(offsets.subarray(1), (end, row) => ({
     logprobs: logprobs.slice(offsets[row], end),
     entropies: entropies.slice(offsets[row], end),
+    ...(values && { values: values.slice(offsets[row], end) }),
   }));
 }
 
@@ -116,9 +130,10 @@ export function rowStatistics(read: (column: number) => number): RowStatistics {
   return Object.fromEntries(ROW_STATISTICS.map((name, column) => [name, read(column)])) as RowStatistics;
 }
 
-export function unpackLosses({ statistics, logprobs }: BatchLoss, offsets: Int32Array): RowLoss[] {
+export function unpackLosses({ statistics, logprobs, values }: BatchLoss, offsets: Int32Array): RowLoss[] {
   return Array.from(offsets.subarray(1), (end, row) => ({
     statistics: rowStatistics((column) => at(statistics, row * ROW_STATISTICS.length + column)),
     logprobs: logprobs.slice(offsets[row], end),
+    values: values.slice(offsets[row], end),
   }));
 }

@@ -25,6 +25,7 @@ import { onAbortDuring } from "../shared/deferred.js";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { packageRoot } from "../shared/paths.js";
 import {
+  byRow,
   packRows,
   packTargets,
   type RowLoss,
@@ -77,9 +78,9 @@ function explained(cause: unknown): CohortError {
   return new CohortError(isMistake ? "BAD_OPTION" : "RUN_FAILED", messageOf(cause), { cause });
 }
 
-function trainedSpecOf({ spec, adapter, trainsTower = false }: ModelFolder): TrainedSpec {
+function trainedSpecOf({ spec, adapter, trainsTower = false, hasValueHead }: ModelFolder): TrainedSpec {
   const tower = spec.tower && { ...spec.tower, trained: trainsTower, adapter: adapter?.towerSpec };
-  return { ...spec, adapter: adapter?.spec, tower };
+  return { ...spec, adapter: adapter?.spec, tower, valueHead: hasValueHead };
 }
 
 export class Engine {
@@ -126,13 +127,38 @@ export class Engine {
     }
   }
 
-  /** Reads the weights of `model`, which is this engine's own or a checkpoint of it. `seed` draws a new adapter. */
+  /** For one process alone, with its weights read. */
+  static async openLoaded(
+    model: ModelFolder,
+    tokenizer: Tokenizer,
+    plan: WorkPlan,
+    placement: Pick<Placement, "device" | "dtype" | "trains"> & { threads: number },
+    { seed = 0, withReference = false } = {},
+  ): Promise<Engine> {
+    const engine = await Engine.open(model, tokenizer, plan, {
+      ...placement,
+      offload: false,
+      float32Head: false,
+      tf32: false,
+    });
+    try {
+      if (withReference) await engine.loadReference();
+      await engine.load(seed);
+      return engine;
+    } catch (error) {
+      await engine.close();
+      throw error;
+    }
+  }
+
+  /** Reads the weights of `model`, which is this engine's own or a checkpoint of it. `seed` draws whatever is new. */
   async load(seed = 0, model = this.model): Promise<void> {
-    const { adapter, regions } = model;
-    if (!adapter) return this.read("weights", regions);
-    await this.read("base", regions);
-    if (!adapter.stored) await this.call((native) => native.startAdapter({ seed }));
-    await this.read("weights", startingRegions(adapter, regions));
+    const { adapter, regions, storedValueHead } = model;
+    if (adapter) await this.read("base", regions);
+    if (adapter && !adapter.stored) await this.call((native) => native.startAdapter({ seed }));
+    const valueHead = this.model.hasValueHead ? storedValueHead : [];
+    if (!valueHead) await this.call((native) => native.startValueHead({ seed }));
+    await this.read("weights", [...(adapter ? startingRegions(adapter, regions) : regions), ...(valueHead ?? [])]);
   }
 
   /** Keeps the model as it starts. A new adapter changes nothing yet, so its base serves, and takes no memory. */
@@ -183,6 +209,12 @@ export class Engine {
     return unpackScores(await this.call((native) => native.score(batch, { temperature, reference })), batch.offsets);
   }
 
+  /** For each token, the KL divergence from the reference over the whole vocabulary. */
+  async divergences(rows: readonly TokenRow[], temperature: number): Promise<Float32Array[]> {
+    const batch = await packRows(rows);
+    return byRow(await this.call((native) => native.divergences(batch, { temperature })), batch.offsets);
+  }
+
   /** Adds the rows' gradient to what has gathered since the last step. */
   async forwardBackward(rows: readonly TrainingRow[], loss: LossSettings, dropoutSeed = 0): Promise<RowLoss[]> {
     const batch = { ...(await packRows(rows)), ...packTargets(rows, dropoutSeed) };
@@ -190,6 +222,10 @@ export class Engine {
     const { all, reused } = this.trainedTokens;
     this.trainedTokens = { all: all + result.tokens, reused: reused + result.reusedTokens };
     return unpackLosses(result, batch.offsets);
+  }
+
+  discardGradient(): Promise<void> {
+    return this.call((native) => native.discardGradient());
   }
 
   step(settings: StepSettings): Promise<StepResult> {

@@ -19,6 +19,8 @@ export function clippedLoss(temperature: number, epsilonLow: number, epsilonHigh
     offPolicyThreshold: Number.POSITIVE_INFINITY,
     correction: "none",
     tokenWeightSpan: 0,
+    valueWeight: 0,
+    valueClip: Number.POSITIVE_INFINITY,
     correctionMin: 0,
     correctionMax: Number.POSITIVE_INFINITY,
   };

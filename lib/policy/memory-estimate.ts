@@ -139,12 +139,12 @@ function processMemory(
 export function estimateMemory(job: Job, plan: WorkPlan): MemoryEstimate {
   const held = heldBytes(job, plan.zeroStage);
   const training = job.work.trains ? trainingBytes(job, plan) : {};
+  const judges: Parts = job.work.rewardModelBytes ? { "reward models": job.work.rewardModelBytes } : {};
   if (job.options.sampler_processes === 0 || !job.work.trains) {
-    return {
-      trainer: processMemory(job, held, training, samplingBytes(job, plan, fetchesWeights(job, plan.zeroStage))),
-    };
+    const sampling = samplingBytes(job, plan, fetchesWeights(job, plan.zeroStage));
+    return { trainer: processMemory(job, { ...held, device: { ...held.device, ...judges } }, training, sampling) };
   }
-  const samplerHolds = { device: { weights: wholeWeightBytes(job) + adapterBytes(job) }, host: {} };
+  const samplerHolds = { device: { weights: wholeWeightBytes(job) + adapterBytes(job), ...judges }, host: {} };
   return {
     trainer: processMemory(job, held, training, {}),
     sampler: processMemory(job, samplerHolds, {}, samplingBytes(job, plan, false)),

@@ -17,6 +17,8 @@ export interface Workload {
   isSupervised?: boolean;
   /** Rows keep their cache while they are out of the decode batch. */
   hasEpisodes?: boolean;
+  /** What the frozen models of rewards take, in each process that samples. */
+  rewardModelBytes?: number;
   trains: boolean;
   hasReference: boolean;
   longestPrompt: number;

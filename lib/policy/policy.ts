@@ -1,22 +1,17 @@
 // The public face of the engine: text in, text out, and the verbs of a custom training loop.
-import { randomInt } from "node:crypto";
 import type { Region, WorkPlan } from "../../bindings/types.js";
-import { spellRow } from "../data/row-index.js";
-import { Decoders } from "../media/decoders.js";
-import { PAGE_SIZE, type PictureSettings, USUAL_SETTINGS } from "../media/geometry.js";
-import { type EncodedPrompt, encodeIllustrated, PictureReader, unillustrated } from "../media/picture-reader.js";
+import { type PictureSettings, USUAL_SETTINGS } from "../media/geometry.js";
 import type { ModelFolder } from "../model/folder.js";
 import { openModel } from "../model/open.js";
 import { saveMerged, saveModel } from "../model/save.js";
 import { loadTokenizer } from "../prompt/tokenizer.js";
-import { CohortError } from "../shared/errors.js";
-import type { Prompt } from "../shared/messages.js";
 import { seedFrom } from "../shared/random.js";
 import { at, sum } from "../shared/values.js";
 import { argument, schemas } from "./arguments.js";
-import type { TokenRow } from "./batch.js";
-import { Engine, type SampledRow } from "./engine.js";
+import { PromptEncoder } from "./encoder.js";
+import { Engine } from "./engine.js";
 import { chooseHardware, type Hardware } from "./hardware.js";
+import { inferenceOver, takingTurns } from "./inference.js";
 import { clippedLoss } from "./loss.js";
 import { towerWorkOf } from "./memory-job.js";
 import type { Policy, PolicyOptions } from "./types.js";
@@ -43,89 +38,24 @@ function planForPolicy(model: ModelFolder, hardware: Hardware): { plan: WorkPlan
 }
 
 function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number, settings: PictureSettings): Policy {
-  const { model, tokenizer } = engine;
-  const decoders = new Decoders(PAGE_SIZE);
-  const pictures = model.vision && new PictureReader({ vision: model.vision, tokenizer }, decoders, settings, ".");
+  const { model } = engine;
+  const encoder = new PromptEncoder(engine, settings);
+  const inTurn = takingTurns();
   let updates = 0;
-  let previous: Promise<unknown> = Promise.resolve();
-
-  /** Calls reach the engine in the order in which they were made, however long each takes to get ready. */
-  function inTurn<Ready, Result>(
-    ready: Ready | Promise<Ready>,
-    act: (ready: Ready) => Result | Promise<Result>,
-  ): Promise<Result> {
-    const result = Promise.allSettled([previous, ready]).then(async () => act(await ready));
-    previous = result;
-    return result;
-  }
-
-  /** Equal prompts get the same array, so that the engine computes them once. */
-  async function encodeAll(prompts: readonly Prompt[]): Promise<EncodedPrompt[]> {
-    const encoded = new Map<string, Promise<EncodedPrompt>>();
-    return Promise.all(
-      prompts.map((prompt, index) => {
-        const key = spellRow({ prompt });
-        const one = encoded.get(key) ?? encode(prompt, `The prompt at index ${index}`);
-        encoded.set(key, one);
-        return one;
-      }),
-    );
-  }
-
-  async function encode(prompt: Prompt, where: string): Promise<EncodedPrompt> {
-    const whole = pictures ? await pictures.illustrate(prompt, {}, where) : unillustrated(prompt);
-    const encoded = whole.cells < model.spec.context ? await encodeIllustrated(tokenizer, whole) : undefined;
-    const length = encoded?.ids.length ?? whole.cells;
-    if (encoded && length > 0 && length < model.spec.context) return encoded;
-    throw new CohortError("BAD_DATA", `${where} has ${length} tokens; it needs from 1 to ${model.spec.context - 1}.`);
-  }
-
-  async function tokenRows(rows: readonly { prompt: Prompt; tokens: number[] }[]): Promise<TokenRow[]> {
-    const prompts = await encodeAll(rows.map(({ prompt }) => prompt));
-    return prompts.map(({ ids, pictures }, row) => ({
-      prompt: ids,
-      pictures,
-      tokens: Int32Array.from(at(rows, row).tokens),
-    }));
-  }
-
-  async function withVisuals(prompts: readonly Prompt[]) {
-    const encoded = await encodeAll(prompts);
-    return Promise.all(encoded.map(async ({ ids, pictures }) => ({ prompt: ids, visuals: await pictures?.load() })));
-  }
 
   async function close(): Promise<void> {
-    await Promise.all([engine.close(), decoders.close()]);
+    await Promise.all([engine.close(), encoder.close()]);
   }
 
   return {
-    async sample(prompts, options = {}) {
-      const { n, seed = randomInt(2 ** 47), signal, ...settings } = argument("sample options", schemas.sample, options);
-      const groups = await inTurn(withVisuals(argument("prompts", schemas.prompts, prompts)), (encoded) => {
-        signal?.throwIfAborted();
-        const requests = encoded.map((prompt, place) => ({ ...prompt, size: n, key: [seed, place] }));
-        return engine.sample(requests, settings, signal);
-      });
-      const toSample = async (row: Promise<SampledRow>) => {
-        const { tokens, logprobs, finishReason } = await row;
-        return { text: await tokenizer.decode(tokens), tokens: [...tokens], logprobs: [...logprobs], finishReason };
-      };
-      return Promise.all(groups.map((rows) => Promise.all(rows.map(toSample))));
-    },
-
-    async logprobs(rows, options = {}) {
-      const { temperature } = argument("logprobs options", schemas.logprobs, options);
-      const encoded = tokenRows(argument("rows", schemas.scoredRows, rows));
-      const scores = await inTurn(encoded, (batch) => engine.score(batch, temperature));
-      return scores.map(({ logprobs }) => [...logprobs]);
-    },
+    ...inferenceOver(engine, encoder, inTurn),
 
     async forwardBackward(rows, options = {}) {
       if (cannotTrain) throw cannotTrain;
       const { temperature, epsilon, epsilonHigh } = argument("forwardBackward options", schemas.loss, options);
       const given = argument("rows", schemas.trainingRows, rows);
       const tokenMean = 1 / Math.max(1, sum(given.map(({ tokens }) => tokens.length)));
-      const losses = await inTurn(tokenRows(given), (encoded) => {
+      const losses = await inTurn(encoder.rows(given), (encoded) => {
         const batch = given.map(({ advantage, weight = tokenMean, oldLogprobs }, index) => ({
           ...at(encoded, index),
           advantage,
@@ -184,18 +114,6 @@ export async function loadPolicy(model: string, options: PolicyOptions = {}): Pr
   });
   const tokenizer = await loadTokenizer(folder.path);
   const { plan, cannotTrain } = planForPolicy(folder, hardware);
-  const engine = await Engine.open(folder, tokenizer, plan, {
-    ...hardware,
-    trains: !cannotTrain,
-    offload: false,
-    float32Head: false,
-    tf32: false,
-  });
-  try {
-    await engine.load(seed);
-  } catch (error) {
-    await engine.close();
-    throw error;
-  }
+  const engine = await Engine.openLoaded(folder, tokenizer, plan, { ...hardware, trains: !cannotTrain }, { seed });
   return policyOver(engine, cannotTrain, seed, { ...USUAL_SETTINGS, ...vision });
 }

@@ -15,12 +15,12 @@ export type Responder = (turn: SampledRow, room: number) => Promise<Int32Array |
 
 interface Row extends Deferred<SampledRow> {
   respond: Responder | undefined;
-  pieces: Required<Omit<SampledRow, "finishReason">>[];
+  pieces: (Omit<SampledRow, "finishReason"> & { mask: Uint8Array })[];
   /** Tokens that the row may still grow by. */
   left: number;
 }
 
-function joined({ pieces }: Row, { finishReason }: SampledRow): SampledRow {
+function joined({ pieces }: Row, { finishReason, values }: SampledRow): SampledRow {
   return {
     tokens: concatenate(
       pieces.map(({ tokens }) => tokens),
@@ -38,6 +38,12 @@ function joined({ pieces }: Row, { finishReason }: SampledRow): SampledRow {
       pieces.map(({ mask }) => mask),
       Uint8Array,
     ),
+    ...(values && {
+      values: concatenate(
+        pieces.map((piece) => piece.values ?? new Float32Array(piece.tokens.length)),
+        Float32Array,
+      ),
+    }),
     finishReason,
   };
 }
@@ -65,9 +71,9 @@ export class RowsInFlight {
     return row.promise;
   }
 
-  receive({ request, member, tokens, logprobs, entropies, stopped }: Completion): void {
+  receive({ request, member, stopped, ...sampled }: Completion): void {
     const row = this.rows.get(request)?.get(member);
-    const turn: SampledRow = { tokens, logprobs, entropies, finishReason: stopped ? "stop" : "length" };
+    const turn: SampledRow = { ...sampled, finishReason: stopped ? "stop" : "length" };
     if (row?.respond) this.goOn(request, member, row, row.respond, turn).catch((error) => this.drop([request], error));
     else this.finish(request, member, turn);
   }

@@ -101,6 +101,12 @@ export interface StepOptions {
   maxGradNorm?: number;
 }
 
+/** A reward's model. Calls of `sample` that overlap are decoded in one batch. */
+export interface FrozenModel extends Pick<Policy, "sample" | "logprobs"> {
+  /** Only for a sequence classifier, which has no other use: its one output for each whole text or conversation. */
+  score(texts: readonly Prompt[]): Promise<number[]>;
+}
+
 /** A model in memory. Calls may overlap, and none blocks the event loop. */
 export interface Policy extends AsyncDisposable {
   /** For each prompt, a list of `n` completions. */

@@ -1,3 +1,4 @@
+import type { FrozenModel } from "../policy/types.js";
 import type { Row } from "../shared/values.js";
 import type { RewardInput } from "./types.js";
 
@@ -20,12 +21,21 @@ export interface ScorerOptions {
   maxCompletionLength: number;
 }
 
+export interface WantedModel {
+  reward: string;
+  source: string;
+  mustClassify?: boolean;
+  /** The run sets this before the first call. */
+  loaded?: FrozenModel;
+}
+
 /** A reward of any origin, ready to call. */
 export interface Reward {
   /** Whether `score` takes a whole group. If not, it takes a list of one. */
   group: boolean;
   /** One score for each input. Never rejects. */
   score(inputs: RewardInput[]): Promise<Score[]>;
+  model?: WantedModel | undefined;
   checkRow?(row: Row, where: string): void;
   close?(): Promise<void>;
 }

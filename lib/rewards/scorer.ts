@@ -1,6 +1,6 @@
 import { CohortError } from "../shared/errors.js";
 import { at, type Row } from "../shared/values.js";
-import type { Reward, Score, ScorerOptions } from "./reward.js";
+import type { Reward, Score, ScorerOptions, WantedModel } from "./reward.js";
 import { type FoundReward, findRewards } from "./sources.js";
 import type { RewardInput, RewardSource } from "./types.js";
 
@@ -8,6 +8,7 @@ export type { Score, ScorerOptions };
 
 export interface Scorer {
   readonly names: readonly string[];
+  readonly models: readonly WantedModel[];
   /**
    * Starts each per-completion reward as soon as that completion's promise settles, and group rewards when
    * all have. The result is [completion][reward]. Rejects only if an input rejects or the scorer is closed.
@@ -54,6 +55,7 @@ export async function openScorer(sources: readonly RewardSource[], options: Scor
 
   return {
     names: found.map(({ name }) => name),
+    models: rewards.flatMap(({ model }) => model ?? []),
     scoreGroup: (completions) =>
       new Promise((resolve, reject) => {
         if (closed) reject(closed);

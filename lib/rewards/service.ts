@@ -1,21 +1,31 @@
 // The module that reward workers run.
 import { pathToFileURL } from "node:url";
+import { askParent } from "../workers/ask.js";
 import type { Service } from "../workers/protocol.js";
 import { importUserFile } from "../workers/user-file.js";
 import { invoke, perCompletion, type RewardCode } from "./invoke.js";
 import type { Score } from "./reward.js";
 import type { RewardInput } from "./types.js";
+import { remoteModel } from "./with-model.js";
 
 export type RewardSettings = { name: string; path: string } | { name: string; pattern: RegExp };
 
-type RewardService = Service<RewardInput[], Score[], { group: boolean }>;
+export interface AboutReward {
+  group: boolean;
+  model: string | undefined;
+}
 
-function serve(code: RewardCode, concurrency?: number): RewardService {
-  return { about: { group: code.group }, concurrency, handle: (inputs) => invoke(code, inputs) };
+type RewardService = Service<RewardInput[], Score[], AboutReward>;
+
+/** Calls that wait for a model are its batch, so there should be many. */
+const CONCURRENCY_WITH_MODEL = 256;
+
+function serve(code: RewardCode, concurrency?: number, model?: string): RewardService {
+  return { about: { group: code.group, model }, concurrency, handle: (inputs) => invoke(code, inputs) };
 }
 
 async function serveFile(name: string, path: string): Promise<RewardService> {
-  const { default: reward, group = false, concurrency } = await importUserFile(path);
+  const { default: reward, group = false, concurrency, model } = await importUserFile(path);
   if (typeof reward !== "function") {
     throw new Error("has no function as its default export; write: export default ({ completion, row }) => ...");
   }
@@ -26,8 +36,13 @@ async function serveFile(name: string, path: string): Promise<RewardService> {
   ) {
     throw new Error('exports a "concurrency" that is not a whole number above 0');
   }
-  const call = (inputs: RewardInput[]) => reward(group ? inputs : inputs[0]);
-  return serve({ name, group, call, url: pathToFileURL(path).href }, concurrency);
+  if (model !== undefined && (typeof model !== "string" || model === "")) {
+    throw new Error('exports a "model" that is not a folder or a hub id');
+  }
+  const more = model ? [remoteModel(askParent)] : [];
+  const call = (inputs: RewardInput[]) => reward(group ? inputs : inputs[0], ...more);
+  const code = { name, group, call, url: pathToFileURL(path).href };
+  return serve(code, concurrency ?? (model ? CONCURRENCY_WITH_MODEL : undefined), model);
 }
 
 export async function start(settings: RewardSettings): Promise<RewardService> {

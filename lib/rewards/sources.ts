@@ -1,5 +1,5 @@
 import { existsSync, realpathSync, statSync } from "node:fs";
-import { parse, resolve } from "node:path";
+import { basename, parse, resolve } from "node:path";
 import { closest } from "fastest-levenshtein";
 import { CohortError } from "../shared/errors.js";
 import { USER_FILE_EXTENSIONS } from "../workers/user-file.js";
@@ -8,13 +8,16 @@ import { BUILT_IN } from "./builtin/index.js";
 import { localReward, perCompletion } from "./invoke.js";
 import { pooledReward } from "./pooled.js";
 import type { Reward, ScorerOptions } from "./reward.js";
-import type { RewardSource } from "./types.js";
+import type { GroupReward, RewardSource } from "./types.js";
+import { classifierReward, modelReward } from "./with-model.js";
 
 /** A reward that has been found and named, with nothing started yet. */
 export interface FoundReward {
   name: string;
   open(options: ScorerOptions): Reward | Promise<Reward>;
 }
+
+const MODEL_PREFIX = "model:";
 
 function refuse(message: string): never {
   throw new CohortError("BAD_REWARD", message);
@@ -25,7 +28,7 @@ function refuseName(name: string): never {
   const file = USER_FILE_EXTENSIONS.map((extension) => name + extension).find(existsSync);
   refuse(
     `There is no reward "${name}". Did you mean "${file ?? closest(name.toLowerCase(), names)}"? ` +
-      `--reward takes ${names.join(", ")}, or the path of a .js, .mjs or .ts file.`,
+      `--reward takes ${names.join(", ")}, ${MODEL_PREFIX} and a reward model, or the path of a .js, .mjs or .ts file.`,
   );
 }
 
@@ -38,10 +41,17 @@ function findFile(source: string): FoundReward {
   return { name, open: (options) => pooledReward(label, { name, path: realpathSync(source) }, options) };
 }
 
+function findClassifier(model: string): FoundReward {
+  const name = basename(model);
+  if (name === "") refuse(`--reward ${MODEL_PREFIX} needs a folder or hub id after the colon.`);
+  return { name, open: () => classifierReward(name, model) };
+}
+
 function findReward(source: RewardSource, index: number): FoundReward {
   if (typeof source === "string") {
     const open = BUILT_IN.get(source);
     if (open) return { name: source, open };
+    if (source.startsWith(MODEL_PREFIX)) return findClassifier(source.slice(MODEL_PREFIX.length));
     const [, recipe, name] = /^([a-z-]+):(\w+)$/.exec(source) ?? [];
     const ofRecipe = compiledModule(`recipes/${recipe}/rewards/${name}.js`);
     if (recipe && existsSync(ofRecipe)) return findFile(ofRecipe);
@@ -55,7 +65,11 @@ function findReward(source: RewardSource, index: number): FoundReward {
     refuse(`Reward ${index + 1} must be a name, a path, a function or { name, scoreGroup }.`);
   }
   const { name } = source;
-  return { name, open: () => localReward({ name, group: true, call: (inputs) => source.scoreGroup(inputs) }) };
+  if ("model" in source && typeof source.model === "string") return { name, open: () => modelReward(source) };
+  return {
+    name,
+    open: () => localReward({ name, group: true, call: (inputs) => (source as GroupReward).scoreGroup(inputs) }),
+  };
 }
 
 export function findRewards(sources: readonly RewardSource[]): FoundReward[] {

@@ -1,3 +1,4 @@
+import type { FrozenModel } from "../policy/types.js";
 import type { ChatMessage, Prompt } from "../shared/messages.js";
 import type { Row } from "../shared/values.js";
 
@@ -24,5 +25,13 @@ export interface GroupReward {
   scoreGroup(inputs: RewardInput[]): RewardResult[] | Promise<RewardResult[]>;
 }
 
+/** A group reward that is given a frozen model, which the run loads beside the policy and closes. */
+export interface ModelReward {
+  name: string;
+  /** A Hugging Face folder, adapter folder or hub id. */
+  model: string;
+  scoreGroup(inputs: RewardInput[], model: FrozenModel): RewardResult[] | Promise<RewardResult[]>;
+}
+
 /** A built-in reward's name, a file's path, or code that runs in the caller's process. */
-export type RewardSource = string | RewardFunction | GroupReward;
+export type RewardSource = string | RewardFunction | GroupReward | ModelReward;

@@ -9,6 +9,7 @@ import { openInputs, planFor, summarize, teamFor } from "./inputs.js";
 import { evaluatorOf } from "./method.js";
 import { withProfile } from "./profiler.js";
 import { Resources } from "./resources.js";
+import { loadRewardModels } from "./reward-models.js";
 import { TeamModel } from "./team-model.js";
 
 export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise<void> {
@@ -24,6 +25,7 @@ export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise
   const model = resources.hold(await TeamModel.open(config, inputs, plan, false));
   const { engine } = model;
   await engine.load();
+  await loadRewardModels(config, inputs, resources);
   await team.fromLeader(() => output.begin(0, runConfigJson(config, hooks.recipe?.settings)));
   const summary = summarize(config, inputs, engine.kernels, plan);
   emit({ type: "start", summary });

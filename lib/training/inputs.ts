@@ -13,8 +13,10 @@ import { planWork } from "../policy/work-plan.js";
 import { loadTokenizer, type Tokenizer } from "../prompt/tokenizer.js";
 import { checkRow } from "../rollout/prompt-set.js";
 import { CohortError } from "../shared/errors.js";
+import { sum } from "../shared/values.js";
 import type { RunHooks, RunSummary } from "./events.js";
 import type { Resources } from "./resources.js";
+import { findRewardModels, type RewardModel } from "./reward-models.js";
 import { longestIn, mostCellsIn, openJudges, openTask, rewardNamesOf, type Task } from "./task.js";
 
 export interface Inputs {
@@ -24,6 +26,7 @@ export interface Inputs {
   tokenizer: Tokenizer;
   dataset: Dataset;
   task: Task;
+  rewardModels: RewardModel[];
 }
 
 export function teamFor(config: RunConfig, trains: boolean, { cluster = ALONE, signal }: RunHooks): Team {
@@ -105,6 +108,8 @@ export async function openInputs(
     [{ dataset, limit: trains ? null : limit }, evalDataset && { dataset: evalDataset, limit, isHeldOut: true }],
     hooks,
   );
+  const longestText = longestIn(task) + config.max_completion_length;
+  const rewardModels = await findRewardModels(judges?.scorer.models ?? [], hardware, longestText, hooks);
   const facts = await team.cluster.allGather(
     JSON.stringify([dataset.fingerprint, evalDataset?.fingerprint, model.parameters]),
   );
@@ -114,7 +119,7 @@ export async function openInputs(
       "BAD_DATA",
       `Rank ${odd} has read other rows or another model than rank 0. Give all hosts the same files.`,
     );
-  return { team, hardware, model, tokenizer, dataset, task };
+  return { team, hardware, model, tokenizer, dataset, task, rewardModels };
 }
 
 /** The part of a run's summary that does not depend on training. */
@@ -136,6 +141,7 @@ export function summarize(config: RunConfig, inputs: Inputs, kernels: string, pl
   };
 }
 
-export function planFor(config: RunConfig, { hardware, model, task }: Inputs, trains: boolean): WorkPlan {
-  return planWork(workloadOf(config, model, longestIn(task), trains, mostCellsIn(task)), hardware, config);
+export function planFor(config: RunConfig, { hardware, model, task, rewardModels }: Inputs, trains: boolean): WorkPlan {
+  const work = workloadOf(config, model, longestIn(task), trains, mostCellsIn(task));
+  return planWork({ ...work, rewardModelBytes: sum(rewardModels.map(({ bytes }) => bytes)) }, hardware, config);
 }

@@ -23,6 +23,7 @@ import { methodOf } from "./method.js";
 import { withProfile } from "./profiler.js";
 import { Resources } from "./resources.js";
 import { alreadyFinished, checkDiskSpace, checkResume, findCheckpoint, resumedPlan, resumeParts } from "./resume.js";
+import { loadRewardModels } from "./reward-models.js";
 import { firstProgress } from "./step.js";
 import { TeamModel } from "./team-model.js";
 import { Timeline } from "./timeline.js";
@@ -79,6 +80,7 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
   const model = resources.hold(await TeamModel.open(config, inputs, plan, true));
   const { engine } = model;
   await loadWeights(config, model, base, checkpoint);
+  await loadRewardModels(config, inputs, resources);
   const memory = at(await model.reserve(), 0);
   const runConfig = runConfigJson(config, hooks.recipe?.settings);
   const savedStep = await team.fromLeader(async () => {

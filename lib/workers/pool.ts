@@ -14,6 +14,8 @@ export interface PoolOptions {
   /** For a worker to load the module. */
   startSeconds?: number;
   memoryLimitMiB?: number;
+  /** Serves the module's `askParent`. */
+  answer?(question: unknown): Promise<unknown>;
 }
 
 const DEFAULT_MAX_WORKERS = 8;
@@ -165,6 +167,7 @@ export class DeadlinePool<Input, Output, About> {
       this.#workers.delete(worker);
       this.#dispatch();
     });
+    process.onQuestion = this.#options.answer;
     process.onWaiting = (id) => {
       for (const call of worker.calls) if (call.id === id) call.waiting = true;
       this.#dispatch();

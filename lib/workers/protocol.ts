@@ -27,5 +27,10 @@ export interface CallRequest<Input> {
 /** "overdue": the call spent its time waiting for something, and its worker is still sound. */
 export type CallReply<Output> = Outcome<Output> | "overdue";
 
-/** What a worker sends unasked: a call has let go of the event loop, or an error was left uncaught. */
-export type Notice = { waitingCall: number } | { uncaught: string };
+/** What a worker sends unasked: a call has let go of the event loop, an error was left uncaught, or a question. */
+export type Notice = { waitingCall: number } | { uncaught: string } | { asking: number; question: unknown };
+
+export interface Answer {
+  answerTo: number;
+  outcome: Outcome<unknown>;
+}

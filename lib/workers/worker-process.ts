@@ -4,7 +4,7 @@ import { Tinypool } from "tinypool";
 import { messageOf } from "../shared/errors.js";
 import { packageRoot } from "../shared/paths.js";
 import { isRecord } from "../shared/values.js";
-import type { CallReply, CallRequest, Outcome, Started, StartRequest } from "./protocol.js";
+import type { Answer, CallReply, CallRequest, Outcome, Started, StartRequest } from "./protocol.js";
 
 export const LONGEST_TIMER_MS = 2 ** 31 - 1;
 const SHOWN_OUTPUT_BYTES = 16 * 2 ** 10;
@@ -35,6 +35,7 @@ export class WorkerProcess<Input, Output, About> {
   readonly ended: Promise<void>;
   readonly started: Promise<Outcome<Started<About>> | Lost>;
   onWaiting: (callId: number) => void = () => {};
+  onQuestion: ((question: unknown) => Promise<unknown>) | undefined;
 
   readonly #tinypool: Tinypool;
   readonly #child: ChildProcess;
@@ -71,6 +72,7 @@ export class WorkerProcess<Input, Output, About> {
     child.on("message", (notice) => {
       if (!isRecord(notice)) return;
       if (typeof notice.waitingCall === "number") this.onWaiting(notice.waitingCall);
+      if (typeof notice.asking === "number") void this.#answer(notice.asking, notice.question);
       if (typeof notice.uncaught === "string") this.kill(`left an error uncaught: ${notice.uncaught}`);
     });
     this.ended = new Promise((resolve) => {
@@ -105,6 +107,14 @@ export class WorkerProcess<Input, Output, About> {
     this.#child.ref();
     this.#child.kill("SIGKILL");
     for (const settle of this.#requests) settle({ lost: reason });
+  }
+
+  async #answer(answerTo: number, question: unknown): Promise<void> {
+    const outcome = await Promise.resolve(this.onQuestion?.(question)).then(
+      (value) => ({ ok: true as const, value }),
+      (error) => ({ ok: false as const, reason: messageOf(error) }),
+    );
+    if (this.alive) this.#child.send({ answerTo, outcome } satisfies Answer, () => {});
   }
 
   #reply<Reply>(running: Promise<Reply>, seconds: number, late: string): Promise<Reply | Outcome<never> | Lost> {

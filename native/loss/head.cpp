@@ -50,6 +50,21 @@ TokenScores Head::score(const HeadInputs& block) const {
   return joined(scores);
 }
 
+Tensor Head::logDistribution(const Tensor& hidden) const {
+  return decoder_.logits(weights_, hidden).to(at::kFloat).div_(temperature_).log_softmax(1);
+}
+
+Tensor Head::divergence(const Tensor& hidden, const Head& other, const Tensor& otherHidden) const {
+  std::vector<Tensor> parts;
+  // Three sets of logits are alive at once, in the room that is planned for one.
+  for (const Span span : evenSlices(hidden.size(0), (slice_ + 2) / 3)) {
+    const Tensor own = logDistribution(part(hidden, span));
+    const Tensor gap = other.logDistribution(part(otherHidden, span)).neg_().add_(own);
+    parts.push_back(gap.mul_(own.exp_()).sum(1));
+  }
+  return at::cat(parts);
+}
+
 void Head::backward(const HeadInputs& block, const LossOf& lossOf, const Tensor& gradHidden,
                     Gradients& gradients) const {
   // A block of one slice keeps its logits. A longer one has to compute them again once the loss is known.

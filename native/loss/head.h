@@ -30,6 +30,8 @@ class Head {
   Head(const Decoder& decoder, const Weights& weights, int64_t slice, double temperature);
 
   TokenScores score(const HeadInputs& block) const;
+  /// For each state, the KL divergence of this head's prediction from that of `other`.
+  Tensor divergence(const Tensor& hidden, const Head& other, const Tensor& otherHidden) const;
   /// Scores the block, asks `lossOf` for the gradient of the scores, and writes that of the hidden states.
   void backward(const HeadInputs& block, const LossOf& lossOf, const Tensor& gradHidden, Gradients& gradients) const;
   /// The same for one group under token weights.
@@ -40,6 +42,7 @@ class Head {
   Tensor logitsOf(const HeadInputs& block, Span span) const {
     return decoder_.logits(weights_, part(block.hidden, span));
   }
+  Tensor logDistribution(const Tensor& hidden) const;
   TokenScores scoreLogits(const Tensor& logits, const HeadInputs& block, Span span) const;
   /// The gradient of the logits of `span`, which may take their memory.
   Tensor scoresBackward(const Tensor& logits, const HeadInputs& block, Span span, const TokenScores& scores,

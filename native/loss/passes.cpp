@@ -1,6 +1,9 @@
 #include "native/loss/passes.h"
 
+#include <deque>
+
 #include "native/model/lockstep.h"
+#include "native/model/value_head.h"
 #include "native/profile.h"
 
 namespace cohort {
@@ -43,7 +46,11 @@ LossInputs lossInputsOf(const Pass& pass, const LossTargets& targets, at::Device
   LossInputs inputs;
   inputs.row = toTensor(pass.scoredRows, device);
   inputs.rows = std::ssize(targets.weights);
-  inputs.advantage = gather<float>(targets.advantages, pass.scoredRows, device);
+  inputs.advantage = targets.tokenAdvantages.empty()
+                         ? gather<float>(targets.advantages, pass.scoredRows, device)
+                         : gather<float>(targets.tokenAdvantages, pass.scoredTokens, device);
+  inputs.oldValue = gather<float>(targets.oldValues, pass.scoredTokens, device);
+  inputs.valueTarget = gather<float>(targets.valueTargets, pass.scoredTokens, device);
   inputs.weight = gather<float>(targets.weights, pass.scoredRows, device);
   inputs.old = gather<float>(targets.old, pass.scoredTokens, device);
   inputs.reference = gather<float>(targets.reference, pass.scoredTokens, device);
@@ -54,8 +61,9 @@ LossInputs lossInputsOf(const Pass& pass, const LossTargets& targets, at::Device
 }
 
 LossInputs narrowed(LossInputs inputs, Span span, const TokenScores& scores, const Tensor& tokenWeights) {
-  for (Tensor* tensor : {&inputs.row, &inputs.advantage, &inputs.weight, &inputs.old, &inputs.reference,
-                         &inputs.sampler, &inputs.surrogateScale, &inputs.entropyWeight}) {
+  for (Tensor* tensor :
+       {&inputs.row, &inputs.advantage, &inputs.weight, &inputs.old, &inputs.reference, &inputs.sampler,
+        &inputs.surrogateScale, &inputs.entropyWeight, &inputs.value, &inputs.oldValue, &inputs.valueTarget}) {
     *tensor = part(*tensor, span);
   }
   inputs.logprob = scores.logprob;
@@ -64,14 +72,23 @@ LossInputs narrowed(LossInputs inputs, Span span, const TokenScores& scores, con
   return inputs;
 }
 
+/// Puts one number for each of the pass's outputs where its token is in the batch.
+void scatter(const Tensor& numbers, const Pass& pass, std::vector<float>& perToken) {
+  const std::vector<float> values = toVector<float>(numbers);
+  for (size_t i = 0; i < values.size(); ++i) perToken[pass.scoredTokens[i]] = values[i];
+}
+
 }  // namespace
 
-void LossTargets::validate(const Batch& batch, const LossSettings& settings) const {
+void LossTargets::validate(const Batch& batch, const LossSettings& settings, const ModelSpec& spec) const {
   require(std::ssize(advantages) == batch.rows() && std::ssize(weights) == batch.rows(),
           "each row needs an advantage and a weight");
-  for (const auto* perToken : {&old, &reference, &sampler, &surrogateScales, &entropyWeights}) {
+  for (const auto* perToken :
+       {&old, &reference, &sampler, &surrogateScales, &entropyWeights, &tokenAdvantages, &oldValues, &valueTargets}) {
     require(perToken->empty() || perToken->size() == batch.tokens.size(), "a per-token array has the wrong length");
   }
+  require(oldValues.size() == valueTargets.size() && (oldValues.empty() || spec.valueHead),
+          "a value loss needs a value head, old values and targets");
   require(settings.beta == 0 || reference.size() == batch.tokens.size(), "a KL term needs reference log-probs");
   require(settings.correction == Correction::None || sampler.size() == batch.tokens.size(),
           "the correction needs the sampler's log-probs");
@@ -116,8 +133,7 @@ HeadInputs Passes::headInputs(const Batch& batch, const Pass& pass, Tape* tape) 
       gather<int64_t>(batch.tokens, pass.scoredTokens, decoder_.device())};
 }
 
-BatchScores Passes::score(const Batch& batch) const {
-  BatchScores result{std::vector<float>(batch.tokens.size()), std::vector<float>(batch.tokens.size())};
+void Passes::forwardAll(const Batch& batch, const std::function<void(const Pass&, const HeadInputs&)>& visit) const {
   std::vector<Pass> passes = planPasses(batch, limits_.tokens);
   Features features;
   encodePictures(passes, features);
@@ -126,14 +142,34 @@ BatchScores Passes::score(const Batch& batch) const {
     if (*limits_.interrupted) break;
     --left;
     const Phase phase("scoring");
-    const TokenScores scores = head_.score(headInputs(batch, pass, nullptr));
-    const std::vector<float> values = toVector<float>(at::stack({scores.logprob, scores.entropy}, 1));
-    for (size_t i = 0; i < pass.scoredTokens.size(); ++i) {
-      result.logprobs[pass.scoredTokens[i]] = values[2 * i];
-      result.entropies[pass.scoredTokens[i]] = values[2 * i + 1];
-    }
+    visit(pass, headInputs(batch, pass, nullptr));
   }
   for (; left > 0 && weights_.needsLockstep(); --left) decoder_.forward(weights_, PackedTokens::filler());
+}
+
+BatchScores Passes::score(const Batch& batch) const {
+  const std::vector<float> zeros(batch.tokens.size());
+  // An adapter's base, as a reference, has none.
+  const bool hasValues = weights_.outer()[Slot::Value].defined();
+  BatchScores result{zeros, zeros, hasValues ? zeros : std::vector<float>()};
+  forwardAll(batch, [&](const Pass& pass, const HeadInputs& head) {
+    const TokenScores scores = head_.score(head);
+    scatter(scores.logprob, pass, result.logprobs);
+    scatter(scores.entropy, pass, result.entropies);
+    if (hasValues) scatter(valuesOf(weights_.outer(), head.hidden), pass, result.values);
+  });
+  return result;
+}
+
+std::vector<float> Passes::divergences(const Batch& batch, const Passes& reference) const {
+  // Both plan the same passes. The states wait on the host, where there is room for a whole batch of them.
+  std::deque<Tensor> states;
+  reference.forwardAll(batch, [&](const Pass&, const HeadInputs& head) { states.push_back(head.hidden.cpu()); });
+  std::vector<float> result(batch.tokens.size());
+  forwardAll(batch, [&](const Pass& pass, const HeadInputs& head) {
+    scatter(head_.divergence(head.hidden, reference.head_, states.front().to(head.hidden.device())), pass, result);
+    states.pop_front();
+  });
   return result;
 }
 
@@ -146,9 +182,10 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
     const Phase phase("forward");
     return headInputs(batch, pass, &tape);
   }();
-  const LossInputs inputs = lossInputsOf(pass, targets, decoder_.device());
+  LossInputs inputs = lossInputsOf(pass, targets, decoder_.device());
+  if (inputs.oldValue.defined()) inputs.value = valuesOf(weights_.outer(), head.hidden);
   const Tensor gradHidden = at::empty_like(head.hidden);
-  std::vector<Tensor> logprobs;
+  std::vector<Tensor> results, gradValues;
   const std::vector<Span> blocks = lossBlocks(pass, settings, limits_.headSlice);
   for (size_t block = 0; block < blocks.size(); ++block) {
     const Phase phase("head and loss");
@@ -156,7 +193,8 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
     const auto lossOf = [&](const TokenScores& scores, const Tensor& tokenWeights) {
       LossOutputs loss = policyLoss(settings, narrowed(inputs, span, scores, tokenWeights));
       statistics.index_add_(0, part(inputs.row, span), loss.statistics);
-      logprobs.push_back(scores.logprob);
+      results.push_back(scores.logprob);
+      gradValues.push_back(loss.gradValue);
       return loss;
     };
     if (pass.groups.empty()) {
@@ -167,6 +205,10 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
     }
   }
   const Phase phase("backward");
+  if (inputs.value.defined()) {
+    valuesBackward(weights_.outer(), head.hidden, at::cat(gradValues), gradients.outer(), gradHidden);
+    results.push_back(inputs.value);
+  }
   const Tensor gradFeatures = decoder_.backward(weights_, tape, gradHidden, gradients);
   for (int64_t i = 0, firstCell = 0; gradFeatures.defined() && i < std::ssize(pass.tokens.pictures); ++i) {
     const Picture* picture = pass.tokens.pictures[i];
@@ -175,7 +217,7 @@ Tensor Passes::backwardPass(const Batch& batch, const Pass& pass, const LossTarg
     if (!isFirst) entry->second.second.add_(own);
     firstCell += own.size(1);
   }
-  return at::cat(logprobs);
+  return at::cat(results);
 }
 
 BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
@@ -219,8 +261,12 @@ BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets
   const std::vector<float> values = toVector<float>(at::cat(results));
   auto next = values.begin() + statistics.numel();
   BatchLoss loss{{values.begin(), next}, std::vector<float>(batch.tokens.size())};
+  loss.values.resize(targets.oldValues.size());
   for (const Pass& pass : passes) {
     for (const int64_t token : pass.scoredTokens) loss.logprobs[token] = *next++;
+    if (!loss.values.empty()) {
+      for (const int64_t token : pass.scoredTokens) loss.values[token] = *next++;
+    }
     loss.tokens += std::ssize(pass.tokens.ids);
     loss.reusedTokens += std::ssize(pass.tokens.keptSlots);
   }

@@ -28,12 +28,17 @@ struct LossTargets {
   /// Decides the masks of an adapter that has dropout.
   uint64_t dropoutSeed = 0;
 
-  void validate(const Batch& batch, const LossSettings& settings) const;
+  /// Per token for PPO, or all empty. These advantages take the place of the rows'.
+  std::vector<float> tokenAdvantages = {}, oldValues = {}, valueTargets = {};
+
+  void validate(const Batch& batch, const LossSettings& settings, const ModelSpec& spec) const;
 };
 
 /// Per token, and 0 where the mask is.
 struct BatchScores {
   std::vector<float> logprobs, entropies;
+  /// Empty without a value head.
+  std::vector<float> values = {};
 };
 
 struct BatchLoss {
@@ -43,6 +48,8 @@ struct BatchLoss {
   std::vector<float> logprobs;
   /// Tokens that went backward, and how many of them sampling had already taken forward.
   int64_t tokens = 0, reusedTokens = 0;
+  /// Like `logprobs`, under a value loss.
+  std::vector<float> values = {};
 };
 
 /// Batches and targets must have been validated.
@@ -52,6 +59,8 @@ class Passes {
          double temperature);
 
   BatchScores score(const Batch& batch) const;
+  /// Per token, the KL divergence over the whole vocabulary of this model's prediction from that of `reference`.
+  std::vector<float> divergences(const Batch& batch, const Passes& reference) const;
   /// Adds the batch's gradient to `gradients`. Rows in `kept` skip the forward pass; `release` is called before
   /// any pass that needs memory for activations of its own.
   BatchLoss forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
@@ -63,7 +72,9 @@ class Passes {
 
   /// Empty passes that this rank must add to its `own`, to make the same collective calls as the others.
   int64_t fillerPasses(int64_t own, bool inLockstep) const;
-  /// Returns the log-probs of the pass's scored tokens.
+  /// Takes the batch forward, and shows `visit` each pass.
+  void forwardAll(const Batch& batch, const std::function<void(const Pass&, const HeadInputs&)>& visit) const;
+  /// Returns the log-probs of the pass's scored tokens, and then under a value loss their values.
   Tensor backwardPass(const Batch& batch, const Pass& pass, const LossTargets& targets, const LossSettings& settings,
                       const Tensor& statistics, Gradients& gradients, PictureGradients& pictures) const;
   /// Gives the passes that go forward the features of their pictures, which `features` holds for them.

@@ -76,6 +76,19 @@ Tensor klOf(const LossSettings& settings, const LossInputs& inputs, const Tensor
   return settings.klBiasCorrection ? kl * logRatio.exp() : kl;
 }
 
+struct ValueTerm {
+  Tensor loss, clipped, gradient;
+};
+
+ValueTerm valueTermOf(const LossSettings& settings, const LossInputs& inputs) {
+  if (!inputs.value.defined()) return {at::zeros_like(inputs.weight), at::zeros_like(inputs.weight), {}};
+  const Tensor bounded = inputs.value.clamp(inputs.oldValue - settings.valueClip, inputs.oldValue + settings.valueClip);
+  const Tensor error = inputs.value - inputs.valueTarget;
+  const Tensor plain = error.square(), ofBounded = (bounded - inputs.valueTarget).square(), clipped = ofBounded > plain;
+  return {at::maximum(plain, ofBounded) / 2, clipped,
+          error.masked_fill(clipped, 0) * settings.valueWeight * inputs.weight};
+}
+
 }  // namespace
 
 LossOutputs policyLoss(const LossSettings& settings, const LossInputs& inputs) {
@@ -102,13 +115,16 @@ LossOutputs policyLoss(const LossSettings& settings, const LossInputs& inputs) {
 
   outputs.gradLogprob = torch::autograd::grad({weighted.sum()}, {logprob})[0].contiguous();
   const at::NoGradGuard done;
-  Tensor total = weighted;
+  const ValueTerm value = valueTermOf(settings, inputs);
+  outputs.gradValue = value.gradient;
+  Tensor total = weighted + settings.valueWeight * value.loss * inputs.weight;
   if (inputs.entropyWeight.defined()) {
     outputs.gradEntropy = -inputs.entropyWeight;
-    total = weighted + outputs.gradEntropy * inputs.entropy;
+    total = total + outputs.gradEntropy * inputs.entropy;
   }
-  outputs.statistics =
-      at::stack({total, weighted, kl, inputs.entropy, term.clippedLow, term.clippedHigh, term.vespoWeight}, 1);
+  outputs.statistics = at::stack({total, weighted, kl, inputs.entropy, term.clippedLow, term.clippedHigh,
+                                  term.vespoWeight, value.loss, value.clipped},
+                                 1);
   return outputs;
 }
 

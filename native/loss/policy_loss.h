@@ -1,4 +1,4 @@
-// The GRPO family's losses, as functions of token log-probs. Autograd differentiates these few vector operations.
+// The losses of PPO and the GRPO family, from token log-probs. Autograd differentiates these few vector operations.
 //
 // Nothing here divides by a batch size: every normaliser arrives as a weight, so rows can be split over passes at will.
 #pragma once
@@ -39,6 +39,8 @@ struct LossSettings {
   double correctionMin = 0, correctionMax = INFINITY;
   /// Above 0, each token's surrogate has a weight from 1 to 1 + this, which couples the rows of a prompt.
   double tokenWeightSpan = 0;
+  /// Of PPO's value loss, which is clipped where a value has moved further than `valueClip` from the old one.
+  double valueWeight = 0, valueClip = INFINITY;
 
   bool correctsRows() const { return correction == Correction::RowTruncate || correction == Correction::RowMask; }
 
@@ -60,14 +62,27 @@ struct LossInputs {
   Tensor old, reference, sampler, surrogateScale, entropyWeight;
   /// Like `surrogateScale`, but its gradient is wanted.
   Tensor tokenWeight;
+  /// All three for a value loss, or none.
+  Tensor value, oldValue, valueTarget;
 };
 
 /// Sums over a row's scored tokens. Only the first two carry the weights.
-enum class RowStatistic { Loss, PolicyLoss, Kl, Entropy, ClippedLow, ClippedHigh, VespoWeight, Count };
+enum class RowStatistic {
+  Loss,
+  PolicyLoss,
+  Kl,
+  Entropy,
+  ClippedLow,
+  ClippedHigh,
+  VespoWeight,
+  ValueLoss,
+  ValueClipped,
+  Count
+};
 
 struct LossOutputs {
-  /// The last two are undefined without an entropy bonus and token weights.
-  Tensor gradLogprob, gradEntropy, gradTokenWeight;
+  /// The last three are undefined without an entropy bonus, token weights and a value loss.
+  Tensor gradLogprob, gradEntropy, gradTokenWeight, gradValue;
   /// [tokens, RowStatistic::Count]
   Tensor statistics;
 };

@@ -98,7 +98,9 @@ void drawAdapter(const Buckets& adapter, uint64_t seed) {
 Tensor mergedBucket(const ModelSpec& model, const Buckets& base, const Buckets& adapter, int64_t bucket) {
   const Tensor whole = base.gather(bucket)().flat();
   // No plan has room for a copy of the embedding and the head.
-  if (bucket >= adapter.count() || adapter.layout(bucket).unpaddedSize() == 0) return whole;
+  if (bucket >= adapter.count()) return whole;
+  const BucketLayout::Entry* valueHead = adapter.layout(bucket).find(Slot::Value);
+  if ((valueHead ? valueHead->offset : adapter.layout(bucket).unpaddedSize()) == 0) return whole;
   const AdapterSpec& spec = *adapterOf(model, bucket);
   const Tensor flat = whole.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
   const Bucket merged = base.layout(bucket).view(flat);

@@ -65,7 +65,13 @@ BucketLayout BucketLayout::outer(const ModelSpec& spec) {
   if (spec.tiedHead) layout.entries_.push_back({Slot::Head, 0, {spec.vocabulary, spec.width}});
   layout.add(Slot::FinalNorm, {spec.width});
   layout.add(Slot::FinalNormBias, {spec.width}, spec.layerNorm);
+  if (spec.valueHead && !spec.adapter) layout.addValueHead(spec.width);
   return layout;
+}
+
+void BucketLayout::addValueHead(int64_t width) {
+  add(Slot::Value, {width});
+  add(Slot::ValueBias, {1});
 }
 
 BucketLayout BucketLayout::layer(const ModelSpec& spec) {
@@ -184,6 +190,7 @@ Layouts trainedLayoutOf(const ModelSpec& spec, int64_t ranks) {
             "an adapter's setting is out of range");
     layouts[bucket] = adapter ? layouts[bucket].adapted(*adapter) : BucketLayout();
   }
+  if (spec.valueHead && spec.adapter) layouts[0].addValueHead(spec.width);
   return padded(std::move(layouts), ranks);
 }
 

@@ -32,6 +32,8 @@ class BucketLayout {
   static BucketLayout towerStage(const ModelSpec& spec, TowerStage stage);
   /// What an adapter adds to this bucket of its base. A bias that it trains, even in part, it holds whole.
   BucketLayout adapted(const AdapterSpec& adapter) const;
+  /// Its weight lies as a vector, after all else.
+  void addValueHead(int64_t width);
 
   /// Adds zeros at the end, so that the bucket divides into aligned shards.
   void padFor(int64_t ranks);

@@ -36,6 +36,8 @@ enum class Slot {
   DownA,
   DownB,
   EmbeddingBias,
+  Value,
+  ValueBias,
 };
 
 /// In the order of `Slot`.
@@ -43,7 +45,8 @@ inline constexpr auto kSlotNames = std::to_array<std::string_view>(
     {"embedding",   "positions", "head",      "finalNorm", "finalNormBias", "attentionNorm", "attentionNormBias",
      "qkv",         "qkvBias",   "queryNorm", "keyNorm",   "output",        "outputBias",    "mlpNorm",
      "mlpNormBias", "up",        "upBias",    "down",      "downBias",      "qkvA",          "qkvB",
-     "outputA",     "outputB",   "upA",       "upB",       "downA",         "downB",         "embeddingBias"});
+     "outputA",     "outputB",   "upA",       "upB",       "downA",         "downB",         "embeddingBias",
+     "value",       "valueBias"});
 
 /// One of a layer's four products.
 struct Projection {

@@ -90,6 +90,8 @@ struct ModelSpec {
   /// With one, the model is its frozen base.
   std::optional<AdapterSpec> adapter = {};
   std::optional<TowerSpec> tower = {};
+  /// It is trained, so under an adapter it is part of that and not of the base.
+  bool valueHead = false;
 
   bool rotary() const { return !frequencies.empty(); }
   bool trainsTower() const { return tower && tower->trained; }

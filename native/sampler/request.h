@@ -47,6 +47,8 @@ struct Completion {
   std::vector<float> logprobs, entropies;
   /// False if it ran into a limit.
   bool stopped = false;
+  /// Of the state before each token, if the model has a value head.
+  std::vector<float> values = {};
 };
 
 /// The bytes that each token adds to decoded text: token i has bytes[offsets[i], offsets[i + 1]).

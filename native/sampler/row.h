@@ -12,6 +12,7 @@ class SampledRow {
   DrawRequest nextDraw() const;
   /// Returns whether the turn is over.
   bool append(const Draw& draw, const TokenBytes& tokenBytes);
+  void appendValue(float value) { turn_.values.push_back(value); }
   Completion takeTurn();
   void insert(const std::vector<int32_t>& tokens);
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "native/model/token_ids.h"
+#include "native/model/value_head.h"
 #include "native/profile.h"
 
 namespace cohort {
@@ -156,7 +157,12 @@ std::vector<Completion> Scheduler::advance(Weights& weights) {
       request.banned = tower->placeholders.data(), request.bannedCount = std::ssize(tower->placeholders);
     }
   }
-  const std::vector<Draw> draws = decoder_.kernels().draw(decoder_.logits(weights, at::cat(hidden)), requests);
+  const Tensor states = at::cat(hidden);
+  const std::vector<Draw> draws = decoder_.kernels().draw(decoder_.logits(weights, states), requests);
+  if (decoder_.spec().valueHead) {
+    const std::vector<float> values = toVector<float>(valuesOf(weights.outer(), states));
+    for (size_t i = 0; i < values.size(); ++i) running_[i].row.appendValue(values[i]);
+  }
 
   std::vector<Completion> finished;
   std::vector<Running> unfinished;

@@ -1,0 +1,51 @@
+// Rewards that need a model: the built-in one for classifiers, and how a reward file's calls reach its model.
+import type { FrozenModel } from "../policy/types.js";
+import type { Prompt } from "../shared/messages.js";
+import { localReward } from "./invoke.js";
+import type { Reward, WantedModel } from "./reward.js";
+import type { ModelReward, RewardInput } from "./types.js";
+
+export interface ModelCall {
+  method: keyof FrozenModel;
+  given: unknown[];
+}
+
+function loadedModel({ loaded, source }: WantedModel): FrozenModel {
+  if (!loaded) throw new Error(`${source} is not loaded`);
+  return loaded;
+}
+
+export function modelReward(source: ModelReward, mustClassify = false): Reward {
+  const { name } = source;
+  const model = { reward: name, source: source.model, mustClassify };
+  return {
+    ...localReward({ name, group: true, call: (inputs) => source.scoreGroup(inputs, loadedModel(model)) }),
+    model,
+  };
+}
+
+function wholeText({ prompt, completion, messages }: RewardInput): Prompt {
+  if (typeof prompt === "string") return prompt + completion;
+  return [...prompt, ...(messages ?? [{ role: "assistant", content: completion }])];
+}
+
+export function classifierReward(name: string, model: string): Reward {
+  return modelReward(
+    { name, model, scoreGroup: (inputs, classifier) => classifier.score(inputs.map(wholeText)) },
+    true,
+  );
+}
+
+/** A worker's stand-in for the model, which is in its parent. */
+export function remoteModel(ask: (call: ModelCall) => Promise<unknown>): FrozenModel {
+  const remote =
+    <Result>(method: ModelCall["method"]) =>
+    (...given: unknown[]) =>
+      ask({ method, given }) as Promise<Result>;
+  return { sample: remote("sample"), logprobs: remote("logprobs"), score: remote("score") };
+}
+
+/** The model's own methods check what they are given. */
+export async function answerCall(wanted: WantedModel, { method, given }: ModelCall): Promise<unknown> {
+  return Reflect.apply(loadedModel(wanted)[method], undefined, given);
+}
