@@ -11,7 +11,17 @@ export type {
   Tool,
 } from "./environments/types.js";
 export { loadPolicy } from "./policy/policy.js";
-export type { FrozenModel, LoraOptions, Policy, PolicyOptions, Sample, SampleOptions } from "./policy/types.js";
+export type {
+  FrozenModel,
+  LoraOptions,
+  Policy,
+  PolicyOptions,
+  PpoOptions,
+  PpoRow,
+  PpoStepOptions,
+  Sample,
+  SampleOptions,
+} from "./policy/types.js";
 export type { GroupReward, ModelReward, RewardFunction, RewardInput, RewardResult } from "./rewards/types.js";
 export { CohortError } from "./shared/errors.js";
 export type { ChatMessage, Prompt, ToolCall } from "./shared/messages.js";

@@ -71,7 +71,7 @@ const rollout = z.object({
 /** Where a run stands between two steps. */
 const progress = z.object({
   step: count,
-  /** Steps whose update was applied: Adam's own count. */
+  /** Those that were applied: Adam's own count. */
   updates: count,
   promptsTaken: count,
   tokens: count,
@@ -80,6 +80,13 @@ const progress = z.object({
   /** The next step's first groups, which dedicated samplers made before this step's update. */
   sampledAhead: z.array(z.array(rollout)),
   entropyBonus: z.object({ coefficient: z.number(), applies: z.boolean() }),
+  ppo: z
+    .object({
+      klCoefficient: z.number(),
+      scores: z.object({ count, mean: z.number(), squares: z.number() }),
+      skippedUpdates: count,
+    })
+    .optional(),
   /** A recipe has ended the run at this step. */
   isStopped: z.boolean().optional(),
   /** While the step's evaluation is not done: the rest of its line in metrics.jsonl. */

@@ -2,6 +2,7 @@
 import type { Layer } from "../config/index.js";
 import { FILE_KEYS, mergeLayers } from "../config/layers.js";
 import { canonicalName, flagOf, squash, unknownOption } from "../config/names.js";
+import { isOptionName } from "../config/schema.js";
 import { badOption, label, parseSetting } from "../config/setting.js";
 import type { Recipe, RecipeCommand } from "../recipes/kit.js";
 
@@ -35,7 +36,9 @@ function splitLayer(recipe: Recipe, { source, values, spellings }: Layer): { cor
   const core = { source, values: {} as Layer["values"], spellings: {} as Record<string, string> };
   const [own, options] = [new Map<string, unknown>(), ownOptionsOf(recipe)];
   for (const [key, value] of Object.entries(values)) {
-    const [name, spelling] = [recipeName(recipe, key) ?? key, spellings?.[key] ?? key];
+    // A run_config.json has every core option under its own name, even one that the recipe spells another with.
+    const isCore = values.format_version !== undefined && isOptionName(key);
+    const [name, spelling] = [isCore ? key : (recipeName(recipe, key) ?? key), spellings?.[key] ?? key];
     if (own.has(name) || Object.hasOwn(core.values, name))
       throw badOption(`${label({ spelling, source })} and ${core.spellings[name]} are the same option; give only one`);
     core.spellings[name] = spelling;

@@ -9,6 +9,10 @@ function batchLine(config: RunConfig): string {
   const perStep = config.per_device_train_batch_size * config.gradient_accumulation_steps * trainerCount(config);
   if (config.algorithm === "sft") return counted(perStep, config.packing ? "pack" : "row");
   const limit = `of up to ${counted(config.max_completion_length, "token")}`;
+  if (config.algorithm === "ppo") {
+    const updates = counted(config.generation_batch_size / perStep, "update");
+    return `${shape(config.generation_batch_size)} ${limit}, then ${counted(config.ppo_epochs, "epoch")} of ${updates}`;
+  }
   if (perStep % config.generation_batch_size === 0 && config.num_iterations === 1) return `${shape(perStep)} ${limit}`;
   const passes = config.num_iterations > 1 ? `, each used ${config.num_iterations} times` : "";
   return `${counted(perStep, "completion")} ${limit}, from batches of ${shape(config.generation_batch_size)}${passes}`;

@@ -37,9 +37,27 @@ function correctionFault(config: RunConfig, describe: Describe): string | undefi
   return undefined;
 }
 
+function ppoBatchFault(config: RunConfig, describe: Describe): string | undefined {
+  const { batch_size: size, per_device_train_batch_size: miniBatch, gradient_accumulation_steps: steps } = config;
+  if (size % (miniBatch * steps) !== 0) {
+    const ofMiniBatch =
+      config.mini_batch_size === null ? `mini_batch_size ${miniBatch} (default)` : describe("mini_batch_size");
+    const update = steps > 1 ? `${ofMiniBatch} × ${describe("gradient_accumulation_steps")}` : ofMiniBatch;
+    return `${describe("batch_size")} must be a multiple of ${update}`;
+  }
+  if (config.generation_batch_size % config.num_generations === 0) return undefined;
+  const trainers = trainerCount(config) > 1 ? ` × ${trainerCount(config)} training processes` : "";
+  return `${describe("batch_size")}${trainers} must be a multiple of ${describe("num_generations")}`;
+}
+
 function batchFault(config: RunConfig, settings: Settings, describe: Describe): string | undefined {
   const { generation_batch_size: completions, num_generations: groupSize } = config;
   const isGiven = (name: OptionName) => (settings.get(name)?.value ?? null) !== null;
+  if (config.algorithm === "ppo") return ppoBatchFault(config, describe);
+  // Ignoring this one would train on another batch than the user thinks.
+  if (isGiven("batch_size") && !settings.get("batch_size")?.replayed) {
+    return `${settings.get("batch_size")?.spelling} is only for --algorithm ppo; did you mean --per-device-train-batch-size?`;
+  }
   if (groupSize < 2 && config.algorithm !== "sft")
     return `${describe("num_generations")}: training compares a prompt's completions, so it needs at least 2`;
   const trainers = trainerCount(config);

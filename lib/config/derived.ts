@@ -1,3 +1,4 @@
+import { miniBatchSizeOf } from "./options/ppo.js";
 import { trainerCount } from "./processes.js";
 import type { DerivedName, OptionValues, RunConfig } from "./schema.js";
 import { readNumber } from "./value-types.js";
@@ -9,6 +10,20 @@ export type DerivedValues = Pick<RunConfig, DerivedName>;
 
 export function asksForServer(values: Pick<OptionValues, "use_vllm" | "vllm_mode">): boolean {
   return values.use_vllm && values.vllm_mode === "server";
+}
+
+export function usesReference(
+  config: Pick<RunConfig, "beta"> & Partial<Pick<RunConfig, "algorithm" | "init_kl_coef">>,
+): boolean {
+  return (config.algorithm === "ppo" ? config.init_kl_coef : config.beta) !== 0;
+}
+
+/** PPO's two sizes, in the terms that the other algorithms have for them. */
+export function sizesOfPpo(
+  values: OptionValues,
+): Pick<OptionValues, "per_device_train_batch_size" | "steps_per_generation"> {
+  const size = miniBatchSizeOf(values.mini_batch_size, values.batch_size, values.gradient_accumulation_steps);
+  return { per_device_train_batch_size: size, steps_per_generation: Math.ceil(values.batch_size / size) };
 }
 
 /** The options that, when unset, follow from others. */

@@ -1,4 +1,5 @@
 export { readConfigFile } from "./config-file.js";
+export { usesReference } from "./derived.js";
 export { modelRequestOf } from "./model-request.js";
 export { trainerCount } from "./processes.js";
 export { resolveConfig } from "./resolve.js";

@@ -26,7 +26,8 @@ export function modelRequestOf(config: RunConfig): ModelRequest {
     adapter: config.lora_adapter ?? undefined,
     lora: isOn ? given : undefined,
     loraDefaults: config.use_peft ? TRL_SCRIPT_DEFAULTS : PEFT_DEFAULTS,
-    disablesDropout: config.disable_dropout,
+    disablesDropout: config.disable_dropout || config.algorithm === "ppo",
+    hasValueHead: config.algorithm === "ppo",
     trainsTower: config.vision_tower === "trained",
   };
 }

@@ -1,7 +1,7 @@
 import { isDeepStrictEqual } from "node:util";
 import { checkCombination } from "./checks.js";
 import { applyDeepSpeed } from "./deepspeed.js";
-import { asksForServer, deriveValues } from "./derived.js";
+import { asksForServer, deriveValues, sizesOfPpo } from "./derived.js";
 import { mergeLayers } from "./layers.js";
 import { flagOf } from "./names.js";
 import { trainerCount } from "./processes.js";
@@ -144,7 +144,8 @@ export function resolveConfig(command: Command, layers: readonly Layer[]): { con
     settings.delete("loss_type");
   const values = parseValues(command, settings);
   if (training) notices.push(...layers.flatMap((layer) => applyFollowing(layer, values, settings)));
-  chooseGenerationSize(values, settings, training);
+  if (values.algorithm === "ppo") Object.assign(values, sizesOfPpo(values));
+  else chooseGenerationSize(values, settings, training);
   if (!training) unifyForEval(values, settings);
   const config = { ...values, ...requireInputs(command, values, settings), ...deriveValues(values) };
   checkCombination(config, settings, training);

@@ -7,6 +7,7 @@ import { loraOptions } from "./options/lora.js";
 import { grpoOptions, objectiveOptions, rlooOptions } from "./options/objective.js";
 import { optimizerOptions } from "./options/optimizer.js";
 import { evaluationOptions, outputOptions } from "./options/output.js";
+import { PPO_LEARNING_RATE, ppoOptions } from "./options/ppo.js";
 import { rewardOptions } from "./options/rewards.js";
 import { samplingOptions } from "./options/sampling.js";
 import { processOptions, samplerOptions } from "./options/scaling.js";
@@ -27,6 +28,7 @@ const TOPICS = [
   { title: "Objective", options: objectiveOptions, trainingOnly: true },
   { title: "GRPO", options: grpoOptions, trainingOnly: true, algorithm: "grpo" },
   { title: "RLOO", options: rlooOptions, trainingOnly: true, algorithm: "rloo" },
+  { title: "PPO", options: ppoOptions, trainingOnly: true, algorithm: "ppo" },
   { title: "Supervised training", options: supervisedOptions, trainingOnly: true, algorithm: "sft" },
   { title: "LoRA", options: loraOptions, trainingOnly: true, alsoInEval: ["lora_adapter"] },
   { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
@@ -105,15 +107,40 @@ const NEED_SAMPLING: ReadonlySet<OptionName> = new Set<OptionName>([
   "ds3_gather_for_generation",
 ]);
 
+/** PPO has options of its own for most of these. It has no groups to compare, and its passes have no dropout. */
+const NOT_IN_PPO: readonly OptionName[] = [
+  "beta",
+  "epsilon",
+  "epsilon_high",
+  "sync_ref_model",
+  "ref_model_mixup_alpha",
+  "ref_model_sync_steps",
+  "per_device_train_batch_size",
+  "steps_per_generation",
+  "generation_batch_size",
+  "num_iterations",
+  "dynamic_sampling",
+  "dynamic_sampling_max_rounds",
+  "max_staleness",
+  "lora_dropout",
+];
+
 /** The options that mean nothing to an algorithm. */
 export function foreignTo(algorithm: RunConfig["algorithm"]): OptionName[] {
   const others = topics.filter((topic) => (topic.algorithm ?? algorithm) !== algorithm).flatMap(namesOf);
-  return algorithm === "sft" ? [...others, ...NEED_SAMPLING] : others;
+  return [...others, ...(algorithm === "sft" ? NEED_SAMPLING : algorithm === "ppo" ? NOT_IN_PPO : [])];
 }
 
 export const ALGORITHM_DEFAULTS: Record<RunConfig["algorithm"], Partial<OptionValues>> = {
   grpo: {},
   rloo: { num_generations: 2, beta: 0.05 },
+  ppo: {
+    num_generations: 1,
+    learning_rate: PPO_LEARNING_RATE,
+    lr_scheduler_type: "constant",
+    max_grad_norm: 0,
+    seed: 0,
+  },
   sft: { num_generations: 1, learning_rate: 2e-5 },
 };
 

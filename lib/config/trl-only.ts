@@ -48,6 +48,8 @@ const IGNORED = [
       activation_checkpointing_kwargs: [],
       gradient_checkpointing_kwargs: [],
       torch_empty_cache_steps: [],
+      optimize_cuda_cache: [false],
+      optimize_device_cache: [false],
       auto_find_batch_size: [false],
       pad_to_multiple_of: ["auto"],
       per_device_eval_batch_size: [8],

@@ -15,7 +15,7 @@ function onlyWith<Name extends OptionName>(decidedBy: Name, value: RunConfig[Nam
   return { names, decidedBy, unusedIf: (config) => config[decidedBy] !== value };
 }
 
-const algorithmRules = (["grpo", "rloo", "sft"] as const).map((name) =>
+const algorithmRules = (["grpo", "rloo", "ppo", "sft"] as const).map((name) =>
   unusedWith("algorithm", [name], foreignTo(name)),
 );
 
@@ -30,6 +30,10 @@ const RULES: Rule[] = [
   unusedWith("multi_objective_aggregation", ["normalize_then_sum"], ["scale_rewards"]),
   onlyWith("advantage", "sova", ["lambda_positive", "lambda_negative"]),
   unusedWith("beta", [0], ["use_bias_correction_kl"]),
+  unusedWith("init_kl_coef", [0], ["adap_kl_ctrl", "target", "horizon", "kl_penalty"]),
+  onlyWith("adap_kl_ctrl", true, ["target", "horizon"]),
+  onlyWith("early_stopping", true, ["target_kl"]),
+  onlyWith("use_score_scaling", true, ["use_score_norm"]),
   onlyWith("sync_ref_model", true, ["ref_model_mixup_alpha", "ref_model_sync_steps"]),
   onlyWith("use_adaptive_entropy", true, [
     "entropy_target",

@@ -23,13 +23,16 @@ export interface Algorithm {
   penalizesReward: boolean;
 }
 
-function sharedSettings(config: RunConfig): LossSettings {
+export function correctionOf(config: RunConfig): Pick<LossSettings, "correction" | "correctionMin" | "correctionMax"> {
   return {
-    ...clippedLoss(config.temperature, config.epsilon, config.epsilon_high),
     correction: config.vllm_importance_sampling_correction ? config.vllm_importance_sampling_mode : "none",
     correctionMin: config.vllm_importance_sampling_clip_min ?? 0,
     correctionMax: config.vllm_importance_sampling_clip_max ?? Number.POSITIVE_INFINITY,
   };
+}
+
+function sharedSettings(config: RunConfig): LossSettings {
+  return { ...clippedLoss(config.temperature, config.epsilon, config.epsilon_high), ...correctionOf(config) };
 }
 
 function grpoAdvantages(config: RunConfig, groups: readonly Judged[][]): Advantages {

@@ -1,5 +1,6 @@
 // Checks and defaults for what callers pass to a policy. types.ts describes the same arguments.
 import { z } from "zod";
+import { PPO_LEARNING_RATE, type PpoSettings, ppoStepOptions } from "../config/options/ppo.js";
 import { USUAL_SETTINGS } from "../media/geometry.js";
 import { CohortError } from "../shared/errors.js";
 
@@ -18,7 +19,47 @@ const advantageRow = completionRow
     "oldLogprobs needs one entry for each token",
   );
 
+const ppoRow = completionRow
+  .extend({ score: z.number(), mask: z.array(z.literal([0, 1])).optional() })
+  .refine(({ tokens, mask = tokens }) => mask.length === tokens.length, "mask needs one entry for each token")
+  .refine(({ tokens, mask }) => mask?.includes(1) ?? tokens.length > 0, "a row needs a token that the model wrote");
+
+const step = z.strictObject({
+  learningRate: nonNegative,
+  beta1: decay.default(0.9),
+  beta2: decay.default(0.999),
+  epsilon: z.number().positive().default(1e-8),
+  weightDecay: nonNegative.default(0),
+  maxGradNorm: nonNegative.default(1),
+});
+
+const camelCase = (name: string) => name.replace(/_(.)/g, (_, letter: string) => letter.toUpperCase());
+const ppoNames = Object.keys(ppoStepOptions) as (keyof PpoSettings)[];
+
+/** The training options themselves check these. */
+const ppo = z
+  .strictObject({
+    ...Object.fromEntries(ppoNames.map((name) => [camelCase(name), ppoStepOptions[name].type.schema.optional()])),
+    miniBatchSize: count.nullable().default(null),
+    gradientAccumulationSteps: count.default(1),
+    seed: z.int().optional(),
+  })
+  .transform(({ miniBatchSize, gradientAccumulationSteps: accumulationSteps, seed, ...given }) => {
+    const chosen = (name: keyof PpoSettings): unknown =>
+      Reflect.get(given, camelCase(name)) ?? ppoStepOptions[name].default;
+    const settings = Object.fromEntries(ppoNames.map((name) => [name, chosen(name)])) as PpoSettings;
+    return { settings, miniBatchSize, accumulationSteps, seed };
+  });
+
+export type PpoChoices = z.output<typeof ppo>;
+
 export const schemas = {
+  ppoRows: z.array(ppoRow).min(1),
+  ppoStep: step.extend({
+    temperature,
+    learningRate: nonNegative.default(PPO_LEARNING_RATE),
+    maxGradNorm: nonNegative.default(0),
+  }),
   text,
   prompts: z.array(prompt),
   scoredRows: z.array(completionRow),
@@ -47,6 +88,7 @@ export const schemas = {
       .partial()
       .optional(),
     adapter: text.optional(),
+    ppo: ppo.optional(),
     vision: z
       .strictObject({
         tower: z.enum(["frozen", "trained"]).default("frozen"),
@@ -71,14 +113,7 @@ export const schemas = {
   }),
   logprobs: z.strictObject({ temperature }),
   loss: z.strictObject({ temperature, epsilon: nonNegative.default(0.2), epsilonHigh: nonNegative.optional() }),
-  step: z.strictObject({
-    learningRate: nonNegative,
-    beta1: decay.default(0.9),
-    beta2: decay.default(0.999),
-    epsilon: z.number().positive().default(1e-8),
-    weightDecay: nonNegative.default(0),
-    maxGradNorm: nonNegative.default(1),
-  }),
+  step,
   save: z.strictObject({
     dtype: z.enum(["float32", "bfloat16", "float16"]).default("float32"),
     merged: z.boolean().default(false),

@@ -56,7 +56,10 @@ function changesToTraining({ work }: Job): Change[][] {
       }),
     );
   }
-  return [shorter, work.hasReference ? [changed("--beta 0", { hasReference: false })] : []];
+  return [
+    shorter,
+    work.hasReference ? [changed(work.isPpo ? "--init-kl-coef 0" : "--beta 0", { hasReference: false })] : [],
+  ];
 }
 
 /** More processes on one host's CPU would only divide the same memory. */

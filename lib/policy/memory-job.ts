@@ -1,5 +1,6 @@
 // What the planner is told about a run.
 import type { ModelSpec } from "../../bindings/types.js";
+import { usesReference } from "../config/derived.js";
 import type { RunConfig } from "../config/index.js";
 import type { Adapter } from "../model/adapter.js";
 import { type ModelShape, towerParametersOf } from "../model/folder.js";
@@ -21,6 +22,8 @@ export interface Workload {
   rewardModelBytes?: number;
   trains: boolean;
   hasReference: boolean;
+  /** Its reference goes with another option. */
+  isPpo?: boolean;
   longestPrompt: number;
   longestCompletion: number;
   groupSize: number;
@@ -58,6 +61,9 @@ type Model = Pick<Workload, "spec" | "parameters" | "adapter"> & Partial<Pick<Mo
 /** Whether the device has memory of its own. MPS shares the host's. */
 export const onGpu = ({ hardware }: Job) => hardware.device.startsWith("cuda");
 
+/** A new adapter's reference is its base. */
+export const needsOwnReference = ({ adapter }: Model) => !adapter || adapter.stored !== undefined;
+
 export function towerWorkOf(model: Model, cells: number): Workload["tower"] {
   const { spec, tensors = [], trainsTower = false } = model;
   return spec.tower && { parameters: towerParametersOf({ spec, tensors }), isTrained: trainsTower, cells };
@@ -66,7 +72,7 @@ export function towerWorkOf(model: Model, cells: number): Workload["tower"] {
 /** `longest` is the tokens of the longest prompt or, in supervised training, of the longest row or pack. */
 export function workloadOf(
   config: Pick<RunConfig, "beta" | "max_completion_length" | "num_generations"> &
-    Partial<Pick<RunConfig, "algorithm" | "environment" | "token_weight_span">>,
+    Partial<Pick<RunConfig, "algorithm" | "init_kl_coef" | "environment" | "token_weight_span">>,
   shape: Model,
   longest: number,
   trains: boolean,
@@ -86,8 +92,8 @@ export function workloadOf(
   }
   return {
     ...model,
-    // A new adapter's reference is its base.
-    hasReference: trains && config.beta !== 0 && (!adapter || adapter.stored !== undefined),
+    hasReference: trains && usesReference(config) && needsOwnReference(shape),
+    isPpo: config.algorithm === "ppo",
     hasWholeGroups: Boolean(config.token_weight_span),
     hasEpisodes: Boolean(config.environment),
     longestPrompt: longest,

@@ -1,19 +1,23 @@
 // The public face of the engine: text in, text out, and the verbs of a custom training loop.
 import type { Region, WorkPlan } from "../../bindings/types.js";
+import { miniBatchSizeOf } from "../config/options/ppo.js";
 import { type PictureSettings, USUAL_SETTINGS } from "../media/geometry.js";
 import type { ModelFolder } from "../model/folder.js";
 import { openModel } from "../model/open.js";
 import { saveMerged, saveModel } from "../model/save.js";
+import { firstPpoState, type PpoState } from "../objective/ppo.js";
 import { loadTokenizer } from "../prompt/tokenizer.js";
-import { seedFrom } from "../shared/random.js";
+import { CohortError } from "../shared/errors.js";
+import { permutation, seedFrom } from "../shared/random.js";
 import { at, sum } from "../shared/values.js";
-import { argument, schemas } from "./arguments.js";
+import { argument, type PpoChoices, schemas } from "./arguments.js";
 import { PromptEncoder } from "./encoder.js";
 import { Engine } from "./engine.js";
 import { chooseHardware, type Hardware } from "./hardware.js";
 import { inferenceOver, takingTurns } from "./inference.js";
 import { clippedLoss } from "./loss.js";
-import { towerWorkOf } from "./memory-job.js";
+import { needsOwnReference, towerWorkOf } from "./memory-job.js";
+import { type PpoPlan, takePpoStep } from "./ppo-step.js";
 import type { Policy, PolicyOptions } from "./types.js";
 import { planWork } from "./work-plan.js";
 
@@ -21,11 +25,16 @@ import { planWork } from "./work-plan.js";
 const TYPICAL_TOKENS = 256;
 
 /** A model too large to train here can still sample and score. Training it then fails with the planner's reason. */
-function planForPolicy(model: ModelFolder, hardware: Hardware): { plan: WorkPlan; cannotTrain?: unknown } {
+function planForPolicy(
+  model: ModelFolder,
+  hardware: Hardware,
+  withReference: boolean,
+): { plan: WorkPlan; cannotTrain?: unknown } {
   const work = {
     ...model,
     tower: towerWorkOf(model, TYPICAL_TOKENS),
-    hasReference: false,
+    isPpo: true,
+    hasReference: withReference && needsOwnReference(model),
     longestPrompt: TYPICAL_TOKENS,
     longestCompletion: TYPICAL_TOKENS,
     groupSize: 8,
@@ -33,15 +42,23 @@ function planForPolicy(model: ModelFolder, hardware: Hardware): { plan: WorkPlan
   try {
     return { plan: planWork({ ...work, trains: true }, hardware) };
   } catch (cannotTrain) {
-    return { plan: planWork({ ...work, trains: false }, hardware), cannotTrain };
+    return { plan: planWork({ ...work, trains: false, hasReference: false }, hardware), cannotTrain };
   }
 }
 
-function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number, settings: PictureSettings): Policy {
+interface Setup {
+  cannotTrain: unknown;
+  seed: number;
+  pictures: PictureSettings;
+  ppo: PpoChoices | undefined;
+}
+
+function policyOver(engine: Engine, { cannotTrain, seed, pictures, ppo }: Setup): Policy {
   const { model } = engine;
-  const encoder = new PromptEncoder(engine, settings);
+  const encoder = new PromptEncoder(engine, pictures);
   const inTurn = takingTurns();
   let updates = 0;
+  let ppoState: PpoState | undefined;
 
   async function close(): Promise<void> {
     await Promise.all([engine.close(), encoder.close()]);
@@ -66,7 +83,7 @@ function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number, s
         return engine.forwardBackward(
           batch.filter(({ advantage }) => advantage !== 0),
           loss,
-          seedFrom("dropout", adapterSeed, updates),
+          seedFrom("dropout", seed, updates),
         );
       });
       return { loss: sum(losses.map(({ statistics }) => statistics.loss)) };
@@ -78,6 +95,32 @@ function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number, s
         const result = await engine.step({ ...settings, step: updates + 1 });
         updates += Number(result.applied);
         return result;
+      });
+    },
+
+    async ppoStep(rows, options = {}) {
+      if (!ppo) throw new CohortError("BAD_OPTION", "ppoStep needs a value head: load the policy with { ppo: {} }.");
+      if (cannotTrain) throw cannotTrain;
+      const { temperature, ...optimizer } = argument("ppoStep options", schemas.ppoStep, options);
+      const given = argument("rows", schemas.ppoRows, rows);
+      return inTurn(encoder.rows(given), async (encoded) => {
+        const scored = given.map(({ score, mask }, row) => ({
+          ...at(encoded, row),
+          score,
+          mask: mask && Uint8Array.from(mask),
+        }));
+        const plan: PpoPlan = {
+          ...ppo,
+          temperature,
+          policyHasMoved: updates > 0,
+          miniBatchSize: miniBatchSizeOf(ppo.miniBatchSize, given.length, ppo.accumulationSteps),
+          optimizer: { ...optimizer, step: updates + 1 },
+          orderOf: (epoch, count) => permutation(count, "ppo", seed, updates, epoch),
+        };
+        const outcome = await takePpoStep(engine, plan, ppoState ?? firstPpoState(ppo.settings), scored);
+        ppoState = outcome.state;
+        updates += outcome.updates.filter(({ applied }) => applied).length;
+        return outcome.metrics;
       });
     },
 
@@ -97,13 +140,15 @@ function policyOver(engine: Engine, cannotTrain: unknown, adapterSeed: number, s
 
 /** Loads a Hugging Face folder or hub id. Gradients and optimizer state take memory only once they are used. */
 export async function loadPolicy(model: string, options: PolicyOptions = {}): Promise<Policy> {
-  const { revision, device, dtype, threads, memoryLimit, lora, adapter, vision } = argument(
+  const { revision, device, dtype, threads, memoryLimit, lora, adapter, vision, ppo } = argument(
     "loadPolicy options",
     schemas.load,
     options,
   );
   const hardware = await chooseHardware({ device, dtype, threads: threads ?? null, memory_limit: memoryLimit ?? null });
-  const { seed = 0, ...settings } = lora ?? {};
+  const { seed: loraSeed, ...settings } = lora ?? {};
+  const seed = loraSeed ?? ppo?.seed ?? 0;
+  const withReference = ppo !== undefined && ppo.settings.init_kl_coef !== 0;
   const given = Object.fromEntries(Object.entries(settings).filter(([, value]) => value !== undefined));
   const folder = await openModel({
     model: argument("model", schemas.text, model),
@@ -111,9 +156,17 @@ export async function loadPolicy(model: string, options: PolicyOptions = {}): Pr
     adapter,
     lora: lora && given,
     trainsTower: vision.tower === "trained",
+    hasValueHead: ppo !== undefined,
+    disablesDropout: ppo !== undefined,
   });
   const tokenizer = await loadTokenizer(folder.path);
-  const { plan, cannotTrain } = planForPolicy(folder, hardware);
-  const engine = await Engine.openLoaded(folder, tokenizer, plan, { ...hardware, trains: !cannotTrain }, { seed });
-  return policyOver(engine, cannotTrain, seed, { ...USUAL_SETTINGS, ...vision });
+  const { plan, cannotTrain } = planForPolicy(folder, hardware, withReference);
+  const engine = await Engine.openLoaded(
+    folder,
+    tokenizer,
+    plan,
+    { ...hardware, trains: !cannotTrain },
+    { seed, withReference: withReference && !cannotTrain },
+  );
+  return policyOver(engine, { cannotTrain, seed, pictures: { ...USUAL_SETTINGS, ...vision }, ppo });
 }

@@ -12,6 +12,8 @@ export interface PolicyOptions {
   lora?: LoraOptions;
   /** A saved PEFT adapter to put on the model, whatever base it names. */
   adapter?: string;
+  /** Gives the model a value head and a reference, for `ppoStep`. */
+  ppo?: PpoOptions;
   /** For a model that takes images and video. Each is as the training option of that name. */
   vision?: {
     tower?: "frozen" | "trained";
@@ -34,6 +36,32 @@ export interface LoraOptions {
   bias?: "none" | "all" | "lora_only";
   rslora?: boolean;
   /** Of the adapter's starting values and its dropout; 0 by default. */
+  seed?: number;
+}
+
+/** Each is as the training option of that name, with its default under `--algorithm ppo`. */
+export interface PpoOptions {
+  miniBatchSize?: number;
+  gradientAccumulationSteps?: number;
+  ppoEpochs?: number;
+  initKlCoef?: number;
+  adapKlCtrl?: boolean;
+  target?: number;
+  horizon?: number;
+  klPenalty?: "kl" | "abs" | "mse" | "full";
+  gamma?: number;
+  lam?: number;
+  cliprange?: number;
+  cliprangeValue?: number;
+  vfCoef?: number;
+  ratioThreshold?: number;
+  earlyStopping?: boolean;
+  targetKl?: number;
+  whitenRewards?: boolean;
+  useScoreScaling?: boolean;
+  useScoreNorm?: boolean;
+  scoreClip?: number;
+  /** Of a new value head and the order of mini-batches; 0 by default. That of `lora` takes its place. */
   seed?: number;
 }
 
@@ -78,6 +106,19 @@ export interface AdvantageRow extends CompletionRow {
   oldLogprobs?: readonly number[];
 }
 
+export interface PpoRow extends CompletionRow {
+  /** The reward of the whole completion. */
+  score: number;
+  /** 0 for a token that the model did not write, such as a tool's reply, and otherwise 1. */
+  mask?: readonly number[];
+}
+
+/** Here `learningRate` is 1.41e-5 by default, and `maxGradNorm` 0. */
+export interface PpoStepOptions extends Partial<StepOptions> {
+  /** That of the samples; 1 by default. */
+  temperature?: number;
+}
+
 export interface LossOptions {
   /** That of the samples; 1 by default. */
   temperature?: number;
@@ -117,6 +158,8 @@ export interface Policy extends AsyncDisposable {
   forwardBackward(rows: readonly AdvantageRow[], options?: LossOptions): Promise<{ loss: number }>;
   /** One AdamW update. A gradient that is not finite is dropped instead, and `applied` is false. */
   step(options: StepOptions): Promise<{ gradNorm: number; applied: boolean }>;
+  /** All the epochs of PPO on these rows, sampled from the current weights. Needs `ppo` at loading. Gives TRL's metrics. */
+  ppoStep(rows: readonly PpoRow[], options?: PpoStepOptions): Promise<Record<string, number>>;
   /** Writes the model and tokenizer as Hugging Face loads them. Of an adapter it writes only that, unless `merged`. */
   save(folder: string, options?: { dtype?: "float32" | "bfloat16" | "float16"; merged?: boolean }): Promise<void>;
   close(): Promise<void>;

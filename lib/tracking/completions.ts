@@ -22,8 +22,11 @@ export interface CompletionRecord {
   loss_mask?: number[];
   messages?: ChatMessage[];
   faults?: string[];
-  /** In training only. */
+  /** In training only. In PPO it is the mean of those of the sampled tokens. */
   advantage?: number;
+  /** In PPO, for each token, and 0 for one that was inserted. */
+  values?: number[];
+  token_advantages?: number[];
   /** Set on a draw that another replaced, by dynamic sampling or for its low reward. */
   dropped?: true;
 }

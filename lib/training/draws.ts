@@ -12,6 +12,7 @@ export interface DrawnGroup {
   group: Group;
   /** One for each episode, if the group is trained on. */
   advantages?: number[];
+  byToken?: (Pick<CompletionRecord, "values" | "token_advantages"> | undefined)[];
   /** Dynamic sampling replaced it. */
   isDropped?: boolean;
 }
@@ -37,11 +38,11 @@ export function drawRecords(
   groups: readonly DrawnGroup[],
   rewardNames: readonly string[],
 ): CompletionRecord[] {
-  return groups.flatMap(({ group, advantages, isDropped }, place) =>
+  return groups.flatMap(({ group, advantages, byToken, isDropped }, place) =>
     completionRecords(step, place, { ...group, episodes: drawsOf(group) }, rewardNames).map((record, member) =>
       isDropped || member >= group.episodes.length
         ? { ...record, advantage: 0, dropped: true as const }
-        : { ...record, advantage: advantages?.[member] ?? 0 },
+        : { ...record, advantage: advantages?.[member] ?? 0, ...byToken?.[member] },
     ),
   );
 }

@@ -53,7 +53,7 @@ async function modelFor(config: RunConfig, trains: boolean, { emit, signal, reci
     ...modelRequestOf(config),
     ...(recipe?.model !== undefined && { model: recipe.model, revision: undefined, adapter: undefined }),
     // A new adapter would change nothing in an evaluation.
-    ...(!trains && { lora: undefined }),
+    ...(!trains && { lora: undefined, hasValueHead: false }),
   };
   const model = await openModel(request, {
     onProgress: (progress) => emit({ type: "download", ...progress }),

@@ -76,6 +76,7 @@ export class TrainingLoop {
     });
     const notice = (message: string) => emit({ type: "notice", message: `Step ${step}: ${message}` });
     if (!report.applied) notice("the gradient is not finite, so the weights were left as they were.");
+    if (report.notice) notice(report.notice);
     const failures = failuresIn(outcomes, method.rewardNames);
     for (const { message } of failures) notice(message);
     for (const message of faultNotices(outcomes)) notice(message);

@@ -5,6 +5,7 @@ import type { Metrics } from "../rollout/metrics.js";
 import { evaluate } from "./evaluation.js";
 import type { RunHooks, Watcher } from "./events.js";
 import type { Inputs } from "./inputs.js";
+import { ppoStep } from "./ppo.js";
 import { trainStep } from "./step.js";
 import { evaluateLoss, supervisedStep } from "./supervised.js";
 import { rewardNamesOf, type Task } from "./task.js";
@@ -40,16 +41,9 @@ function stepOf(context: UpdateContext, { task, hardware }: Inputs, watch: Watch
   const samplerIsExact =
     hardware.dtype === "float32" && config.max_staleness === 0 && !config.vllm_importance_sampling_correction;
   const { scorer, stage, data: prompts } = task;
-  const training = {
-    ...context,
-    engine: model.engine,
-    scorer,
-    stage,
-    prompts,
-    watch,
-    algorithm: algorithmFor(config),
-    samplerIsExact,
-  };
+  const sampling = { ...context, engine: model.engine, scorer, stage, prompts, watch, samplerIsExact };
+  if (config.algorithm === "ppo") return (before, onActivity) => ppoStep(sampling, before, onActivity);
+  const training = { ...sampling, algorithm: algorithmFor(config) };
   return (before, onActivity) => trainStep(training, before, onActivity);
 }
 

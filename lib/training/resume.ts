@@ -5,7 +5,7 @@ import type { WorkPlan } from "../../bindings/types.js";
 import { type Checkpoint, hasPart, modelIn, type SavedPart } from "../checkpoint/checkpoint.js";
 import type { OutputFolder } from "../checkpoint/output-folder.js";
 import type { CheckpointState } from "../checkpoint/state.js";
-import { type RunConfig, trainingDifferences } from "../config/index.js";
+import { type RunConfig, trainingDifferences, usesReference } from "../config/index.js";
 import { isAdapterFolder } from "../hub/model-files.js";
 import { readAdapterConfig } from "../model/adapter-files.js";
 import { haveSameSettings, type ModelFolder, trainedPartOf } from "../model/folder.js";
@@ -89,7 +89,7 @@ export async function checkResume(
   differences.push(...(await adapterDifferences(folder, model)));
   // Another adapter's tensors could not even be read.
   if (differences.length > 0 && (model.adapter || isAdapterFolder(folder))) throw refusal(differences.join("; "));
-  const needsSameWeights = model.adapter || (config.beta !== 0 && !config.sync_ref_model);
+  const needsSameWeights = model.adapter || (usesReference(config) && !config.sync_ref_model);
   const saved = await modelIn(checkpoint, model);
   const modulesOf = ({ adapter }: ModelFolder) => [adapter?.spec, adapter?.towerSpec];
   if (!isDeepStrictEqual(modulesOf(saved), modulesOf(model))) differences.push("the adapter is on other modules");

@@ -11,7 +11,7 @@ import {
 } from "../checkpoint/checkpoint.js";
 import { OutputFolder } from "../checkpoint/output-folder.js";
 import type { Progress } from "../checkpoint/state.js";
-import { type RunConfig, runConfigJson } from "../config/index.js";
+import { type RunConfig, runConfigJson, usesReference } from "../config/index.js";
 import { fingerprintOf, type ModelFolder } from "../model/folder.js";
 import { saveMerged, saveModel } from "../model/save.js";
 import { jsonText, writeSynced } from "../shared/files.js";
@@ -43,7 +43,7 @@ async function loadWeights(
   base: ModelFolder,
   checkpoint: Checkpoint | undefined,
 ): Promise<void> {
-  if (config.beta !== 0) await model.loadReference();
+  if (usesReference(config)) await model.loadReference();
   await model.engine.load(config.seed, checkpoint ? await modelIn(checkpoint, base) : base);
   if (checkpoint)
     await restoreCheckpoint(checkpoint, base, (part, regions) => model.read(part, regions), resumeParts(config));
@@ -62,7 +62,7 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
   const fingerprints = {
     data: dataset.fingerprint,
     rows: task.data.length,
-    model: await fingerprintOf(base, config.beta !== 0),
+    model: await fingerprintOf(base, usesReference(config)),
   };
 
   const finishedStep = await team.fromLeader(() => alreadyFinished(config, output, timeline, checkpoint));

@@ -21,6 +21,9 @@ import { at } from "../shared/values.js";
 import type { Inputs } from "./inputs.js";
 
 export class TeamModel {
+  /** Within `asOneStep`. */
+  private openStep: { hasUpdated: boolean } | undefined;
+
   private constructor(
     /** This rank's own. */
     readonly engine: Engine,
@@ -75,19 +78,38 @@ export class TeamModel {
     return this.divide(rows, this.balanceFor(rows, false), (share) => this.engine.score(share, temperature, reference));
   }
 
-  forwardBackward(rows: readonly (TrainingRow & Homed)[], loss: LossSettings, dropoutSeed: number): Promise<RowLoss[]> {
+  divergences(rows: readonly (TokenRow & Homed)[], temperature: number): Promise<Float32Array[]> {
+    return this.divide(rows, this.balanceFor(rows, false), (share) => this.engine.divergences(share, temperature));
+  }
+
+  async discardGradient(): Promise<void> {
+    if (this.team.trainerIndex !== undefined) await this.engine.discardGradient();
+  }
+
+  forwardBackward(rows: readonly (TrainingRow & Homed)[], loss: LossSettings, dropoutSeed = 0): Promise<RowLoss[]> {
     const balance = this.balanceFor(rows, this.reusesActivations);
     return this.divide(rows, loss.tokenWeightSpan > 0 ? keepingGroups(balance) : balance, (share) =>
       this.engine.forwardBackward(share, loss, dropoutSeed),
     );
   }
 
-  /** Dedicated samplers have the new weights when this returns. */
+  /** For several updates. A signal cannot come between them, as no checkpoint could hold the weights there. */
+  async asOneStep<Result>(work: () => Promise<Result>): Promise<Result> {
+    this.openStep = { hasUpdated: false };
+    const result = await work().finally(() => {
+      this.openStep = undefined;
+    });
+    if (this.everyone) await this.engine.broadcastWeights(this.everyone);
+    return result;
+  }
+
+  /** Dedicated samplers have the new weights when this returns, or `asOneStep` does. */
   async step(settings: StepSettings): Promise<StepResult> {
+    if (this.openStep) this.openStep.hasUpdated = true;
     if (!this.everyone) return this.engine.step(settings);
     const own = this.team.trainerIndex === undefined ? undefined : await this.engine.step(settings);
     const result = await this.team.cluster.allGather(own);
-    await this.engine.broadcastWeights(this.everyone);
+    if (!this.openStep) await this.engine.broadcastWeights(this.everyone);
     return at(
       result.filter((entry) => entry !== undefined),
       0,
@@ -122,6 +144,13 @@ export class TeamModel {
     return gains && rows.every(({ home }) => home !== undefined) ? balanceFromHomes : balanceByTokens;
   }
 
+  private async gather<Result>(mine: Promise<Result>): Promise<Result[]> {
+    if (this.openStep?.hasUpdated) return this.team.cluster.allGather(await mine);
+    // A large step can outlast the time that a scheduler gives between SIGTERM and SIGKILL.
+    onAbortDuring(mine, this.team.signal, () => this.engine.interrupt());
+    return this.team.gatherOrStop(mine);
+  }
+
   /** Gives each trainer about as much work, and puts the results back in the order of `rows`. */
   private async divide<Row extends TokenRow, Result>(
     rows: readonly Row[],
@@ -130,10 +159,8 @@ export class TeamModel {
   ): Promise<Result[]> {
     const { trainers, trainerIndex } = this.team;
     const shares = balance(rows, trainers);
-    const mine = trainerIndex === undefined ? Promise.resolve([]) : work(at(shares, trainerIndex));
-    // A large step can outlast the time that a scheduler gives between SIGTERM and SIGKILL.
-    onAbortDuring(mine, this.team.signal, () => this.engine.interrupt());
-    const results = (await this.team.gatherOrStop(mine)).flat();
+    const mine: Promise<Result[]> = trainerIndex === undefined ? Promise.resolve([]) : work(at(shares, trainerIndex));
+    const results = (await this.gather(mine)).flat();
     const placeOf = new Map(shares.flat().map((row, place) => [row, place]));
     return rows.map((row) => at(results, placeOf.get(row) ?? -1));
   }

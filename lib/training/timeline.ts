@@ -20,6 +20,7 @@ export class Timeline {
   private readonly microStepsPerGeneration: number;
   private readonly microStepsPerEpoch: number;
   private readonly stepsPerEpoch: number;
+  private readonly microStepsPerStep: number;
   private order: { epoch: number; rows: Uint32Array } | undefined;
 
   constructor(
@@ -34,20 +35,23 @@ export class Timeline {
       throw new CohortError(
         "BAD_DATA",
         `${dataName} has ${counted(rows, "usable row")}, but one batch takes ${this.promptsPerGeneration} prompts. ` +
-          "Add rows, or lower --per-device-train-batch-size.",
+          `Add rows, or lower ${config.algorithm === "ppo" ? "--batch-size" : "--per-device-train-batch-size"}.`,
       );
     }
     this.promptsPerEpoch = Math.min(rows, generations * this.promptsPerGeneration);
     this.microStepsPerGeneration = config.steps_per_generation * config.num_iterations;
+    // A step of PPO is all the updates on one batch.
+    this.microStepsPerStep =
+      config.algorithm === "ppo" ? this.microStepsPerGeneration : config.gradient_accumulation_steps;
     this.microStepsPerEpoch = generations * this.microStepsPerGeneration;
-    this.stepsPerEpoch = Math.ceil(this.microStepsPerEpoch / config.gradient_accumulation_steps);
+    this.stepsPerEpoch = Math.ceil(this.microStepsPerEpoch / this.microStepsPerStep);
     this.totalSteps = config.max_steps > 0 ? config.max_steps : Math.ceil(config.num_train_epochs * this.stepsPerEpoch);
   }
 
   /** The micro-steps of the step that follows `stepsDone` others. An epoch's last step may have fewer. */
   microSteps(stepsDone: number): MicroStep[] {
     const first = this.microStepsIntoEpoch(stepsDone);
-    const length = Math.min(this.config.gradient_accumulation_steps, this.microStepsPerEpoch - first);
+    const length = Math.min(this.microStepsPerStep, this.microStepsPerEpoch - first);
     return Array.from({ length }, (_, offset) => ({
       samples: (first + offset) % this.microStepsPerGeneration === 0,
       microBatch: (first + offset) % this.config.steps_per_generation,
@@ -85,6 +89,6 @@ export class Timeline {
   }
 
   private microStepsIntoEpoch(stepsDone: number): number {
-    return (stepsDone % this.stepsPerEpoch) * this.config.gradient_accumulation_steps;
+    return (stepsDone % this.stepsPerEpoch) * this.microStepsPerStep;
   }
 }

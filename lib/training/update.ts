@@ -29,6 +29,7 @@ export interface StepReport {
   /** Logged as they stand at the end of the window. */
   latest: Metrics;
   applied: boolean;
+  notice?: string;
 }
 
 export const dropoutSeedOf = (config: RunConfig, { step }: Progress) => seedFrom("dropout", config.seed, step);

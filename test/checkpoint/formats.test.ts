@@ -20,7 +20,7 @@ const weightsIn = (...folder) =>
   );
 
 // Each run was made by the command with its own run_config.json. Checkpoint 1 holds a sampled batch in use, and
-// checkpoint 2 groups sampled ahead. Version 2 trains an adapter, on episodes.
+// checkpoint 2 groups sampled ahead. Version 2 trains an adapter, on episodes. Version 3 is PPO, with a value head.
 describe.for(readdirSync(fixture("formats")).filter((name) => /^v\d+$/.test(name)))("a run of format %s", (version) => {
   const stored = fixture("formats", version);
 

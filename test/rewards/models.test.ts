@@ -4,9 +4,10 @@ import { join } from "node:path";
 import { afterEach, expect, it, vi } from "vitest";
 import { loadPolicy } from "../../lib/index.js";
 import { Engine } from "../../lib/policy/engine.js";
-import { fixture } from "../support/models.js";
+import { changedModel, fixture, readJson } from "../support/models.js";
 import { command, flagsOf, resultsIn, run, SMALL_RUN } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
+import { largestGap } from "../support/tensors.js";
 
 afterEach(() => vi.restoreAllMocks());
 
@@ -60,6 +61,48 @@ it("serves a reward file's calls from its process, on each of two", async () => 
   const records = resultsIn(folder).completions();
   expect(records.map((record) => record.reward)).toEqual(await verdictsOn(records));
   expect(resultsIn(folder).metrics()[0]["rewards/judge/refused"]).toBe(1);
+});
+
+const CLASSIFIER = fixture("classifier");
+
+it("scores with a classifier as transformers does (test/oracles/make_classifier.py)", async () => {
+  const examples = readJson(CLASSIFIER, "expected.json");
+  const seen = [];
+  async function scoreGroup(inputs, model) {
+    seen.push(await Promise.all(examples.map(({ texts }) => model.score(texts))));
+    await expect(model.sample(["a"])).rejects.toThrow("can only score");
+    await expect(model.score(["a", ""])).rejects.toThrow("index 1 has 0 tokens");
+    return inputs.map(() => 1);
+  }
+  const { metrics } = await run({ reward: { name: "rm", model: CLASSIFIER, scoreGroup }, max_steps: 1 });
+  expect(metrics()[0].reward).toBe(1);
+  for (const [index, { scores }] of examples.entries()) expect(largestGap(seen[0][index], scores)).toBeLessThan(1e-4);
+});
+
+it.for([false, true])("model: rewards the prompt with its completion, with chat %s", async (chat) => {
+  const whole = ({ prompt, completion }) =>
+    chat ? [...prompt, { role: "assistant", content: completion }] : prompt + completion;
+  const oneByOne = {
+    name: "alone",
+    model: CLASSIFIER,
+    scoreGroup: (inputs, model) => Promise.all(inputs.map(async (input) => (await model.score([whole(input)]))[0])),
+  };
+  const open = vi.spyOn(Engine, "open");
+  const { completions } = await run({ reward: [`model:${CLASSIFIER}`, oneByOne], max_steps: 1, chat });
+  for (const { rewards } of completions()) expect(rewards.classifier).toBeCloseTo(rewards.alone, 4);
+  expect(completions()[0].rewards.alone).not.toBeNull();
+  expect(open).toHaveBeenCalledTimes(2);
+});
+
+it("does not train a classifier, and says what it is for", async () => {
+  await expect(run({ model: CLASSIFIER })).rejects.toThrow(/is a classifier.*--reward model:/);
+});
+
+it("counts a reward's model in the memory that a run needs", async () => {
+  const model = await changedModel("llama", { max_position_embeddings: 64 });
+  const needs = (reward) =>
+    run({ reward, memory_limit: 0.001 }).catch(({ message }) => Number(/at least ([\d.]+) MiB/.exec(message)[1]));
+  expect(await needs({ name: "judge", model, scoreGroup: () => [] })).toBeGreaterThan(await needs("length"));
 });
 
 it.for([

@@ -64,6 +64,28 @@ describe.for([0, 1, 2, 3])("at stage %i", (zero_stage) => {
     }
   });
 
+  it("PPO on 2 processes, or 2 and a sampler, has the weights of one", async () => {
+    const ppo = {
+      algorithm: "ppo",
+      max_steps: 2,
+      ppo_epochs: 2,
+      kl_penalty: zero_stage % 2 ? "full" : "kl",
+      ratio_threshold: 1.02,
+    };
+    const sizes = (trainers) => ({ batch_size: GLOBAL_BATCH / trainers, mini_batch_size: 6 / trainers });
+    const samplers =
+      zero_stage === 2
+        ? { processes: 3, sampler_processes: 1, vllm_importance_sampling_correction: false }
+        : { processes: 2 };
+    const expected = await alone({ ...ppo, ...sizes(1) });
+    const actual = await onRanks({ ...ppo, ...sizes(2), ...samplers, zero_stage, offload: zero_stage === 1 });
+    expectSameRun(actual, expected);
+    const [wanted, head] = [expected, actual].map(({ folder }) =>
+      readTensors(join(folder, "value_head/value_head.safetensors")),
+    );
+    expect(distance(wanted, head)).toBeLessThan(1e-4);
+  });
+
   it("offloading changes nothing, and nor do ranks with nothing to train on", async () => {
     // Only one group has a signal, and its two completions cannot occupy three ranks.
     const patchy = (input) => (input.prompt === "Q" ? input.completionIds.reduce((a, b) => a + b) : 0);

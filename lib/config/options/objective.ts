@@ -17,7 +17,7 @@ import {
 /** What every algorithm uses. */
 export const objectiveOptions = {
   algorithm: mathsOption(
-    choice("grpo", "rloo", "sft"),
+    choice("grpo", "rloo", "ppo", "sft"),
     "grpo",
     "How rewards become a loss, or sft to imitate the rows.",
   ),

@@ -13,7 +13,11 @@ import {
 } from "../value-types.js";
 
 export const samplingOptions = {
-  num_generations: mathsOption(count, 8, "Completions for each prompt: the size of a group. Training needs 2 or more."),
+  num_generations: mathsOption(
+    count,
+    8,
+    "Completions for each prompt: the size of a group. GRPO and RLOO need 2 or more.",
+  ),
   max_completion_length: mathsOption(count, 512, "Most tokens in a completion."),
   temperature: mathsOption(nonNegative, 1, "Divides the logits. 0 is greedy, and only for the eval command."),
   top_p: mathsOption(
