@@ -46,7 +46,7 @@ await runBenchmark(async (args, scratch) => {
   const workload = workloads[name];
   const rows = join(scratch, "rows.jsonl");
   await writeRows(rows, workload, Math.max(steps, 3) * PROMPTS_PER_STEP, options.data);
-  const python = findPython(device, imageOf(workload) !== undefined);
+  const python = findPython(device, imageOf(workload) && "vision");
   const machine = describeMachine(python, device);
   const job = { workload, model: prepareModel(workload, python), rows, steps, threads, dtype, device, python, scratch };
   const tuning = chooseTrlSettings(job, machine, options);

@@ -29,14 +29,14 @@ function setUp(program: string, args: string[], requirements: string): void {
 }
 
 /** A Python with TRL: `BENCH_PYTHON`, or a virtual environment in the cache, made or brought up to date first. */
-export function findPython(device = "cpu", forVision = false): string {
+export function findPython(device = "cpu", kind?: "vision" | "ppo"): string {
   if (process.env.BENCH_PYTHON) return process.env.BENCH_PYTHON;
-  const requirements = join(oracles, forVision ? "requirements-vision.txt" : "requirements.txt");
+  const requirements = join(oracles, kind ? `requirements-${kind}.txt` : "requirements.txt");
   const pins = readFileSync(requirements, "utf8").match(/^[\w.-]+==\S+/gm) ?? [];
   // vLLM decides its own PyTorch, so it cannot share the oracle's environment.
   const onGpu = device === "cuda";
   const wanted = onGpu ? pins.filter((pin) => pin.startsWith("trl==")) : pins;
-  const environment = join(cacheFolder, onGpu ? "peer-cuda" : forVision ? "oracle-vision" : "oracle");
+  const environment = join(cacheFolder, onGpu ? "peer-cuda" : kind ? `oracle-${kind}` : "oracle");
   const python = join(environment, "bin", "python");
   if (hasPackages(python, wanted)) return python;
   if (!existsSync(join(environment, "bin", "pip"))) setUp("python3", ["-m", "venv", environment], requirements);

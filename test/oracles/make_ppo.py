@@ -127,9 +127,9 @@ def run(case, head, adapter):
     estimate = trainer.compute_advantages
 
     def recorded(values, rewards, mask):
-        result = estimate(values, rewards, mask)
-        estimates.append({name: rounded(all[mask.bool()]) for name, all in zip(["values", "advantages"], result)})
-        return result
+        values, advantages, returns = estimate(values, rewards, mask)
+        estimates.append({"values": rounded(values[mask.bool()]), "advantages": rounded(advantages[mask.bool()])})
+        return values, advantages, returns
 
     trainer.compute_advantages = recorded
     steps = []
