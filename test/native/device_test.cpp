@@ -29,7 +29,7 @@ SampleRequest requestOf(int64_t id, int64_t promptLength, int64_t rows, int64_t 
 struct Rollout {
   std::vector<SampleRequest> requests{requestOf(0, 9, 7, 4), requestOf(1, 1, 3, 9), requestOf(2, 40, 2, 6)};
   Batch batch;
-  std::vector<float> logprobs;
+  std::vector<float> logprobs, values;
   int64_t steps = 0, reads = 0;
 
   explicit Rollout(Engine& engine) {
@@ -40,7 +40,10 @@ struct Rollout {
       steps += !engine.sampler().idle();
       for (const Completion& row : engine.advanceSampler()) {
         addPrompt(batch, requests[row.request].prompt, {row.tokens, row.tokens});
-        for (int copy = 0; copy < 2; ++copy) logprobs.insert(logprobs.end(), row.logprobs.begin(), row.logprobs.end());
+        for (int copy = 0; copy < 2; ++copy) {
+          logprobs.insert(logprobs.end(), row.logprobs.begin(), row.logprobs.end());
+          values.insert(values.end(), row.values.begin(), row.values.end());
+        }
       }
     }
     reads = traffic().reads - readsBefore;
@@ -122,9 +125,43 @@ EngineOptions optionsOn(at::Device device, at::ScalarType dtype, bool tuned) {
   return options;
 }
 
+/// The value head in sampling, scoring and training, and the whole KL, beside a float32 engine on the CPU.
+void checkPpoAgainstCpu(ModelSpec spec, const EngineOptions& options) {
+  spec.valueHead = true;
+  const Context context("PPO on ", options.placement.device, ", ", options.placement.dtype);
+  const auto cpu = randomEngine(spec), engine = randomEngine(spec, options);
+  const auto expectClose = [&](const Tensor& actual, const Tensor& expected, const char* what) {
+    const double gap = distance(actual, expected);
+    check(gap < (options.placement.dtype == at::kFloat ? 1e-4 : 0.1), c10::str(what, " are off by ", gap));
+  };
+  const Rollout rollout(*engine);
+  const Batch& batch = rollout.batch;
+  const BatchScores scores = cpu->score(batch, 1, false);
+  const Tensor values = toTensor(scores.values, at::kCPU);
+  expectClose(toTensor(rollout.values, at::kCPU), values, "the sampler's values");
+
+  LossTargets targets;
+  targets.advantages = targets.weights = std::vector<float>(batch.rows(), 0.1f);
+  targets.tokenAdvantages = targets.valueTargets = scores.entropies, targets.oldValues = scores.values;
+  const LossSettings settings{.valueWeight = 0.5};
+  cpu->forwardBackward(batch, targets, settings, 1);
+  expectClose(toTensor(engine->forwardBackward(batch, targets, settings, 1).values, at::kCPU), values, "the values");
+  expectClose(flatten(engine->part(Part::Gradients)), flatten(cpu->part(Part::Gradients)), "the gradients");
+  engine->discardGradient();
+  EXPECT(!flatten(engine->part(Part::Gradients)).cpu().any().item<bool>());
+
+  // A reference of zeros predicts every token alike.
+  if (spec.adapter) return;
+  engine->part(Part::Reference);
+  expectClose(toTensor(engine->divergences(batch, 1), at::kCPU),
+              std::log(spec.vocabulary) - toTensor(scores.entropies, at::kCPU), "the divergences");
+}
+
 void checkEveryPlacement(at::Device device, bool tuned) {
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
     EngineOptions options = optionsOn(device, dtype, tuned);
+    checkPpoAgainstCpu(learnedPositionSpec(), options);
+    checkPpoAgainstCpu(adapted(rotarySpec()), options);
     checkAgainstCpu(rotarySpec(), options);
     EngineOptions reusing = options;
     reusing.sampler.keptTokens = 200;

@@ -132,13 +132,9 @@ it.for([
   });
 });
 
-it("runs the custom loop in examples/", async () => {
-  const { stdout } = await promisify(execFile)(process.execPath, [
-    join(packageRoot, "examples/custom-loop.js"),
-    MODEL,
-    "2",
-  ]);
-  expect(stdout).toMatch(/^step 1: mean reward \d.*\nstep 2: /);
+it.for(["custom-loop.js", "ppo-loop.js"])("runs examples/%s", async (name) => {
+  const { stdout } = await promisify(execFile)(process.execPath, [join(packageRoot, "examples", name), MODEL, "2"]);
+  expect(stdout).toMatch(/^step 1: mean (reward|score) \d.*\nstep 2: /);
 });
 
 it("runs calls that overlap in the order in which they were made", async () => {

@@ -1,0 +1,28 @@
+import { existsSync, readdirSync, readFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { expect, it } from "vitest";
+
+const pages = ["README.md", ...readdirSync("docs").map((name) => join("docs", name))].filter((name) =>
+  name.endsWith(".md"),
+);
+const proseOf = (page) => readFileSync(page, "utf8").replace(/^```.*?^```/gms, "");
+const anchorsOf = (page) =>
+  [...proseOf(page).matchAll(/^#+ (.*)/gm)].map(([, title]) =>
+    title
+      .toLowerCase()
+      .replace(/\]\(.*?\)|[^\w -]/g, "")
+      .replaceAll(" ", "-"),
+  );
+
+it.for(pages)("every link of %s into the project leads somewhere", (page) => {
+  const links = [
+    ...proseOf(page)
+      .replace(/`[^`\n]*`/g, "")
+      .matchAll(/\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)/g),
+  ];
+  const broken = links.filter(([, path, anchor]) => {
+    const target = path ? join(dirname(page), path) : page;
+    return !existsSync(target) || (anchor && !anchorsOf(target).includes(anchor));
+  });
+  expect(broken.map(([link]) => link)).toEqual([]);
+});
