@@ -48,6 +48,8 @@ export type RunEvent =
   /** What the run is doing now, for a live display. */
   | { type: "activity"; activity: string }
   | { type: "step"; step: number; totalSteps: number; seconds: number; sampledTokens: number; metrics: Metrics }
+  /** A line has been added to metrics.jsonl. NaN is a metric with no value. */
+  | { type: "logged"; step: number; metrics: Metrics }
   /** A recipe's own account of the steps since the last logged line. */
   | { type: "breakdown"; text: string }
   | { type: "completions"; records: CompletionRecord[] }

@@ -148,6 +148,7 @@ export class TrainingLoop {
   private async writeLine(metrics: Metrics): Promise<void> {
     this.lastLine = { step: this.progress.step, ...metrics };
     if (this.context.team.leads) await appendLines(this.context.output.log("metrics"), [this.lastLine]);
+    this.context.emit({ type: "logged", step: this.progress.step, metrics });
   }
 
   private async save(): Promise<void> {

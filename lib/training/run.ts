@@ -11,6 +11,7 @@ import {
 } from "../checkpoint/checkpoint.js";
 import { OutputFolder } from "../checkpoint/output-folder.js";
 import type { Progress } from "../checkpoint/state.js";
+import type { Team } from "../cluster/team.js";
 import { type RunConfig, runConfigJson, usesReference } from "../config/index.js";
 import { fingerprintOf, type ModelFolder } from "../model/folder.js";
 import { saveMerged, saveModel } from "../model/save.js";
@@ -20,6 +21,7 @@ import type { RunHooks } from "./events.js";
 import { openInputs, planFor, summarize, teamFor } from "./inputs.js";
 import { TrainingLoop } from "./loop.js";
 import { methodOf } from "./method.js";
+import { observed } from "./observers.js";
 import { withProfile } from "./profiler.js";
 import { Resources } from "./resources.js";
 import { alreadyFinished, checkDiskSpace, checkResume, findCheckpoint, resumedPlan, resumeParts } from "./resume.js";
@@ -50,8 +52,12 @@ async function loadWeights(
 }
 
 export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<TrainResult> {
-  const { emit } = hooks;
   const team = teamFor(config, true, hooks);
+  return observed(config, team, hooks, (heard) => trainAs(team, config, heard));
+}
+
+async function trainAs(team: Team, config: RunConfig, hooks: RunHooks): Promise<TrainResult> {
+  const { emit } = hooks;
   const output = new OutputFolder(config.output_dir, hooks.recipe?.stages);
   const resumeFolder = await team.fromLeader(() => findCheckpoint(config, output, emit));
   const checkpoint = resumeFolder === undefined ? undefined : await openCheckpoint(resumeFolder);

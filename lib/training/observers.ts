@@ -1,0 +1,67 @@
+// Whatever follows a run from the side, on rank 0. None of it can stop or slow the training.
+
+import type { Team } from "../cluster/team.js";
+import type { RunConfig } from "../config/index.js";
+import { messageOf } from "../shared/errors.js";
+import type { RunEvent, RunHooks } from "./events.js";
+
+export type RunEnd = "finished" | "stopped" | "failed";
+
+export interface RunObserver {
+  /** Returns at once. Nothing may be written to the output folder before the `start` event. */
+  hear(event: RunEvent): void;
+  /** Finishes what is queued. A rejection fails a run that had not failed already. */
+  close(end: RunEnd): Promise<void>;
+}
+
+export interface ObserverContext {
+  config: RunConfig;
+  notice(message: string): void;
+  signal: AbortSignal | undefined;
+}
+
+/** Runs before the output folder, the data or the model is looked at, and may refuse the run. */
+export type ObserverOpener = (context: ObserverContext) => Promise<RunObserver | undefined>;
+
+const OPENERS: readonly ObserverOpener[] = [];
+
+/** Gives `work` hooks whose events the observers hear too. */
+export async function observed<Result>(
+  config: RunConfig,
+  team: Team,
+  hooks: RunHooks,
+  work: (hooks: RunHooks) => Promise<Result>,
+): Promise<Result> {
+  const observers: RunObserver[] = [];
+  const notice = (message: string) => emit({ type: "notice", message });
+  const deaf = new Set<RunObserver>();
+  function emit(event: RunEvent): void {
+    hooks.emit(event);
+    for (const observer of observers.filter((other) => !deaf.has(other))) {
+      try {
+        observer.hear(event);
+      } catch (error) {
+        deaf.add(observer);
+        notice(`Training goes on, but one of its reports has ended: ${messageOf(error)}`);
+      }
+    }
+  }
+  const closeAll = (end: RunEnd) => Promise.allSettled(observers.map((observer) => observer.close(end)));
+
+  let result: Result;
+  try {
+    await team.fromLeader(async () => {
+      for (const open of OPENERS)
+        observers.push(...[(await open({ config, notice, signal: hooks.signal })) ?? []].flat());
+    });
+    result = await work({ ...hooks, emit });
+  } catch (error) {
+    await closeAll(team.isStopping || hooks.signal?.aborted ? "stopped" : "failed");
+    throw error;
+  }
+  await team.fromLeader(async () => {
+    const failure = (await closeAll("finished")).find((outcome) => outcome.status === "rejected");
+    if (failure) throw failure.reason;
+  });
+  return result;
+}
