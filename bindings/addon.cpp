@@ -9,6 +9,7 @@
 namespace cohort::bindings {
 namespace {
 
+using Effect = EngineThread::Effect;
 using Delivery = std::function<void(Napi::Env, Napi::Function)>;
 
 void deliver(Napi::Env env, Napi::Function listener, void*, Delivery* delivery) {
@@ -91,7 +92,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
 
   /// Runs `work(std::unique_ptr<Engine>&)` on the engine's thread, and promises its result.
   template <typename Work>
-  Napi::Value post(bool changesWeights, Work work) {
+  Napi::Value post(Effect effect, Work work) {
     EngineThread& worker = thread();
     const auto deferred = Napi::Promise::Deferred::New(Env());
     const auto run = [mailbox = mailbox_, deferred, work = std::move(work)](std::unique_ptr<Engine>& engine) mutable {
@@ -105,14 +106,14 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
         });
       }
     };
-    worker.post({run, changesWeights});
+    worker.post({run, effect});
     return deferred.Promise();
   }
 
   /// The same for `work(Engine&)`, which may return nothing.
   template <typename Work>
-  Napi::Value call(Work work, bool changesWeights = false) {
-    return post(changesWeights, [work = std::move(work)](std::unique_ptr<Engine>& engine) mutable {
+  Napi::Value call(Work work, Effect effect = Effect::Other) {
+    return post(effect, [work = std::move(work)](std::unique_ptr<Engine>& engine) mutable {
       require(engine != nullptr, "the engine is not open");
       if constexpr (std::is_void_v<decltype(work(*engine))>) {
         work(*engine);
@@ -127,15 +128,17 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
     const Fields placement(info[2]);
     EngineOptions options = readEngineOptions(Fields(info[1]), placement);
     options.passes.interrupted = interrupted_;
+    options.passes.betweenPasses = [worker = &thread()] { worker->serveSampler(); };
     options.placement.group = groupFrom(info[3]);
-    return post(true, [spec = readModelSpec(Fields(info[0])), options, device = placement.text("device"),
-                       tf32 = placement.flag("tf32")](std::unique_ptr<Engine>& engine) mutable {
-      options.placement.device = useDevice(device);
-      // libtorch has this setting only for the whole process.
-      if (options.placement.device.is_cuda()) at::globalContext().setAllowTF32CuBLAS(tf32);
-      engine = std::make_unique<Engine>(spec, options);
-      return engine->kernels().describe();
-    });
+    return post(Effect::ChangesWeights,
+                [spec = readModelSpec(Fields(info[0])), options, device = placement.text("device"),
+                 tf32 = placement.flag("tf32")](std::unique_ptr<Engine>& engine) mutable {
+                  options.placement.device = useDevice(device);
+                  // libtorch has this setting only for the whole process.
+                  if (options.placement.device.is_cuda()) at::globalContext().setAllowTF32CuBLAS(tf32);
+                  engine = std::make_unique<Engine>(spec, options);
+                  return engine->kernels().describe();
+                });
   }
 
   Napi::Value reserve(const Napi::CallbackInfo&) {
@@ -147,22 +150,24 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
       require(everyone != nullptr, "a broadcast needs a group");
       engine.broadcastWeights(*everyone);
     };
-    return call(send, true);
+    return call(send, Effect::ChangesWeights);
   }
 
   Napi::Value read(const Napi::CallbackInfo& info) {
     const Fields fields(info[0]);
     return call([part = readPart(fields),
                  regions = fields.list("regions", readRegion)](Engine& engine) { engine.read(part, regions); },
-                true);
+                Effect::ChangesWeights);
   }
 
   Napi::Value startAdapter(const Napi::CallbackInfo& info) {
-    return call([seed = Fields(info[0]).integer("seed")](Engine& engine) { engine.startAdapter(seed); }, true);
+    return call([seed = Fields(info[0]).integer("seed")](Engine& engine) { engine.startAdapter(seed); },
+                Effect::ChangesWeights);
   }
 
   Napi::Value startValueHead(const Napi::CallbackInfo& info) {
-    return call([seed = Fields(info[0]).integer("seed")](Engine& engine) { engine.startValueHead(seed); }, true);
+    return call([seed = Fields(info[0]).integer("seed")](Engine& engine) { engine.startValueHead(seed); },
+                Effect::ChangesWeights);
   }
 
   Napi::Value write(const Napi::CallbackInfo& info) {
@@ -175,13 +180,14 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   Napi::Value setTokenBytes(const Napi::CallbackInfo& info) {
     const Fields fields(info[0]);
     return call([table = TokenBytes{fields.array<uint8_t>("bytes"), fields.array<int32_t>("offsets")}](
-                    Engine& engine) mutable { engine.sampler().setTokenBytes(std::move(table)); });
+                    Engine& engine) mutable { engine.sampler().setTokenBytes(std::move(table)); },
+                Effect::FeedsSampler);
   }
 
   Napi::Value submit(const Napi::CallbackInfo& info) {
-    return call([requests = Fields(info[0]).list("requests", readSampleRequest)](Engine& engine) mutable {
-      engine.submit(std::move(requests));
-    });
+    return call([requests = Fields(info[0]).list("requests", readSampleRequest)](
+                    Engine& engine) mutable { engine.submit(std::move(requests)); },
+                Effect::FeedsSampler);
   }
 
   void abort(const Napi::CallbackInfo& info) { thread().abort(Fields::toInteger(info[0], "request")); }
@@ -216,7 +222,8 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   }
 
   Napi::Value step(const Napi::CallbackInfo& info) {
-    return call([settings = readStepSettings(Fields(info[0]))](Engine& engine) { return engine.step(settings); }, true);
+    return call([settings = readStepSettings(Fields(info[0]))](Engine& engine) { return engine.step(settings); },
+                Effect::ChangesWeights);
   }
 
   Napi::Value mixReference(const Napi::CallbackInfo& info) {
@@ -239,7 +246,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
 
   /// Frees the model on its own thread, so that `close` afterwards does not hold up the event loop.
   Napi::Value unload(const Napi::CallbackInfo&) {
-    return post(false, [](std::unique_ptr<Engine>& engine) {
+    return post(Effect::Other, [](std::unique_ptr<Engine>& engine) {
       engine.reset();
       trimHostArena();
       return std::monostate();

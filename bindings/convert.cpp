@@ -140,7 +140,8 @@ SampleRequest readSampleRequest(const Napi::Value& value, const char*) {
           .stopStrings = fields.list("stopStrings", Fields::toText),
           .keepsActivations = fields.flag("keepsActivations"),
           .turnTokens = fields.integer("turnTokens"),
-          .visuals = readVisuals(value.As<Napi::Object>().Get("visuals"), "visuals")};
+          .visuals = readVisuals(value.As<Napi::Object>().Get("visuals"), "visuals"),
+          .streams = fields.flag("streams")};
 }
 
 Reply readReply(const Fields& fields) {
@@ -240,6 +241,7 @@ Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions) {
     object.Set("entropies", toTypedArray(env, completion.entropies));
     if (!completion.values.empty()) object.Set("values", toTypedArray(env, completion.values));
     object.Set("stopped", completion.stopped);
+    object.Set("isPartial", completion.isPartial);
     list.Set(list.Length(), object);
   }
   return list;

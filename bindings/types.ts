@@ -149,6 +149,7 @@ export interface SampleRequest extends SamplingSettings {
   stopTokens: Int32Array;
   keepsActivations: boolean;
   turnTokens: number;
+  streams: boolean;
   visuals?: Visuals;
 }
 
@@ -164,6 +165,7 @@ export interface Completion extends TokenScores {
   member: number;
   tokens: Int32Array;
   stopped: boolean;
+  isPartial: boolean;
 }
 
 export interface Batch {

@@ -1,4 +1,6 @@
 // The public API. Whatever is exported here is kept in every later release.
+import "./hosting/tidy-globals.js";
+
 export { openEnvironment } from "./environments/environment.js";
 export type {
   Environment,
@@ -10,20 +12,26 @@ export type {
   StepResult,
   Tool,
 } from "./environments/types.js";
+export type { TrainEvent } from "./hosting/events.js";
+export { type TrainOptions, train } from "./hosting/train.js";
 export { loadPolicy } from "./policy/policy.js";
 export type {
+  AdvantageRow,
+  CompletionRow,
   FrozenModel,
   LoraOptions,
+  LossOptions,
   Policy,
   PolicyOptions,
   PpoOptions,
   PpoRow,
   PpoStepOptions,
   Sample,
+  SampledToken,
   SampleOptions,
+  StepOptions,
 } from "./policy/types.js";
 export type { GroupReward, ModelReward, RewardFunction, RewardInput, RewardResult } from "./rewards/types.js";
-export { CohortError } from "./shared/errors.js";
+export { CohortError, type ErrorCode } from "./shared/errors.js";
 export type { ChatMessage, Prompt, ToolCall } from "./shared/messages.js";
-export { type TrainOptions, train } from "./train.js";
 export type { TrainResult } from "./training/run.js";

@@ -49,53 +49,88 @@ void EngineThread::reply(Reply reply) {
   wake_.notify_one();
 }
 
+bool EngineThread::canRunJob() const {
+  return !jobs_.empty() &&
+         !(engine_ && engine_->sampling() && (jobs_.front().effect == Effect::ChangesWeights || engine_->hasGroup()));
+}
+
+void EngineThread::steer() {
+  isSteered_ = false;
+  std::unordered_set<int64_t> aborted;
+  std::erase_if(aborts_, [&](const Abort& abort) {
+    aborted.insert(abort.request);
+    return abort.jobsBefore <= started_;
+  });
+  if (engine_ && !aborted.empty()) engine_->sampler().abort(aborted);
+  for (const Reply& reply : std::exchange(replies_, {})) {
+    if (engine_) withSampler([&] { engine_->sampler().reply(reply); });
+  }
+}
+
+void EngineThread::runJob(std::unique_lock<std::mutex>& lock) {
+  const Job job = std::move(jobs_.front());
+  jobs_.pop_front();
+  ++started_;
+  lock.unlock();
+  const Phase phase("engine, other");
+  job.run(engine_);
+}
+
+void EngineThread::advanceSampler(std::unique_lock<std::mutex>& lock) {
+  lock.unlock();
+  withSampler([&] {
+    const Phase phase("engine, other");
+    std::vector<Completion> finished = engine_->advanceSampler();
+    if (!finished.empty()) listener_.finished(std::move(finished));
+  });
+}
+
+void EngineThread::serveSampler() {
+  if (engine_->hasGroup()) return;
+  const Clock::time_point now = Clock::now(), until = now + (now - busySince_);
+  for (;;) {
+    std::unique_lock lock(mutex_);
+    if (stopping_) break;
+    steer();
+    if (!jobs_.empty() && jobs_.front().effect == Effect::FeedsSampler) {
+      runJob(lock);
+    } else if (canSample()) {
+      advanceSampler(lock);
+    } else {
+      break;
+    }
+    if (Clock::now() > until) break;
+  }
+  busySince_ = Clock::now();
+}
+
 void EngineThread::loop(int threads) {
   prepareComputeThreads(threads);
   const at::NoGradGuard noGrad;
-  std::unique_ptr<Engine> engine;
-  const auto canRunJob = [&] {
-    return !jobs_.empty() && !(engine && engine->sampling() && (jobs_.front().changesWeights || engine->hasGroup()));
-  };
-  const auto canSample = [&] { return engine && engine->canAdvanceSampler(); };
-  for (int64_t started = 0;;) {
+  for (;;) {
     std::unique_lock lock(mutex_);
     wake_.wait(lock, [&] { return stopping_ || isSteered_ || canRunJob() || canSample(); });
     if (stopping_) break;
-    isSteered_ = false;
-    std::unordered_set<int64_t> aborted;
-    std::erase_if(aborts_, [&](const Abort& abort) {
-      aborted.insert(abort.request);
-      return abort.jobsBefore <= started;
-    });
-    if (engine && !aborted.empty()) engine->sampler().abort(aborted);
-    for (const Reply& reply : std::exchange(replies_, {})) {
-      if (engine) withSampler(*engine, [&] { engine->sampler().reply(reply); });
-    }
+    steer();
     if (canRunJob()) {
-      const Job job = std::move(jobs_.front());
-      jobs_.pop_front();
-      ++started;
-      lock.unlock();
-      const Phase phase("engine, other");
-      job.run(engine);
+      const bool isLong = jobs_.front().effect != Effect::FeedsSampler;
+      busySince_ = Clock::now();
+      runJob(lock);
+      // Jobs of one pass each, one after another, must not starve the sampler either.
+      if (isLong && engine_) serveSampler();
     } else if (canSample()) {
-      lock.unlock();
-      withSampler(*engine, [&] {
-        const Phase phase("engine, other");
-        std::vector<Completion> finished = engine->advanceSampler();
-        if (!finished.empty()) listener_.finished(std::move(finished));
-      });
+      advanceSampler(lock);
     }
   }
-  engine.reset();
+  engine_.reset();
   trimHostArena();
 }
 
-void EngineThread::withSampler(Engine& engine, const std::function<void()>& work) {
+void EngineThread::withSampler(const std::function<void()>& work) {
   try {
     work();
   } catch (...) {
-    engine.abandonRollout();
+    engine_->abandonRollout();
     listener_.failed(std::current_exception());
   }
 }

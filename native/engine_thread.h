@@ -1,6 +1,7 @@
 // The thread that owns an engine. It runs jobs in order, and between them advances the sampler a token at a time.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -15,12 +16,15 @@ void prepareComputeThreads(int threads);
 
 class EngineThread {
  public:
+  /// A job that changes the weights waits for the sampler to drain, so that no completion comes from two sets of
+  /// them. In a group every job waits, because all ranks must reach their collectives in one order. One that only feeds
+  /// the sampler may run within another; see `serveSampler`.
+  enum class Effect { ChangesWeights, FeedsSampler, Other };
+
   struct Job {
     /// Must not throw. The engine is null until a job makes it.
     std::function<void(std::unique_ptr<Engine>&)> run;
-    /// Waits for the sampler to drain, so that no completion comes from two sets of weights. In a group every job
-    /// waits, because all ranks must reach their collectives in one order.
-    bool changesWeights = false;
+    Effect effect = Effect::Other;
   };
 
   /// Both are called on the engine's thread. After a failure every request has been dropped.
@@ -37,11 +41,22 @@ class EngineThread {
   /// Unlike jobs, these two overtake one that is waiting for the sampler.
   void abort(int64_t request);
   void reply(Reply reply);
+  /// For a long job to call between its passes. The sampler gets up to as much time as the job has just had.
+  /// In a group it gets none.
+  void serveSampler();
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   void loop(int threads);
+  bool canRunJob() const;
+  bool canSample() const { return engine_ && engine_->canAdvanceSampler(); }
+  /// These need `lock`. The last two let go of it.
+  void steer();
+  void runJob(std::unique_lock<std::mutex>& lock);
+  void advanceSampler(std::unique_lock<std::mutex>& lock);
   /// A failure of `work` is the whole rollout's.
-  void withSampler(Engine& engine, const std::function<void()>& work);
+  void withSampler(const std::function<void()>& work);
 
   SamplerListener listener_;
   std::mutex mutex_;
@@ -55,8 +70,11 @@ class EngineThread {
   std::vector<Reply> replies_;
   /// Whether there are aborts or replies that the sampler has not seen.
   bool isSteered_ = false;
-  int64_t posted_ = 0;
+  int64_t posted_ = 0, started_ = 0;
   bool stopping_ = false;
+  /// Only the thread itself uses these two.
+  std::unique_ptr<Engine> engine_;
+  Clock::time_point busySince_;
   std::thread thread_;
 };
 

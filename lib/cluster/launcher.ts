@@ -1,5 +1,5 @@
 // Starts the ranks of a run on this host, ends them all when one fails, and starts them again.
-import { type ChildProcess, fork } from "node:child_process";
+import { type ChildProcess, fork, type StdioOptions } from "node:child_process";
 import { once } from "node:events";
 import { type AddressInfo, createServer, type Server } from "node:net";
 import { CohortError, messageOf } from "../shared/errors.js";
@@ -15,6 +15,8 @@ export interface Launch {
   /** Aborting it with a `StopSignal` asks the ranks to save and stop. */
   signal: AbortSignal;
   onRestart(failure: Failure, restart: number): void;
+  /** For a launcher that is not the command: each rank's first message, and what hears those that ranks send. */
+  host?: { job: object; hear(news: unknown): void };
 }
 
 type Outcome = Failure | StopSignal | undefined;
@@ -22,7 +24,12 @@ type Outcome = Failure | StopSignal | undefined;
 /** The ranks can notice a death before the system reports it, but only the system knows its cause. */
 const INQUEST_MILLISECONDS = 500;
 
-function startRank({ script, args, processes }: Launch, rank: number, restart: number, server: Server): ChildProcess {
+function startRank(
+  { script, args, processes, host }: Launch,
+  rank: number,
+  restart: number,
+  server: Server,
+): ChildProcess {
   const env = {
     ...process.env,
     RANK: `${rank}`,
@@ -35,7 +42,12 @@ function startRank({ script, args, processes }: Launch, rank: number, restart: n
   };
   // Rank 0 inherits the socket itself, so nothing can take the port in between.
   const listener: number[] = rank === 0 && processes > 1 ? [Reflect.get(server, "_handle").fd] : [];
-  return fork(script, args, { env, stdio: ["ignore", "inherit", "inherit", "ipc", ...listener] });
+  if (!host) return fork(script, args, { env, stdio: ["ignore", "inherit", "inherit", "ipc", ...listener] });
+  // A host's own flags, such as --inspect, are not for its ranks. Plain JSON has no NaN.
+  const stdio: StdioOptions = ["ignore", "ignore", "inherit", "ipc", ...listener];
+  const child = fork(script, args, { env, stdio, execArgv: [], serialization: "advanced" });
+  child.send(host.job, () => {});
+  return child;
 }
 
 function deathOf(rank: number, status: number | null, signal: string | null): Failure {
@@ -45,7 +57,7 @@ function deathOf(rank: number, status: number | null, signal: string | null): Fa
 }
 
 /** Settles when all of them are gone. */
-async function supervise(ranks: ChildProcess[], signal: AbortSignal): Promise<Outcome> {
+async function supervise(ranks: ChildProcess[], { signal, host }: Launch): Promise<Outcome> {
   let cut: Outcome;
   let told: Failure | undefined;
   let inquest: NodeJS.Timeout | undefined;
@@ -62,8 +74,9 @@ async function supervise(ranks: ChildProcess[], signal: AbortSignal): Promise<Ou
   signal.addEventListener("abort", askToStop);
   await Promise.all(
     ranks.map(async (child, rank) => {
-      child.on("message", (failure) => {
-        told ??= failure as Failure;
+      child.on("message", (message: Failure | { news: unknown }) => {
+        if ("news" in message) return host?.hear(message.news);
+        told ??= message;
         inquest ??= setTimeout(cutShort, INQUEST_MILLISECONDS, told);
       });
       try {
@@ -88,7 +101,7 @@ async function attempt(launch: Launch, restart: number): Promise<Outcome> {
   await once(server, "listening");
   try {
     const ranks = Array.from({ length: launch.processes }, (_, rank) => startRank(launch, rank, restart, server));
-    return supervise(ranks, launch.signal);
+    return supervise(ranks, launch);
   } finally {
     server.close();
   }

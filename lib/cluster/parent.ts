@@ -7,6 +7,8 @@ export interface Parent {
   listener: number;
   /** The launcher shows the first failure that it is told of. */
   tell(failure: Failure): Promise<void>;
+  /** For the launcher's `host`. */
+  send(news: unknown): Promise<void>;
 }
 
 /** Undefined unless our launcher started this process. From here on, the process does not outlive it. */
@@ -17,5 +19,6 @@ export function attachToParent(onStop: (signal: StopSignal) => void): Parent | u
   if (!process.connected) die();
   process.on("disconnect", die);
   process.on("message", (message) => isStopSignal(message) && onStop(message));
-  return { listener: 4, tell: (failure) => new Promise((resolve) => process.send?.(failure, () => resolve())) };
+  const post = (message: object) => new Promise<void>((resolve) => process.send?.(message, () => resolve()));
+  return { listener: 4, tell: post, send: (news) => post({ news }) };
 }

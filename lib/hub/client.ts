@@ -1,7 +1,8 @@
 import { setTimeout as sleep } from "node:timers/promises";
-import { type Dispatcher, EnvHttpProxyAgent, request } from "undici";
+import type { Dispatcher } from "undici";
 import { codeOf, messageOf } from "../shared/errors.js";
 import { NetworkError, RefusalError } from "./errors.js";
+import { proxyAwareAgent } from "./http.js";
 import type { HubSettings } from "./settings.js";
 
 const maxRedirects = 10;
@@ -37,7 +38,7 @@ export class HubClient {
     this.endpoint = endpoint;
     this.signal = signal;
     this.#token = token;
-    this.#dispatcher = new EnvHttpProxyAgent({
+    this.#dispatcher = proxyAwareAgent({
       ...proxies,
       connectTimeout: timeoutMs,
       headersTimeout: timeoutMs,
@@ -51,13 +52,17 @@ export class HubClient {
     for (let hop = 0; hop <= maxRedirects; hop++) {
       const isHub = url.origin === new URL(this.endpoint).origin;
       const authorization = isHub && this.#token ? `Bearer ${this.#token}` : undefined;
-      const response = await request(url, {
-        dispatcher: this.#dispatcher,
-        signal: this.signal,
-        headers: { "user-agent": "cohort-rl", "accept-encoding": "identity", authorization, ...headers },
-      }).catch((error: unknown) => {
-        throw asNetworkError(error);
-      });
+      const response = await this.#dispatcher
+        .request({
+          method: "GET",
+          origin: url.origin,
+          path: url.pathname + url.search,
+          signal: this.signal,
+          headers: { "user-agent": "cohort-rl", "accept-encoding": "identity", authorization, ...headers },
+        })
+        .catch((error: unknown) => {
+          throw asNetworkError(error);
+        });
       const status = response.statusCode;
       const header = (name: string) => response.headers[name]?.toString();
       if (status < 300) return { status, header, body: chunksOf(response.body) };

@@ -3,6 +3,12 @@ import { z } from "zod";
 import { PPO_LEARNING_RATE, type PpoSettings, ppoStepOptions } from "../config/options/ppo.js";
 import { USUAL_SETTINGS } from "../media/geometry.js";
 import { CohortError } from "../shared/errors.js";
+import type { SampleOptions } from "./types.js";
+
+export const MOST_ROWS = 2 ** 20;
+/** Smaller divisors act no differently, until the logits overflow and every row of the batch is lost. */
+const LEAST_DIVISOR = 1e-15;
+const asDivisor = (value: number) => value && Math.min(1 / LEAST_DIVISOR, Math.max(LEAST_DIVISOR, value));
 
 const text = z.string().min(1);
 const count = z.int().positive();
@@ -75,6 +81,7 @@ export const schemas = {
     dtype: z.enum(["auto", "float32", "bfloat16"]).default("auto"),
     threads: count.max(4096).optional(),
     memoryLimit: z.number().positive().optional(),
+    maxTokensPerPass: count.optional(),
     lora: z
       .strictObject({
         r: count.max(2 ** 16),
@@ -100,16 +107,19 @@ export const schemas = {
       .prefault({}),
   }),
   sample: z.strictObject({
-    n: count.max(1 << 20).default(1),
+    n: count.max(MOST_ROWS).default(1),
     maxTokens: count.default(512),
-    temperature: nonNegative.default(1),
+    temperature: nonNegative.transform(asDivisor).default(1),
     topK: z.int().nonnegative().default(0),
     topP: z.number().positive().max(1).default(1),
     minP: nonNegative.max(1).default(0),
-    repetitionPenalty: z.number().positive().default(1),
+    repetitionPenalty: z.number().positive().transform(asDivisor).default(1),
     stopStrings: z.array(text).default([]),
     seed: z.int().optional(),
     signal: z.instanceof(AbortSignal).optional(),
+    onToken: z
+      .custom<SampleOptions["onToken"]>((value) => typeof value === "function", "expected a function")
+      .optional(),
   }),
   logprobs: z.strictObject({ temperature }),
   loss: z.strictObject({ temperature, epsilon: nonNegative.default(0.2), epsilonHigh: nonNegative.optional() }),

@@ -34,7 +34,7 @@ import {
   unpackLosses,
   unpackScores,
 } from "./batch.js";
-import { type Responder, RowsInFlight, type SampledRow } from "./rows-in-flight.js";
+import { type Responder, RowsInFlight, type SampledRow, type TokenListener } from "./rows-in-flight.js";
 
 export type { SampledRow };
 
@@ -48,6 +48,8 @@ export interface GroupRequest {
   key: readonly number[];
   /** One for each row, which makes the rows episodes. */
   responders?: readonly Responder[];
+  /** One for each row, to hear its tokens as they are drawn. */
+  listeners?: readonly TokenListener[];
 }
 
 export interface SampleSettings extends SamplingSettings {
@@ -175,7 +177,7 @@ export class Engine {
       // If this fails, so does the submission that follows it.
       this.call((native) => native.setTokenBytes(table)).catch(() => {});
     }
-    const requests = groups.map(({ prompt, visuals, size, key, firstMember = 0, responders }) => ({
+    const requests = groups.map(({ prompt, visuals, size, key, firstMember = 0, responders, listeners }) => ({
       ...settings,
       id: this.requestCount++,
       prompt,
@@ -186,11 +188,18 @@ export class Engine {
       maxTokens: Math.min(settings.maxTokens, this.model.spec.context - prompt.length),
       turnTokens: responders ? (settings.turnTokens ?? settings.maxTokens) : 0,
       stopTokens: Int32Array.from([...this.stopTokens, ...(settings.moreStopTokens ?? [])]),
+      streams: listeners !== undefined,
       keepsActivations: settings.keepsActivations ?? false,
     }));
     const rows = requests.map(({ id, firstMember, members, maxTokens }, group) =>
       Array.from({ length: members }, (_, row) =>
-        this.sampling.add(id, firstMember + row, maxTokens, groups[group]?.responders?.[row]),
+        this.sampling.add(
+          id,
+          firstMember + row,
+          maxTokens,
+          groups[group]?.responders?.[row],
+          groups[group]?.listeners?.[row],
+        ),
       ),
     );
     const drop = (reason: unknown) =>

@@ -12,11 +12,12 @@ import type { TokenRow } from "./batch.js";
 import { PromptEncoder } from "./encoder.js";
 import { Engine } from "./engine.js";
 import type { Hardware } from "./hardware.js";
-import { inferenceOver, takingTurns } from "./inference.js";
+import { inferenceOver } from "./inference.js";
 import { tokensIn } from "./memory-estimate.js";
 import { bestFit } from "./memory-fit.js";
 import { OPEN_OPTIONS, towerWorkOf } from "./memory-job.js";
 import { runtimeBytes, wholeWeightBytes } from "./memory-sizes.js";
+import { Turns } from "./turns.js";
 import type { FrozenModel } from "./types.js";
 
 /** Of the device's memory, what a frozen model may work in besides its weights. */
@@ -94,7 +95,7 @@ export async function loadFrozen(
   return {
     model: isClassifier(folder.config)
       ? { sample: onlyScores, logprobs: onlyScores, score: (texts) => classify(engine, texts) }
-      : { ...inferenceOver(engine, encoder, takingTurns()), score: refuse("is not a classifier, so it cannot score") },
+      : { ...inferenceOver(engine, encoder, new Turns()), score: refuse("is not a classifier, so it cannot score") },
     close: async () => void (await Promise.all([engine.close(), encoder.close()])),
   };
 }

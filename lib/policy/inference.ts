@@ -1,50 +1,78 @@
 // The calls that change nothing, which a policy and a reward's frozen model have in common.
 import { randomInt } from "node:crypto";
-import { argument, schemas } from "./arguments.js";
+import { onAbortDuring } from "../shared/deferred.js";
+import { CohortError } from "../shared/errors.js";
+import { argument, MOST_ROWS, schemas } from "./arguments.js";
 import type { PromptEncoder } from "./encoder.js";
 import type { Engine, SampledRow } from "./engine.js";
-import type { Policy } from "./types.js";
-
-export type InTurn = <Ready, Result>(
-  ready: Ready | Promise<Ready>,
-  act: (ready: Ready) => Result | Promise<Result>,
-) => Promise<Result>;
-
-/** Calls reach the engine in the order in which they were made, however long each takes to get ready. */
-export function takingTurns(): InTurn {
-  let previous: Promise<unknown> = Promise.resolve();
-  return (ready, act) => {
-    const result = Promise.allSettled([previous, ready]).then(async () => act(await ready));
-    previous = result;
-    return result;
-  };
-}
+import { TokenStream } from "./token-stream.js";
+import type { Turns } from "./turns.js";
+import type { Policy, Sample, SampleOptions } from "./types.js";
 
 export function inferenceOver(
   engine: Engine,
   encoder: PromptEncoder,
-  inTurn: InTurn,
+  turns: Turns,
 ): Pick<Policy, "sample" | "logprobs"> {
-  async function toSample(row: Promise<SampledRow>) {
+  async function toSample(row: Promise<SampledRow>, stream: TokenStream | undefined): Promise<Sample> {
     const { tokens, logprobs, finishReason } = await row;
+    await stream?.told;
     return { text: await engine.tokenizer.decode(tokens), tokens: [...tokens], logprobs: [...logprobs], finishReason };
+  }
+
+  /** A listener that throws ends its own call, and hears no more. */
+  function streamsOf(onToken: NonNullable<SampleOptions["onToken"]>, prompt: number, n: number, stop: AbortController) {
+    const tell = (sample: number) => (token: number, text: string) => {
+      stop.signal.throwIfAborted();
+      try {
+        onToken({ prompt, sample, token, text });
+      } catch (error) {
+        stop.abort(error);
+        throw error;
+      }
+    };
+    return Array.from({ length: n }, (_, sample) => new TokenStream(engine.tokenizer, tell(sample)));
   }
 
   return {
     async sample(prompts, options = {}) {
-      const { n, seed = randomInt(2 ** 47), signal, ...settings } = argument("sample options", schemas.sample, options);
-      const groups = await inTurn(encoder.requests(argument("prompts", schemas.prompts, prompts)), (encoded) => {
-        signal?.throwIfAborted();
-        const requests = encoded.map((prompt, place) => ({ ...prompt, size: n, key: [seed, place] }));
-        return engine.sample(requests, settings, signal);
+      const {
+        n,
+        seed = randomInt(2 ** 47),
+        signal,
+        onToken,
+        ...settings
+      } = argument("sample options", schemas.sample, options);
+      const given = argument("prompts", schemas.prompts, prompts);
+      if (given.length * n > MOST_ROWS)
+        throw new CohortError("BAD_OPTION", `One call can sample at most ${MOST_ROWS} completions.`);
+      const stop = new AbortController();
+      const streams = onToken && given.map((_, prompt) => streamsOf(onToken, prompt, n, stop));
+      const submitted = turns.sample(encoder.requests(given), (encoded) => {
+        stop.signal.throwIfAborted();
+        const requests = encoded.map((prompt, place) => ({
+          ...prompt,
+          size: n,
+          key: [seed, place],
+          listeners: streams?.[place],
+        }));
+        return engine.sample(requests, settings, stop.signal);
       });
-      return Promise.all(groups.map((rows) => Promise.all(rows.map(toSample))));
+      const all = submitted.then((groups) =>
+        Promise.all(
+          groups.map((rows, place) =>
+            Promise.all(rows.map((row, member) => toSample(row, streams?.[place]?.[member]))),
+          ),
+        ),
+      );
+      onAbortDuring(all, signal, () => stop.abort(signal?.reason));
+      return all;
     },
 
     async logprobs(rows, options = {}) {
       const { temperature } = argument("logprobs options", schemas.logprobs, options);
       const encoded = encoder.rows(argument("rows", schemas.scoredRows, rows));
-      const scores = await inTurn(encoded, (batch) => engine.score(batch, temperature));
+      const scores = await turns.inOrder(encoded, (batch) => engine.score(batch, temperature));
       return scores.map(({ logprobs }) => [...logprobs]);
     },
   };

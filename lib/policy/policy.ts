@@ -1,50 +1,24 @@
 // The public face of the engine: text in, text out, and the verbs of a custom training loop.
-import type { Region, WorkPlan } from "../../bindings/types.js";
+import type { Region } from "../../bindings/types.js";
 import { miniBatchSizeOf } from "../config/options/ppo.js";
 import { type PictureSettings, USUAL_SETTINGS } from "../media/geometry.js";
-import type { ModelFolder } from "../model/folder.js";
 import { openModel } from "../model/open.js";
 import { saveMerged, saveModel } from "../model/save.js";
 import { firstPpoState, type PpoState } from "../objective/ppo.js";
 import { loadTokenizer } from "../prompt/tokenizer.js";
-import { CohortError } from "../shared/errors.js";
+import { CohortError, withCode } from "../shared/errors.js";
 import { permutation, seedFrom } from "../shared/random.js";
 import { at, sum } from "../shared/values.js";
 import { argument, type PpoChoices, schemas } from "./arguments.js";
 import { PromptEncoder } from "./encoder.js";
 import { Engine } from "./engine.js";
-import { chooseHardware, type Hardware } from "./hardware.js";
-import { inferenceOver, takingTurns } from "./inference.js";
+import { chooseHardware } from "./hardware.js";
+import { inferenceOver } from "./inference.js";
 import { clippedLoss } from "./loss.js";
-import { needsOwnReference, towerWorkOf } from "./memory-job.js";
+import { planForPolicy } from "./policy-plan.js";
 import { type PpoPlan, takePpoStep } from "./ppo-step.js";
+import { Turns } from "./turns.js";
 import type { Policy, PolicyOptions } from "./types.js";
-import { planWork } from "./work-plan.js";
-
-/** A policy's prompts are not known in advance, so its passes are planned for rows of about this length. */
-const TYPICAL_TOKENS = 256;
-
-/** A model too large to train here can still sample and score. Training it then fails with the planner's reason. */
-function planForPolicy(
-  model: ModelFolder,
-  hardware: Hardware,
-  withReference: boolean,
-): { plan: WorkPlan; cannotTrain?: unknown } {
-  const work = {
-    ...model,
-    tower: towerWorkOf(model, TYPICAL_TOKENS),
-    isPpo: true,
-    hasReference: withReference && needsOwnReference(model),
-    longestPrompt: TYPICAL_TOKENS,
-    longestCompletion: TYPICAL_TOKENS,
-    groupSize: 8,
-  };
-  try {
-    return { plan: planWork({ ...work, trains: true }, hardware) };
-  } catch (cannotTrain) {
-    return { plan: planWork({ ...work, trains: false, hasReference: false }, hardware), cannotTrain };
-  }
-}
 
 interface Setup {
   cannotTrain: unknown;
@@ -56,7 +30,7 @@ interface Setup {
 function policyOver(engine: Engine, { cannotTrain, seed, pictures, ppo }: Setup): Policy {
   const { model } = engine;
   const encoder = new PromptEncoder(engine, pictures);
-  const inTurn = takingTurns();
+  const turns = new Turns();
   let updates = 0;
   let ppoState: PpoState | undefined;
 
@@ -65,14 +39,14 @@ function policyOver(engine: Engine, { cannotTrain, seed, pictures, ppo }: Setup)
   }
 
   return {
-    ...inferenceOver(engine, encoder, inTurn),
+    ...inferenceOver(engine, encoder, turns),
 
     async forwardBackward(rows, options = {}) {
       if (cannotTrain) throw cannotTrain;
       const { temperature, epsilon, epsilonHigh } = argument("forwardBackward options", schemas.loss, options);
       const given = argument("rows", schemas.trainingRows, rows);
       const tokenMean = 1 / Math.max(1, sum(given.map(({ tokens }) => tokens.length)));
-      const losses = await inTurn(encoder.rows(given), (encoded) => {
+      const losses = await turns.inOrder(encoder.rows(given), (encoded) => {
         const batch = given.map(({ advantage, weight = tokenMean, oldLogprobs }, index) => ({
           ...at(encoded, index),
           advantage,
@@ -91,7 +65,7 @@ function policyOver(engine: Engine, { cannotTrain, seed, pictures, ppo }: Setup)
 
     async step(options) {
       if (cannotTrain) throw cannotTrain;
-      return inTurn(argument("step options", schemas.step, options), async (settings) => {
+      return turns.update(argument("step options", schemas.step, options), async (settings) => {
         const result = await engine.step({ ...settings, step: updates + 1 });
         updates += Number(result.applied);
         return result;
@@ -103,7 +77,7 @@ function policyOver(engine: Engine, { cannotTrain, seed, pictures, ppo }: Setup)
       if (cannotTrain) throw cannotTrain;
       const { temperature, ...optimizer } = argument("ppoStep options", schemas.ppoStep, options);
       const given = argument("rows", schemas.ppoRows, rows);
-      return inTurn(encoder.rows(given), async (encoded) => {
+      return turns.inOrder(encoder.rows(given), async (encoded) => {
         const scored = given.map(({ score, mask }, row) => ({
           ...at(encoded, row),
           score,
@@ -128,8 +102,8 @@ function policyOver(engine: Engine, { cannotTrain, seed, pictures, ppo }: Setup)
       const { dtype, merged } = argument("save options", schemas.save, options);
       const merges = merged && model.adapter !== undefined;
       const write = (regions: Region[]) => engine.write(merges ? "merged" : "weights", regions);
-      await inTurn(argument("folder", schemas.text, folder), (path) =>
-        (merges ? saveMerged : saveModel)(model, path, dtype, write),
+      await turns.inOrder(argument("folder", schemas.text, folder), (path) =>
+        withCode((merges ? saveMerged : saveModel)(model, path, dtype, write)),
       );
     },
 
@@ -138,9 +112,8 @@ function policyOver(engine: Engine, { cannotTrain, seed, pictures, ppo }: Setup)
   };
 }
 
-/** Loads a Hugging Face folder or hub id. Gradients and optimizer state take memory only once they are used. */
-export async function loadPolicy(model: string, options: PolicyOptions = {}): Promise<Policy> {
-  const { revision, device, dtype, threads, memoryLimit, lora, adapter, vision, ppo } = argument(
+async function load(model: string, options: PolicyOptions): Promise<Policy> {
+  const { revision, device, dtype, threads, memoryLimit, maxTokensPerPass, lora, adapter, vision, ppo } = argument(
     "loadPolicy options",
     schemas.load,
     options,
@@ -160,7 +133,7 @@ export async function loadPolicy(model: string, options: PolicyOptions = {}): Pr
     disablesDropout: ppo !== undefined,
   });
   const tokenizer = await loadTokenizer(folder.path);
-  const { plan, cannotTrain } = planForPolicy(folder, hardware, withReference);
+  const { plan, cannotTrain } = planForPolicy(folder, hardware, { withReference, maxTokensPerPass });
   const engine = await Engine.openLoaded(
     folder,
     tokenizer,
@@ -169,4 +142,9 @@ export async function loadPolicy(model: string, options: PolicyOptions = {}): Pr
     { seed, withReference: withReference && !cannotTrain },
   );
   return policyOver(engine, { cannotTrain, seed, pictures: { ...USUAL_SETTINGS, ...vision }, ppo });
+}
+
+/** Loads a Hugging Face folder or hub id. Gradients and optimizer state take memory only once they are used. */
+export function loadPolicy(model: string, options: PolicyOptions = {}): Promise<Policy> {
+  return withCode(load(model, options));
 }

@@ -1,6 +1,7 @@
 // The rows that the sampler is working on, each with its promise and, for an episode, the turns that it has had.
 import type { Completion, NativeEngine, TokenScores } from "../../bindings/types.js";
 import { type Deferred, defer } from "../shared/deferred.js";
+import { at } from "../shared/values.js";
 import { concatenate } from "./batch.js";
 
 export interface SampledRow extends TokenScores {
@@ -13,8 +14,13 @@ export interface SampledRow extends TokenScores {
 /** Gives the tokens to insert after a turn, at most `room` of them, or nothing to end the episode. */
 export type Responder = (turn: SampledRow, room: number) => Promise<Int32Array | undefined>;
 
+export interface TokenListener {
+  add(token: number, isLast: boolean): void;
+}
+
 interface Row extends Deferred<SampledRow> {
   respond: Responder | undefined;
+  listener: TokenListener | undefined;
   pieces: (Omit<SampledRow, "finishReason"> & { mask: Uint8Array })[];
   /** Tokens that the row may still grow by. */
   left: number;
@@ -65,14 +71,22 @@ export class RowsInFlight {
     return this.rows.size === 0;
   }
 
-  add(request: number, member: number, maxTokens: number, respond: Responder | undefined): Promise<SampledRow> {
-    const row = { ...defer<SampledRow>(), respond, pieces: [], left: maxTokens };
+  add(
+    request: number,
+    member: number,
+    maxTokens: number,
+    respond: Responder | undefined,
+    listener?: TokenListener,
+  ): Promise<SampledRow> {
+    const row = { ...defer<SampledRow>(), respond, listener, pieces: [], left: maxTokens };
     this.rows.set(request, (this.rows.get(request) ?? new Map()).set(member, row));
     return row.promise;
   }
 
-  receive({ request, member, stopped, ...sampled }: Completion): void {
+  receive({ request, member, stopped, isPartial, ...sampled }: Completion): void {
     const row = this.rows.get(request)?.get(member);
+    row?.listener?.add(at(sampled.tokens, sampled.tokens.length - 1), !isPartial);
+    if (isPartial) return;
     const turn: SampledRow = { ...sampled, finishReason: stopped ? "stop" : "length" };
     if (row?.respond) this.goOn(request, member, row, row.respond, turn).catch((error) => this.drop([request], error));
     else this.finish(request, member, turn);

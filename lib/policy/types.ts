@@ -8,6 +8,8 @@ export interface PolicyOptions {
   threads?: number;
   /** GiB to plan for. */
   memoryLimit?: number;
+  /** Samples are served between the passes of other calls, so shorter passes make them wait less. */
+  maxTokensPerPass?: number;
   /** Train a new adapter on the frozen model. Adapters in one process share one copy of a base. */
   lora?: LoraOptions;
   /** A saved PEFT adapter to put on the model, whatever base it names. */
@@ -80,7 +82,19 @@ export interface SampleOptions {
   stopStrings?: readonly string[];
   /** The same seed, prompts and weights give the same completions. Random by default. */
   seed?: number;
+  /** Aborting drops this call's rows, and it rejects with the signal's reason. */
   signal?: AbortSignal;
+  /** Hears each token as it is drawn. If it throws, the call ends with that error. */
+  onToken?: (token: SampledToken) => void;
+}
+
+export interface SampledToken {
+  /** The index of the prompt, and of the completion among its `n`. */
+  prompt: number;
+  sample: number;
+  token: number;
+  /** What the token adds to the completion's text: nothing while a character is incomplete. */
+  text: string;
 }
 
 export interface Sample {
@@ -148,7 +162,10 @@ export interface FrozenModel extends Pick<Policy, "sample" | "logprobs"> {
   score(texts: readonly Prompt[]): Promise<number[]>;
 }
 
-/** A model in memory. Calls may overlap, and none blocks the event loop. */
+/**
+ * A model in memory. Calls may overlap, and none blocks the event loop.
+ * They act in the order in which they were made, except that `sample` waits only for an earlier `step`.
+ */
 export interface Policy extends AsyncDisposable {
   /** For each prompt, a list of `n` completions. */
   sample(prompts: readonly Prompt[], options?: SampleOptions): Promise<Sample[][]>;

@@ -24,6 +24,17 @@ export function codeOf(error: unknown): string | undefined {
   return isRecord(error) && typeof error.code === "string" ? error.code : undefined;
 }
 
+/** For the public API: whatever `work` fails with gets a code, unless it is the reason for which the caller aborted. */
+export async function withCode<T>(work: Promise<T>, signal?: AbortSignal): Promise<T> {
+  try {
+    return await work;
+  } catch (cause) {
+    if (cause instanceof CohortError) throw cause;
+    if (signal?.aborted && (cause === signal.reason || codeOf(cause) === "ABORT_ERR")) throw signal.reason;
+    throw new CohortError("RUN_FAILED", messageOf(cause), { cause });
+  }
+}
+
 /** Runs `work`, and puts `where` in front of the message of a CohortError from it. */
 export async function located<T>(where: string, work: () => T | Promise<T>): Promise<T> {
   try {

@@ -31,7 +31,10 @@ export interface Inputs {
 
 export function teamFor(config: RunConfig, trains: boolean, { cluster = ALONE, signal }: RunHooks): Team {
   if (cluster.size !== config.processes) {
-    throw new CohortError("BAD_OPTION", `processes is ${config.processes}, but only the command can start several.`);
+    throw new CohortError(
+      "BAD_OPTION",
+      `processes is ${config.processes}, but this work cannot be shared among several.`,
+    );
   }
   return new Team(cluster, trains ? config.sampler_processes : 0, signal);
 }

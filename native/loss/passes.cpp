@@ -140,6 +140,7 @@ void Passes::forwardAll(const Batch& batch, const std::function<void(const Pass&
   int64_t left = std::ssize(passes) + fillerPasses(std::ssize(passes), weights_.needsLockstep());
   for (const Pass& pass : passes) {
     if (*limits_.interrupted) break;
+    if (&pass != &passes.front()) limits_.betweenPasses();
     --left;
     const Phase phase("scoring");
     visit(pass, headInputs(batch, pass, nullptr));
@@ -240,6 +241,7 @@ BatchLoss Passes::forwardBackward(const Batch& batch, const LossTargets& targets
   int64_t left = std::ssize(passes) + fillers;
   size_t done = 0;
   for (; done < passes.size() && !*limits_.interrupted; ++done) {
+    if (done > 0) limits_.betweenPasses();
     if (!passes[done].tokens.kept) release();
     gradients.beginPass(--left == 0);
     results.push_back(backwardPass(batch, passes[done], targets, settings, statistics, gradients, pictures));

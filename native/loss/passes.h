@@ -16,6 +16,8 @@ struct PassLimits {
   bool recompute = false;
   /// Once another thread sets this, the remaining passes are skipped and the results mean nothing.
   std::shared_ptr<std::atomic<bool>> interrupted = std::make_shared<std::atomic<bool>>();
+  /// Called before each pass but a call's first, when no activations are held.
+  std::function<void()> betweenPasses = [] {};
 };
 
 /// The numbers that go with a batch in training.

@@ -28,6 +28,8 @@ struct SampleRequest {
   int64_t turnTokens = 0;
   /// Null for a prompt of text alone.
   std::shared_ptr<const Visuals> visuals = {};
+  /// Whether each token but a turn's last is also reported by itself, as it is drawn.
+  bool streams = false;
 
   Prompt wholePrompt() const { return {prompt, visuals.get()}; }
 };
@@ -49,6 +51,8 @@ struct Completion {
   bool stopped = false;
   /// Of the state before each token, if the model has a value head.
   std::vector<float> values = {};
+  /// Only the newest token of a row that streams, and no scores.
+  bool isPartial = false;
 };
 
 /// The bytes that each token adds to decoded text: token i has bytes[offsets[i], offsets[i + 1]).

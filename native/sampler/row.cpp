@@ -30,6 +30,13 @@ bool SampledRow::append(const Draw& draw, const TokenBytes& tokenBytes) {
          std::ssize(turn_.tokens) == request_->turnTokens;
 }
 
+Completion SampledRow::newestToken() const {
+  Completion partial;
+  partial.request = request_->id, partial.member = member_, partial.tokens = {tokens_.back()};
+  partial.isPartial = true;
+  return partial;
+}
+
 Completion SampledRow::takeTurn() {
   turn_.request = request_->id;
   turn_.member = member_;

@@ -13,6 +13,7 @@ class SampledRow {
   /// Returns whether the turn is over.
   bool append(const Draw& draw, const TokenBytes& tokenBytes);
   void appendValue(float value) { turn_.values.push_back(value); }
+  Completion newestToken() const;
   Completion takeTurn();
   void insert(const std::vector<int32_t>& tokens);
 

@@ -170,6 +170,7 @@ std::vector<Completion> Scheduler::advance(Weights& weights) {
     if (!std::isfinite(draws[i].logprob)) throw std::runtime_error("the model's logits are not finite");
     Running& running = running_[i];
     if (!running.row.append(draws[i], tokenBytes_)) {
+      if (running.group->request.streams) finished.push_back(running.row.newestToken());
       unfinished.push_back(std::move(running));
       continue;
     }

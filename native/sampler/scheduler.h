@@ -43,7 +43,7 @@ class Scheduler {
   bool idle() const { return waiting_.empty() && !hasRowsInCache(); }
   /// False if nothing can happen before a reply.
   bool canAdvance() const { return !running_.empty() || !answered_.empty() || (!waiting_.empty() && !isCacheFull_); }
-  /// Draws one token for every row in the batch, and returns the turns that ended.
+  /// Draws one token for every row in the batch, and returns the turns that ended and the tokens that stream.
   std::vector<Completion> advance(Weights& weights);
 
   KeptActivations& kept() { return kept_; }

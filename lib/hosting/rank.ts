@@ -1,0 +1,46 @@
+// The program that each of a host's ranks runs.
+import { clusterAddon } from "../cluster/addon.js";
+import { restartedConfig } from "../cluster/launch-config.js";
+import { takePart } from "../cluster/member.js";
+import { failureOf, isStopSignal, STOP_SIGNALS, statusFor } from "../cluster/outcome.js";
+import { attachToParent } from "../cluster/parent.js";
+import { readPlacement } from "../cluster/placement.js";
+import type { RunConfig } from "../config/index.js";
+import type { RunEvent } from "../training/events.js";
+import { runTraining } from "../training/run.js";
+import { hostEventOf } from "./events.js";
+import type { RankNews } from "./ranks.js";
+
+// A terminal signals the whole process group, and what that means is for the host to decide.
+for (const name of STOP_SIGNALS) process.on(name, () => {});
+
+const stop = new AbortController();
+const job = new Promise<RunConfig>((resolve) => process.once("message", resolve));
+const parent = attachToParent((name) => stop.abort(name));
+const placement = readPlacement(process.env);
+if (!parent || !placement) throw new Error("Only train() starts this program.");
+
+const send = (news: RankNews) => (placement.rank === 0 ? parent.send(news) : Promise.resolve());
+let status = 0;
+try {
+  const { signal } = stop;
+  const given = await job;
+  await takePart(
+    { placement, timeout: given.ddp_timeout, signal, listener: parent.listener },
+    async (cluster, progress) => {
+      function emit(own: RunEvent): void {
+        if (own.type === "download") progress();
+        const event = hostEventOf(own);
+        if (event) void send({ event });
+      }
+      const config = placement.restarted ? await restartedConfig(given) : given;
+      await send({ result: await runTraining(config, { emit, signal, cluster }) });
+    },
+  );
+} catch (error) {
+  status = isStopSignal(error) ? statusFor(error) : 1;
+  if (!isStopSignal(error)) await parent.tell(failureOf(error));
+}
+// Messages go in order, so once this one has, so have all.
+await parent.send(null);
+clusterAddon().exitNow(status);
