@@ -145,7 +145,11 @@ async function run(argv: string[], display: Display): Promise<number> {
     const prepare = async (): Promise<Job> => {
       if ("refusal" in parsed) throw parsed.refusal;
       const command = parsed.command === "eval" ? "eval" : "train";
-      return { command, recipe: parsed.recipe, ...(await resolveLaunchConfig(command, parsed.layers, placement)) };
+      const { recipe, layers } = parsed;
+      if (!recipe?.recipe.phased)
+        return { command, recipe, ...(await resolveLaunchConfig(command, layers, placement)) };
+      // The options of training are checked for each phase, and its notices come from there.
+      return { command, recipe, config: (await resolveLaunchConfig("eval", layers, placement)).config, notices: [] };
     };
     await (placement ? runAsRank(prepare(), placement, display) : runHere(await prepare(), argv, display));
   }

@@ -19,6 +19,7 @@ import { Resources } from "../training/resources.js";
 import { checkOutput } from "../training/resume.js";
 import { runTraining } from "../training/run.js";
 import { Timeline } from "../training/timeline.js";
+import { phaseHost, withNoticesOnce } from "./phase-host.js";
 import type { ChosenRecipe } from "./recipe-options.js";
 
 /** What an earlier stage has in common with the run: the model, the machine and the size of a batch. */
@@ -45,12 +46,13 @@ function outputOf(command: RecipeCommand, { output_dir: path }: RunConfig): { fo
 }
 
 export async function runRecipe(
-  { name, recipe, own }: ChosenRecipe,
+  { name, recipe, own, places }: ChosenRecipe,
   command: RecipeCommand,
   config: RunConfig,
-  hooks: RunHooks,
+  given: RunHooks,
   print: (text: string) => void,
 ): Promise<void> {
+  const hooks = recipe.phased ? withNoticesOnce(given) : given;
   const team = teamFor(config, false, hooks);
   const resumes = command === "train" && config.resume_from_checkpoint !== false;
   const { folder, report } = outputOf(command, config);
@@ -58,6 +60,7 @@ export async function runRecipe(
   const output = new OutputFolder(folder, resumes ? stages : []);
   // Before an earlier stage has spent its time.
   await team.fromLeader(async () => {
+    if (command === "train" && recipe.phased) return;
     await (command === "train" ? checkOutput(config, output) : output.check(false, "Choose another folder"));
     if (command === "eval" && existsSync(report)) throw badOption(`${report} exists already. Choose another file.`);
   });
@@ -79,6 +82,7 @@ export async function runRecipe(
     notice: (message) => hooks.emit({ type: "notice", message }),
     print,
     folder,
+    phases: phaseHost({ config, places, folder, team, hooks }),
     once: (work) => team.fromLeader(work),
     async check(run, rows) {
       await using resources = new Resources();

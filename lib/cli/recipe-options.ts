@@ -4,12 +4,13 @@ import { FILE_KEYS, mergeLayers } from "../config/layers.js";
 import { canonicalName, flagOf, squash, unknownOption } from "../config/names.js";
 import { isOptionName } from "../config/schema.js";
 import { badOption, label, parseSetting } from "../config/setting.js";
-import type { Recipe, RecipeCommand } from "../recipes/kit.js";
+import type { Place, Recipe, RecipeCommand } from "../recipes/kit.js";
 
 export interface ChosenRecipe {
   name: string;
   recipe: Recipe;
   own: Record<string, unknown>;
+  places: Place[];
   notices: string[];
 }
 
@@ -52,6 +53,21 @@ function splitLayer(recipe: Recipe, { source, values, spellings }: Layer): { cor
   return { core, own };
 }
 
+function splitFile(recipe: Recipe, { source, values }: Layer, notices: string[]): ReturnType<typeof splitLayer> {
+  if (!recipe.phased) return splitLayer(recipe, { source, values });
+  const notice = (spelling: string, text: string) => notices.push(`${label({ spelling, source })} ${text}`);
+  const { format_version, ...rest } = values;
+  // Only for its check of the version. Such a recipe's run_config.json holds what was chosen, like any other file.
+  mergeLayers([{ source, values: { format_version } }]);
+  const { own, core } = recipe.phased.readFile(rest, notice);
+  const isKnown = (key: string) =>
+    recipeName(recipe, key) ?? canonicalName(key) ?? ["recipe", ...FILE_KEYS].includes(key);
+  for (const key of Object.keys(core).filter((key) => !isKnown(key))) notice(key, "is unknown, and is ignored");
+  const known = Object.fromEntries(Object.entries(core).filter(([key]) => isKnown(key)));
+  const split = splitLayer(recipe, { source, values: known });
+  return { core: split.core, own: new Map([...split.own, ...Object.entries(own)]) };
+}
+
 /** Turns the recipe's spellings into core options in the same layers, and gives notices. */
 function respell({ spellings }: Recipe, split: readonly ReturnType<typeof splitLayer>[]): string[] {
   const [inherited, notices]: [Record<string, unknown>, string[]] = [{}, []];
@@ -72,13 +88,17 @@ export function chooseRecipe(
   command: RecipeCommand,
   given: readonly Layer[],
 ): { chosen: ChosenRecipe; layers: Layer[] } {
-  const split = given.map((layer) => splitLayer(recipe, layer));
+  const notices: string[] = [];
+  const split = given.map((layer, index) =>
+    index === 0 ? splitLayer(recipe, layer) : splitFile(recipe, layer, notices),
+  );
   const valueFor = (option: string, fallback: unknown) =>
     (split.find(({ own }) => own.has(option))?.own ?? new Map([[option, fallback]])).get(option);
   const own = Object.fromEntries(
     Object.entries(recipe.options).map(([option, { default: fallback }]) => [option, valueFor(option, fallback)]),
   );
-  const notices = respell(recipe, split);
+  notices.push(...respell(recipe, split));
+  const places = split.map(({ core, own }) => ({ core, own: Object.fromEntries(own) }));
   const layers = split.map(({ core }) => core);
   if (command === "eval") layers.splice(1, 0, { source: `${name} eval`, values: recipe.evaluatesWith });
 
@@ -92,7 +112,7 @@ export function chooseRecipe(
   if (missing.length > 0) throw badOption(`missing ${missing.map(([, label]) => label).join(", ")}`);
 
   return {
-    chosen: { name, recipe, own, notices },
+    chosen: { name, recipe, own, places, notices },
     layers: [
       ...layers,
       { source: `default of ${name}`, values: recipe.defaults, areDefaults: true, following: recipe.following },

@@ -15,6 +15,7 @@ import type { Environment, EnvironmentOptions, Observation, Stepped, StepResult,
 
 const BUILT_IN = new Map([
   ["sql-agent", { module: "recipes/sql-agent/environment.js", timeout: 5, memoryLimitMiB: 512 }],
+  ["self-play", { module: "recipes/self-play/environment.js", timeout: 30 }],
 ]);
 
 const optionsSchema = z.strictObject({

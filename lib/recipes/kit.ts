@@ -1,26 +1,33 @@
 // All that a recipe may use besides the public API: a way to declare options, the file readers, and its host.
-import type { RunConfig, TrainOptions } from "../config/index.js";
+import type { Layer, RunConfig, TrainOptions } from "../config/index.js";
 import type { Option } from "../config/option.js";
 import type { OptionName } from "../config/schema.js";
 import type { FollowingDefaults } from "../config/setting.js";
+import type { Prompt } from "../shared/messages.js";
 import type { Row } from "../shared/values.js";
 import type { CompletionRecord } from "../tracking/completions.js";
 import type { Tally } from "../tracking/tally.js";
 import type { Watcher } from "../training/events.js";
 
 export { excerpt, printable } from "../cli/text.js";
+export { parseJson } from "../config/config-file.js";
+export { modelRequestOf, resolveConfig, runConfigJson, trainerCount, trainingDifferences } from "../config/index.js";
 export { option } from "../config/option.js";
+export { show } from "../config/setting.js";
 export * as types from "../config/value-types.js";
 export { openDataset } from "../data/dataset.js";
 export { cellOf, hasColumn, listColumns } from "../data/prompts.js";
-export { located, messageOf } from "../shared/errors.js";
-export { permutation, randomFrom } from "../shared/random.js";
+export { parseTurn } from "../prompt/tool-calls.js";
+export { codeOf, located, messageOf } from "../shared/errors.js";
+export { jsonText, writeSynced } from "../shared/files.js";
+export { permutation, randomFrom, seedFrom } from "../shared/random.js";
 export { readTextFile } from "../shared/text-file.js";
 export { counted } from "../shared/units.js";
-export { at, type Row, sum } from "../shared/values.js";
+export { at, chunks, isRecord, type Row, sum } from "../shared/values.js";
+export { appendLines, dropLinesAfter } from "../tracking/json-lines.js";
 export { environmentOf } from "../training/task.js";
 export { accumulationFor } from "./batch.js";
-export type { CompletionRecord, RunConfig };
+export type { CompletionRecord, Layer, RunConfig, Watcher };
 
 export type RecipeCommand = "train" | "eval";
 
@@ -40,6 +47,33 @@ interface Voice {
   print(text: string): void;
 }
 
+/** The command line or one config file: its core options, and the recipe's own. */
+export interface Place {
+  core: Layer;
+  own: Row;
+}
+
+export interface Phase {
+  data: PlacedRow[];
+  watch?: Watcher;
+  /** Hears how many steps were done before this start. */
+  onStart?(stepsDone: number): Promise<void>;
+}
+
+/** For a recipe of many runs, each with options and a folder of its own. A notice is given once. */
+export interface PhaseHost {
+  /** The command line first. */
+  places: readonly Place[];
+  /** The core options that the user has set. */
+  chosen: Row;
+  /** Downloads the model if need be, and loads no weights. */
+  openModel(config: RunConfig): Promise<{ folder: string; tokensIn(prompt: Prompt): Promise<number> }>;
+  /** Trains in `output_dir`, or goes on there. Gives the folder of the trained model, and its last line of metrics. */
+  train(config: RunConfig, phase: Phase): Promise<{ model: string; metrics: Row }>;
+  /** One completion for each row, in their order. */
+  sample(config: RunConfig, data: PlacedRow[]): Promise<CompletionRecord[]>;
+}
+
 /** Runs what the recipe asks for, on all the command's processes and with its display. */
 export interface RecipeHost extends Voice {
   /** Where the command's files go. */
@@ -54,6 +88,7 @@ export interface RecipeHost extends Voice {
   evaluate(config: RunConfig, data: PlacedRow[], onCompletion: (record: CompletionRecord) => void): Promise<void>;
   /** Writes evaluation.json, or the file that the output option names if that ends in .json. */
   report(evaluation: object): Promise<void>;
+  phases: PhaseHost;
 }
 
 export type ValuesOf<Options extends Record<string, Option>> = { [Name in keyof Options]: Options[Name]["default"] };
@@ -87,6 +122,11 @@ export interface Recipe<Options extends Record<string, Option> = Record<string, 
   evaluatesWith: TrainOptions;
   /** The folders that `trainStage` may make. */
   stages?: readonly string[];
+  /**
+   * It is made of several runs. It checks their options and its output folder itself, and reads its own keys out of a
+   * config file. Of the keys that it leaves, one that is no core option gets only a notice.
+   */
+  phased?: { readFile(values: Row, notice: (key: string, text: string) => void): { own: Row; core: Row } };
   needsVision?: boolean;
   /** Paths in its rows are relative to the data itself, and not to the folder that holds it. */
   dataIsFolder?: boolean;

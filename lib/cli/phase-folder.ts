@@ -1,0 +1,59 @@
+// The folder of one phase of a recipe: a run's folder, whose trained model is moved into final_model/.
+import { existsSync } from "node:fs";
+import { mkdir, readdir, readFile, rename } from "node:fs/promises";
+import { basename, join } from "node:path";
+import { hasPart } from "../checkpoint/checkpoint.js";
+import { OutputFolder } from "../checkpoint/output-folder.js";
+import { tokenizerFiles } from "../prompt/tokenizer-files.js";
+import type { Row } from "../shared/values.js";
+
+const MODEL_FILE = /\.safetensors(\.index\.json)?$|^(\w+_)?config\.json$/;
+const isModelFile = (name: string) =>
+  name !== "run_config.json" && (MODEL_FILE.test(name) || tokenizerFiles.includes(name));
+
+export class PhaseFolder extends OutputFolder {
+  readonly model = join(this.path, "final_model");
+
+  async hasModel(): Promise<boolean> {
+    return (await readdir(this.model).catch(() => [])).some((name) => name.endsWith(".safetensors"));
+  }
+
+  /** It can be cut short and done again: the folder gets its name only once it is whole. */
+  async collectModel(): Promise<void> {
+    const unfinished = `${this.model}.moving`;
+    await mkdir(unfinished, { recursive: true });
+    for (const name of (await readdir(this.path)).filter(isModelFile))
+      await rename(join(this.path, name), join(unfinished, name));
+    await rename(unfinished, this.model);
+  }
+
+  /**
+   * Checkpoints without an optimizer cannot be resumed. They are put aside, and the phase starts over from the
+   * weights of the newest, whose folder this gives.
+   */
+  async weightsToStartFrom(): Promise<string | undefined> {
+    const aside = (attempt: number) => new OutputFolder(join(this.path, `interrupted-${attempt}`));
+    let attempts = 0;
+    while (existsSync(aside(attempts + 1).path)) attempts++;
+    const newest = await this.newestCheckpoint(() => {});
+    if (newest && !hasPart(newest, "firstMoments") && (await this.finishedStep()) === undefined) {
+      const { path } = aside(++attempts);
+      await mkdir(path);
+      for (const folder of (await this.checkpointSteps()).map((step) => this.checkpoint(step)))
+        await rename(folder, join(path, basename(folder)));
+    }
+    return (await aside(attempts).newestCheckpoint(() => {}))?.folder;
+  }
+
+  async stepsDone(): Promise<number> {
+    return (await this.newestCheckpoint(() => {}))?.state.progress.step ?? 0;
+  }
+
+  async lastMetrics(): Promise<Row> {
+    try {
+      return JSON.parse((await readFile(this.log("metrics"), "utf8")).trimEnd().split("\n").at(-1) ?? "");
+    } catch {
+      return {};
+    }
+  }
+}

@@ -1,0 +1,123 @@
+// Trains and samples for a recipe that is made of many runs. Every rank makes the same calls.
+import { rm } from "node:fs/promises";
+import { join } from "node:path";
+import type { Team } from "../cluster/team.js";
+import { modelRequestOf, type RunConfig } from "../config/index.js";
+import { mergeLayers } from "../config/layers.js";
+import { isOptionName } from "../config/schema.js";
+import { openListedRows } from "../data/object-rows.js";
+import { resolveModel } from "../hub/resolve.js";
+import { openModel } from "../model/open.js";
+import { loadTokenizer } from "../prompt/tokenizer.js";
+import type { CompletionRecord, Phase, PhaseHost, Place } from "../recipes/kit.js";
+import { evaluateModel } from "../training/evaluate-model.js";
+import type { RunEvent, RunHooks } from "../training/events.js";
+import { runTraining } from "../training/run.js";
+import { PhaseFolder } from "./phase-folder.js";
+
+interface Context {
+  config: RunConfig;
+  places: readonly Place[];
+  folder: string;
+  team: Team;
+  hooks: RunHooks;
+}
+
+/** What the phases have in common would be said again at the start of each. */
+export function withNoticesOnce(hooks: RunHooks): RunHooks {
+  const given = new Set<string>();
+  function emit(event: RunEvent): void {
+    if (event.type === "notice" && given.has(event.message)) return;
+    if (event.type === "notice" && !event.message.startsWith("Step ")) given.add(event.message);
+    hooks.emit(event);
+  }
+  return { ...hooks, emit };
+}
+
+function hooksFor({ hooks }: Context, run: RunConfig, { data, watch }: Phase, emit: RunHooks["emit"]): RunHooks {
+  const [rows, places] = [data.map(({ row }) => row), data.map(({ where }) => where)];
+  return {
+    ...hooks,
+    emit,
+    recipe: { settings: {}, stages: [], watch, data: openListedRows(rows, String(run.data), places) },
+  };
+}
+
+async function train(context: Context, config: RunConfig, phase: Phase): ReturnType<PhaseHost["train"]> {
+  const { team, hooks } = context;
+  const folder = new PhaseFolder(config.output_dir);
+  const notice = (message: string) => hooks.emit({ type: "notice", message });
+  // Between phases, a signal has no loop to stop.
+  await team.gatherOrStop(undefined);
+  if (await team.fromLeader(() => folder.hasModel())) {
+    notice(`${folder.model} is there already, so its phase is skipped.`);
+  } else {
+    const weights = await team.fromLeader(() => folder.weightsToStartFrom());
+    if (weights) notice(`${weights} has no optimizer state, so its phase starts over from those weights.`);
+    const run = { ...config, resume_from_checkpoint: true, ...(weights && { model: weights, model_revision: null }) };
+    function emit(event: RunEvent): void {
+      const isModel = event.type === "saved" && event.folder === folder.path;
+      hooks.emit(isModel ? { ...event, folder: folder.model } : event);
+    }
+    const isTrained = (await team.fromLeader(() => folder.finishedStep())) !== undefined;
+    if (!isTrained) {
+      await phase.onStart?.(await team.fromLeader(() => folder.stepsDone()));
+      await runTraining(run, hooksFor(context, run, phase, emit));
+    }
+    await team.fromLeader(() => folder.collectModel());
+  }
+  return { model: folder.model, metrics: await team.fromLeader(() => folder.lastMetrics()) };
+}
+
+async function sample(context: Context, config: RunConfig, data: Phase["data"]): Promise<CompletionRecord[]> {
+  const { team, hooks } = context;
+  const scratch = join(context.folder, ".sampling");
+  const clear = () => rm(scratch, { recursive: true, force: true });
+  const records: CompletionRecord[] = [];
+  function emit(event: RunEvent): void {
+    if (event.type === "evaluated") records.push(...event.records);
+    else if (["notice", "activity", "download"].includes(event.type)) hooks.emit(event);
+  }
+  const run: RunConfig = {
+    ...config,
+    output_dir: scratch,
+    reward: [() => 0],
+    reward_weights: null,
+    num_generations: 1,
+    num_generations_eval: 1,
+    max_eval_rows: null,
+    overlong_prompts: "error",
+    profile: false,
+  };
+  await team.gatherOrStop(undefined);
+  await team.fromLeader(clear);
+  try {
+    await evaluateModel(run, hooksFor(context, run, { data }, emit));
+  } finally {
+    if (team.leads) await clear();
+  }
+  return records;
+}
+
+export function phaseHost(context: Context): PhaseHost {
+  const { config, places, hooks } = context;
+  const names = [...mergeLayers(places.map(({ core }) => core)).settings.keys()].filter(isOptionName);
+  return {
+    places,
+    chosen: Object.fromEntries(names.map((name) => [name, config[name]])),
+    async openModel(run) {
+      const options = {
+        onProgress: (progress) => hooks.emit({ type: "download", ...progress }),
+        signal: hooks.signal,
+      } satisfies Parameters<typeof resolveModel>[1];
+      const request = modelRequestOf(run);
+      const tokenizer = await loadTokenizer((await openModel(request, options)).path);
+      return {
+        folder: await resolveModel(run.model, { ...options, revision: request.revision }),
+        tokensIn: async (prompt) => (await tokenizer.encodePrompt(prompt, run.chat_template_kwargs ?? {})).length,
+      };
+    },
+    train: (run, phase) => train(context, run, phase),
+    sample: (run, data) => sample(context, run, data),
+  };
+}

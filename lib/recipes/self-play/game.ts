@@ -1,0 +1,120 @@
+// What all parts of a run share, and the two things that they ask of a model: to train, and to write.
+import { type ChatMessage, CohortError } from "../../index.js";
+import {
+  at,
+  type CompletionRecord,
+  type Phase,
+  type PlacedRow,
+  type RecipeHost,
+  type Row,
+  type RunConfig,
+  seedFrom,
+} from "../kit.js";
+import type { Key } from "./context.js";
+import { writeJson } from "./files.js";
+import { type Plan, runOf } from "./plan.js";
+import type { ByRole, Role } from "./settings.js";
+import type { Posed, World } from "./world.js";
+
+export interface Game extends Plan {
+  host: RecipeHost;
+  world: World;
+  /** The base tasks that fit. */
+  base: readonly Posed[];
+  /** A starting model's folder, by its name. It is the one of the wanted revision. */
+  folders: ReadonlyMap<string, string>;
+}
+
+export type Models = ByRole<string>;
+
+/** As in the summary. */
+export interface PhaseResult {
+  skipped: boolean;
+  reason?: "dry_run";
+  output_dir: string;
+  initial_model: string;
+  model_path: string;
+  metrics?: Row;
+}
+
+export const save = ({ host }: Game, path: string, value: unknown) => host.once(() => writeJson(path, value));
+
+/** Under `shared`, a phase's result goes to both roles. */
+export function handOver({ settings }: Game, models: Models, role: Role, { model_path: model }: PhaseResult): Models {
+  return settings.model_topology === "shared" ? { generator: model, answerer: model } : { ...models, [role]: model };
+}
+
+export interface Training extends Omit<Phase, "data"> {
+  role: Role;
+  model: string;
+  folder: string;
+  /** The file that its rows are written to. */
+  file: string;
+  rows: readonly Row[];
+  /** Without one, the training is supervised. */
+  reward?: RunConfig["reward"][number];
+  key: Key;
+}
+
+/** Rows are repeated if there are too few for one batch. */
+function placed(rows: readonly Row[], file: string, least = 0): PlacedRow[] {
+  return Array.from({ length: Math.max(rows.length, least) }, (_, place) => ({
+    row: at(rows, place % rows.length),
+    where: `${file}, row ${(place % rows.length) + 1}`,
+  }));
+}
+
+export function trainingRun(game: Game, { role, model, folder, file, rows, reward, key }: Training) {
+  if (rows.length === 0) throw new CohortError("BAD_DATA", `${file} has no task to train the ${role} on.`);
+  const config = (reward ? undefined : game.imitation?.[role]) ?? game.training[role];
+  const run = runOf(config, game.settings, role, model, config.max_completion_length);
+  const ownWeights = run.environment === null ? [1] : [1, 1];
+  return {
+    config: {
+      ...run,
+      data: file,
+      output_dir: folder,
+      seed: seedFrom(config.seed, ...key),
+      reward: reward ? [reward, ...config.reward] : [],
+      reward_weights: config.reward_weights && [...ownWeights, ...config.reward_weights],
+    },
+    data: placed(rows, file, reward ? config.generation_batch_size / config.num_generations : 0),
+  };
+}
+
+export async function train(game: Game, title: string, training: Training): Promise<PhaseResult> {
+  const { folder, model, file, rows, watch, onStart } = training;
+  await save(game, file, rows);
+  const { config, data } = trainingRun(game, training);
+  const start = { output_dir: folder, initial_model: model };
+  if (game.settings.dry_run) return { skipped: true, reason: "dry_run", ...start, model_path: model };
+  game.host.print(`\n${title}`);
+  const trained = await game.host.phases.train(config, { data, watch, onStart });
+  return { skipped: false, ...start, model_path: trained.model, metrics: trained.metrics };
+}
+
+export interface Sampling {
+  role: Role;
+  model: string;
+  turnTokens: number;
+  temperature: number;
+  topP?: number;
+  key: Key;
+}
+
+/** One completion or episode for each prompt, with none of the filters and penalties of training. */
+export function sample(game: Game, prompts: readonly ChatMessage[][], sampling: Sampling): Promise<CompletionRecord[]> {
+  const { role, model, turnTokens, temperature, topP = 1, key } = sampling;
+  const config = game.sampling[role];
+  const run = {
+    ...runOf(config, game.settings, role, model, turnTokens),
+    seed: seedFrom(config.seed, ...key),
+    temperature,
+    top_p: topP,
+    top_k: 0,
+    min_p: null,
+    repetition_penalty: 1,
+  };
+  const rows = prompts.map((prompt) => ({ prompt }));
+  return game.host.phases.sample(run, placed(rows, `the ${role}'s prompts`));
+}

@@ -1,0 +1,134 @@
+// The prompts of both roles. One that is too long loses context, and never its instructions or a task's support.
+import type { ChatMessage } from "../../index.js";
+import { filled, fitsIn, type Key, shuffled, someOf, subgraphOf } from "./context.js";
+import { type Edge, type Graph, nodesOf } from "./graph.js";
+import { endOf } from "./paths.js";
+import { questionOf } from "./questions.js";
+import {
+  contextSize,
+  isSwarm,
+  mostHops,
+  type Role,
+  type Settings,
+  seesContext,
+  supportLimit,
+  swarmOf,
+} from "./settings.js";
+import { callsPerTurn, callText, factLine } from "./swarm.js";
+import type { Task } from "./task.js";
+
+/** What a role's model and options ask of its prompts. */
+export interface Reader {
+  systemPrompt: string | null;
+  fits(prompt: ChatMessage[]): Promise<boolean>;
+}
+
+/** A path of no graph, so that copying it earns nothing. */
+const EXAMPLE: Edge[] = [
+  { src: "x1", rel: "r1", dst: "x2" },
+  { src: "x2", rel: "r2", dst: "x3" },
+];
+const QUESTIONS_TO_AVOID = 5;
+
+export const proposalText = (path: readonly Edge[]) =>
+  JSON.stringify({ question: questionOf(path), answer: endOf(path), supporting_edges: path });
+export const replyText = (answer: string, edges: readonly Edge[]) =>
+  JSON.stringify({ answer, supporting_edges: edges });
+
+function generatorInstructions(settings: Settings): string[] {
+  const rule = !isSwarm(settings)
+    ? `Word it freely, name an entity in it, and cite up to ${supportLimit(settings)} facts that lead from there to the answer.`
+    : settings.canonical_graph_mode === "fixed"
+      ? "Ask about exactly the given path, in the example's words."
+      : `Ask in the example's words about the given path, or another of up to ${mostHops(settings)} hops. You may add "canonical_graph":{"edges":[...]}, more facts to show with it.`;
+  return [
+    `Write a hard question about a graph, with exactly one answer. ${rule}`,
+    `Reply with JSON like this:\n${proposalText(EXAMPLE)}`,
+  ];
+}
+
+const ANSWERER_INSTRUCTIONS = [
+  "Answer a question about a graph with an entity's id, and cite the facts that lead to it.",
+  `Reply with JSON like this:\n${replyText(endOf(EXAMPLE), EXAMPLE)}`,
+];
+
+function section(title: string, lines: readonly string[]): string[] {
+  return lines.length > 0 ? [[`${title}:`, ...lines].join("\n")] : [];
+}
+
+/** The longest prompt that fits, among those with 0 to `most` optional items. */
+async function longestFitting(reader: Reader, most: number, promptWith: (items: number) => ChatMessage[]) {
+  let [fitting, tooMany] = [-1, most + 1];
+  for (let items = most; tooMany - fitting > 1; items = Math.floor((fitting + tooMany) / 2)) {
+    if (await reader.fits(promptWith(items))) fitting = items;
+    else tooMany = items;
+  }
+  return fitting < 0 ? undefined : promptWith(fitting);
+}
+
+export class Prompter {
+  constructor(
+    private readonly graph: Graph,
+    private readonly settings: Settings,
+    private readonly seed: number,
+    private readonly readers: Record<Role, Reader>,
+  ) {}
+
+  /** It depends on the task alone, so the judge is asked just what the answerer will be. Undefined if it cannot fit. */
+  async forAnswerer({ question, supporting_edges: support, metadata }: Task): Promise<ChatMessage[] | undefined> {
+    const { graph, settings } = this;
+    const [size, key] = [contextSize(settings), [this.seed, "context", question]];
+    if (!fitsIn(support, size)) return undefined;
+    const near = graph.touching([...nodesOf(support), ...graph.namedIn(question)]);
+    const distractors = [
+      ...(metadata.canonical_graph?.edges ?? []),
+      ...someOf(near, size.edges, key),
+      ...someOf(graph.edges, size.edges, key),
+    ];
+    const [needed, edges] = seesContext(settings, "answerer")
+      ? [support.length, filled(support, distractors, size)]
+      : [0, []];
+    return longestFitting(this.readers.answerer, edges.length - needed, (items) =>
+      this.chat("answerer", ANSWERER_INSTRUCTIONS, [
+        ...section("Facts", shuffled(edges.slice(0, needed + items), key).map(factLine)),
+        `Question: ${question}`,
+      ]),
+    );
+  }
+
+  /** swarm_v2 shows the path as such, with its subgraph. Legacy mixes it in with random edges and nodes. */
+  forGenerator(path: readonly Edge[], asked: readonly string[], key: Key): Promise<ChatMessage[] | undefined> {
+    const { graph, settings } = this;
+    const [size, showsPath] = [contextSize(settings), isSwarm(settings)];
+    const first = showsPath ? subgraphOf(graph, path, size) : path;
+    const edges = filled(first, someOf(graph.edges, size.edges, key), size);
+    const facts = seesContext(settings, "generator") ? edges.slice(path.length) : [];
+    const entities = showsPath ? [] : someOf([...graph.nodes], size.nodes, key);
+    const avoided = someOf(asked, QUESTIONS_TO_AVOID, key);
+    return longestFitting(this.readers.generator, facts.length + avoided.length + entities.length, (items) => {
+      const shown = [...(showsPath ? [] : path), ...facts.slice(0, items)];
+      const after = (...before: unknown[][]) => Math.max(0, items - before.flat().length);
+      return this.chat("generator", generatorInstructions(settings), [
+        ...section("Entities", entities.slice(0, after(facts, avoided))),
+        ...section("Already asked", avoided.slice(0, after(facts))),
+        ...section("Facts", shuffled(shown, key).map(factLine)),
+        ...section("Path", showsPath ? path.map(factLine) : []),
+      ]);
+    });
+  }
+
+  /** What all of a role's prompts have in common comes first, where supervised training computes it once. */
+  private chat(role: Role, instructions: readonly string[], sections: readonly string[]): ChatMessage[] {
+    const swarm = swarmOf(this.settings, role);
+    const lookups =
+      swarm &&
+      `Before that you may take ${swarm.planner_rounds} turns to look up the facts within ${swarm.max_depth} hops of an entity, with up to ${callsPerTurn(swarm)} calls a turn:\n${callText("x1")}`;
+    return [
+      {
+        role: "system",
+        content: [this.readers[role].systemPrompt, ...instructions, lookups].filter(Boolean).join("\n"),
+      },
+      { role: "user", content: sections.join("\n\n") },
+    ];
+  }
+}

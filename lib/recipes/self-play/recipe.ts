@@ -1,0 +1,132 @@
+// `cohort self-play`: a generator writes questions about a graph, and an answerer trains on them. After Trace Net, by
+// Siddeshwar Kagatikar and Ritish Shrirao.
+import { join } from "node:path";
+import { z } from "zod";
+import { CohortError } from "../../index.js";
+import { counted, type Recipe, type RecipeHost, type RunConfig } from "../kit.js";
+import { answererTraining } from "./answerer-phase.js";
+import { type Evaluation, type Exam, evaluateModels, evaluateRun, evaluationText, examOf } from "./evaluation.js";
+import { readSaved } from "./files.js";
+import { type Game, type Models, save, type Training, trainingRun } from "./game.js";
+import { generatorTraining } from "./generator-phase.js";
+import { readGraph } from "./graph-file.js";
+import { selfPlayOptions } from "./options.js";
+import { checkFolder, claimFolder, stateOf, TOP_FILES } from "./output.js";
+import { byRole, ENVIRONMENT, type Plan, planOf, replayOf } from "./plan.js";
+import type { Reader } from "./prompts.js";
+import { assignmentsOf, playRound } from "./round.js";
+import { CORE_DEFAULTS, DEFAULT_MODEL, type Role, readFile } from "./settings.js";
+import type { Task } from "./task.js";
+import { warmStart, warmStartTrainings } from "./warm-start.js";
+import { type Origin, type Posed, World } from "./world.js";
+
+/** A dry run reads no tokenizer, which might have to be downloaded. Ids such as user_12 take about this many. */
+const BYTES_PER_TOKEN = 3;
+
+async function openGame(plan: Plan, host: RecipeHost, data: Pick<Origin, "path" | "graph" | "tasks">): Promise<Game> {
+  const folders = new Map<string, string>();
+  async function readerFor(role: Role): Promise<Reader> {
+    const config = plan.training[role];
+    const model = plan.settings.dry_run ? undefined : await host.phases.openModel(config);
+    if (model) folders.set(config.model, model.folder);
+    const tokensIn = model?.tokensIn ?? ((prompt) => Buffer.byteLength(JSON.stringify(prompt)) / BYTES_PER_TOKEN);
+    const limit = config.max_prompt_length ?? Number.POSITIVE_INFINITY;
+    return { systemPrompt: config.system_prompt, fits: async (prompt) => (await tokensIn(prompt)) <= limit };
+  }
+  const readers = { generator: await readerFor("generator"), answerer: await readerFor("answerer") };
+  const world = new World({
+    ...data,
+    settings: plan.settings,
+    seed: plan.training.answerer.seed,
+    readers,
+    notice: host.notice,
+  });
+  if (world.heldOutPaths.length === 0 && !plan.settings.dry_run) {
+    const advice = "It needs at least two unlike paths that have exactly one answer";
+    throw new CohortError("BAD_DATA", `${data.path} has no path to hold out for the evaluation. ${advice}.`);
+  }
+  return { ...plan, host, world, folders, base: await world.baseTasks() };
+}
+
+/** Refuses what a later phase would, before an earlier one has spent its time. */
+async function checkPhases(game: Game, models: Models, exam: Exam, warmStarts: readonly Training[]): Promise<void> {
+  const generator = generatorTraining(game, 1, models, await assignmentsOf(game, 1, []));
+  if (game.settings.dry_run) return;
+  for (const training of [...warmStarts, generator, answererTraining(game, 1, models.answerer, exam.posed, false)]) {
+    const { config, data } = trainingRun(game, training);
+    await game.host.check(config, { data });
+  }
+}
+
+async function evaluationOf(game: Game, evaluate: () => Promise<Evaluation>) {
+  const { host, settings } = game;
+  const path = join(host.folder, TOP_FILES.evaluation);
+  if (settings.dry_run) {
+    await save(game, path, { format_version: 1, skipped: true, reason: "dry_run" });
+    return { path, skipped: true, reason: "dry_run" };
+  }
+  const saved = await host.once(() => readSaved(path, z.object({ rounds: z.int() })));
+  const evaluation = saved?.rounds === settings.rounds ? (saved as Evaluation) : await evaluate();
+  await save(game, path, { format_version: 1, ...evaluation });
+  host.print(evaluationText(evaluation));
+  return { path, skipped: false, summary: evaluation.summary, held_out: evaluation.held_out.summary };
+}
+
+async function play(game: Game, initial: Models, exam: Exam, warmStarts: readonly Training[]): Promise<void> {
+  const { host, world, settings } = game;
+  const warm = await warmStart(game, initial, warmStarts);
+  const [path, trainedOn, rounds] = [join(host.folder, TOP_FILES.summary), [] as Task[], [] as object[]];
+  let [models, previous]: [Models, Posed[]?] = [warm.models];
+  const { dry_run, pipeline_mode, model_topology, phase_schedule, tuning_mode, canonical_graph_mode } = settings;
+  const summarize = (evaluation: object | null) =>
+    save(game, path, {
+      format_version: 1,
+      ...{ dry_run, pipeline_mode, model_topology, phase_schedule, tuning_mode, canonical_graph_mode },
+      base_task_count: game.base.length,
+      dropped_base_task_count: world.baseQuestions.length - game.base.length,
+      held_out_path_count: world.heldOutPaths.length,
+      initial_models: initial,
+      warm_start: settings.warm_start ? warm : null,
+      final_models: models,
+      rounds,
+      post_training_evaluation: evaluation,
+    });
+  for (let round = 1; round <= settings.rounds; round++) {
+    const played = await playRound(game, round, models, previous);
+    ({ models, posed: previous } = played);
+    trainedOn.push(...played.posed.map(({ task }) => task));
+    rounds.push(played.summary);
+    await summarize(null);
+  }
+  await summarize(await evaluationOf(game, () => evaluateRun(game, exam, warm.models, models, trainedOn)));
+  host.print(`saved the summary of ${counted(settings.rounds, "round")} in ${path}`);
+  if (dry_run) host.print("This was a dry run, and nothing was trained. Add --no-dry-run to train.");
+}
+
+async function run(command: "train" | "eval", config: RunConfig, host: RecipeHost): Promise<void> {
+  const given = planOf(config, host);
+  const plan = command === "eval" ? { ...given, settings: { ...given.settings, dry_run: false } } : given;
+  if (plan.settings.wandb_enabled) host.notice("wandb_enabled has no effect yet: nothing is uploaded.");
+  const path = String(config.data);
+  const { graph, tasks } = await readGraph(path);
+  const state = stateOf(plan, graph, tasks);
+  const holdsDryRun = command === "train" && (await host.once(() => checkFolder(host.folder, state, plan)));
+  const game = await openGame(plan, host, { path, graph, tasks });
+  const [models, exam] = [byRole((role) => plan.training[role].model), await examOf(game)];
+  if (command === "eval") return evaluateModels(game, exam, models);
+  const warmStarts = await warmStartTrainings(game, models);
+  await checkPhases(game, models, exam, warmStarts);
+  await host.once(() => claimFolder(host.folder, state, replayOf(plan, host.phases.chosen), holdsDryRun));
+  await play(game, models, exam, warmStarts);
+}
+
+export const selfPlay: Recipe<typeof selfPlayOptions> = {
+  summary: "Train a writer of questions about a graph against their answerer, or with eval, score the two.",
+  options: selfPlayOptions,
+  aliases: { graph_path: "data" },
+  required: ["data"],
+  defaults: { ...CORE_DEFAULTS, model: DEFAULT_MODEL, environment: ENVIRONMENT },
+  evaluatesWith: {},
+  phased: { readFile },
+  run: (command, config, _, host) => run(command, config, host),
+};
