@@ -44,7 +44,8 @@ function bestObject(text: string, keys: readonly string[]): Row {
   return objectsIn(text).reduce((best, object) => (known(object) > known(best) ? object : best), {});
 }
 
-const textOf = (value: unknown) => (typeof value === "string" || typeof value === "number" ? String(value).trim() : "");
+export const textOf = (value: unknown) =>
+  typeof value === "string" || typeof value === "number" ? String(value).trim() : "";
 
 /** JSON that a limit on tokens has cut short still has its first values. */
 function valueOutsideJson(text: string, key: string): string {

@@ -36,7 +36,7 @@ function edgeOf(row: Row, where: string): Edge {
 }
 
 function difficultyOf({ metadata }: Row, where: string, index: number): Difficulty {
-  const given = isRecord(metadata) ? String(metadata.difficulty ?? "").trim() : "";
+  const given = isRecord(metadata) && metadata.difficulty ? textAt(metadata, "difficulty", where) : "";
   if (given === "") return (["easy", "medium"] as const)[Math.floor(index / TASKS_PER_LEVEL)] ?? "hard";
   const difficulty = DIFFICULTIES.get(given.toLowerCase());
   if (difficulty) return difficulty;

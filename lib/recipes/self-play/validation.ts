@@ -1,6 +1,6 @@
 // Replay validation: a proposed task is checked against the graph, and not against what it says of itself.
 import { isRecord } from "../kit.js";
-import { edgesIn, normalAnswer, type Proposal } from "./completions.js";
+import { edgesIn, normalAnswer, type Proposal, textOf } from "./completions.js";
 import { distinct, type Edge, type Graph, joinedTo, mentions, nodesOf, sameEdges } from "./graph.js";
 import { endOf, routesLike } from "./paths.js";
 import { type Memory, questionOf, readTemplate } from "./questions.js";
@@ -66,7 +66,7 @@ function agreesWith(graph: Graph, { question, answer, edges }: Proposal, call: u
     case "trace_path":
       return [given.path, output.path].every((path) => path === undefined || sameEdges(edgesIn(path), edges));
     case "select_answer":
-      return normalAnswer(String(output.answer ?? answer)) === answer;
+      return normalAnswer(textOf(output.answer ?? answer)) === answer;
     case "emit_question":
       return (output.question ?? question) === question;
     default:
