@@ -122,7 +122,11 @@ function helpText({ command, words, recipe, tool, own }: Subject, [firstWord, se
   for (const [alias, name] of Object.entries(recipe?.aliases ?? {}))
     list(group, alias, { ...options[name], help: `The same as ${flagOf(name)}.` }, undefined);
   for (const [name, option] of Object.entries(own)) list(group, name, option, option.default);
-  const defaults: Record<string, unknown> = { ...recipe?.defaults, ...(command === "eval" && recipe?.evaluatesWith) };
+  const defaults: Record<string, unknown> = {
+    ...recipe?.defaults,
+    ...recipe?.phased?.shownDefaults,
+    ...(command === "eval" && recipe?.evaluatesWith),
+  };
   for (const { title, names } of topicsFor(command)) {
     for (const name of names.filter((name) => !Object.hasOwn(own, name)))
       list(`${title}:`, name, options[name], defaults[name] ?? describeDefault(name, command));

@@ -1,6 +1,6 @@
 // The folder of one phase of a recipe: a run's folder, whose trained model is moved into final_model/.
 import { existsSync } from "node:fs";
-import { mkdir, readdir, readFile, rename } from "node:fs/promises";
+import { mkdir, readdir, readFile, rename, rm } from "node:fs/promises";
 import { basename, join } from "node:path";
 import { hasPart } from "../checkpoint/checkpoint.js";
 import { OutputFolder } from "../checkpoint/output-folder.js";
@@ -11,20 +11,32 @@ const MODEL_FILE = /\.safetensors(\.index\.json)?$|^(\w+_)?config\.json$/;
 const isModelFile = (name: string) =>
   name !== "run_config.json" && (MODEL_FILE.test(name) || tokenizerFiles.includes(name));
 
+async function hasWeights(folder: string): Promise<boolean> {
+  return (await readdir(folder).catch(() => [])).some((name) => name.endsWith(".safetensors"));
+}
+
 export class PhaseFolder extends OutputFolder {
   readonly model = join(this.path, "final_model");
+  private readonly moving = `${this.model}.moving`;
 
-  async hasModel(): Promise<boolean> {
-    return (await readdir(this.model).catch(() => [])).some((name) => name.endsWith(".safetensors"));
+  hasModel(): Promise<boolean> {
+    return hasWeights(this.model);
+  }
+
+  /** Whether only `collectModel` is left to do. A finished run whose model was deleted goes on from its checkpoint. */
+  async isTrained(): Promise<boolean> {
+    if ((await this.finishedStep()) === undefined) return false;
+    if ((await hasWeights(this.path)) || (await hasWeights(this.moving))) return true;
+    await rm(join(this.path, "finished.json"));
+    return false;
   }
 
   /** It can be cut short and done again: the folder gets its name only once it is whole. */
   async collectModel(): Promise<void> {
-    const unfinished = `${this.model}.moving`;
-    await mkdir(unfinished, { recursive: true });
+    await (existsSync(this.model) ? rename(this.model, this.moving) : mkdir(this.moving, { recursive: true }));
     for (const name of (await readdir(this.path)).filter(isModelFile))
-      await rename(join(this.path, name), join(unfinished, name));
-    await rename(unfinished, this.model);
+      await rename(join(this.path, name), join(this.moving, name));
+    await rename(this.moving, this.model);
   }
 
   /**
@@ -36,7 +48,7 @@ export class PhaseFolder extends OutputFolder {
     let attempts = 0;
     while (existsSync(aside(attempts + 1).path)) attempts++;
     const newest = await this.newestCheckpoint(() => {});
-    if (newest && !hasPart(newest, "firstMoments") && (await this.finishedStep()) === undefined) {
+    if (newest && !hasPart(newest, "firstMoments")) {
       const { path } = aside(++attempts);
       await mkdir(path);
       for (const folder of (await this.checkpointSteps()).map((step) => this.checkpoint(step)))

@@ -43,27 +43,31 @@ function hooksFor({ hooks }: Context, run: RunConfig, { data, watch }: Phase, em
   };
 }
 
+async function trainIn(folder: PhaseFolder, context: Context, config: RunConfig, phase: Phase): Promise<void> {
+  const { team, hooks } = context;
+  const weights = await team.fromLeader(() => folder.weightsToStartFrom());
+  if (weights) {
+    const message = `${weights} has no optimizer state, so its phase starts over from those weights.`;
+    hooks.emit({ type: "notice", message });
+  }
+  const run = { ...config, resume_from_checkpoint: true, ...(weights && { model: weights, model_revision: null }) };
+  function emit(event: RunEvent): void {
+    const isModel = event.type === "saved" && event.folder === folder.path;
+    hooks.emit(isModel ? { ...event, folder: folder.model } : event);
+  }
+  await phase.onStart?.(await team.fromLeader(() => folder.stepsDone()));
+  await runTraining(run, hooksFor(context, run, phase, emit));
+}
+
 async function train(context: Context, config: RunConfig, phase: Phase): ReturnType<PhaseHost["train"]> {
   const { team, hooks } = context;
   const folder = new PhaseFolder(config.output_dir);
-  const notice = (message: string) => hooks.emit({ type: "notice", message });
   // Between phases, a signal has no loop to stop.
   await team.gatherOrStop(undefined);
   if (await team.fromLeader(() => folder.hasModel())) {
-    notice(`${folder.model} is there already, so its phase is skipped.`);
+    hooks.emit({ type: "notice", message: `${folder.model} is there already, so its phase is skipped.` });
   } else {
-    const weights = await team.fromLeader(() => folder.weightsToStartFrom());
-    if (weights) notice(`${weights} has no optimizer state, so its phase starts over from those weights.`);
-    const run = { ...config, resume_from_checkpoint: true, ...(weights && { model: weights, model_revision: null }) };
-    function emit(event: RunEvent): void {
-      const isModel = event.type === "saved" && event.folder === folder.path;
-      hooks.emit(isModel ? { ...event, folder: folder.model } : event);
-    }
-    const isTrained = (await team.fromLeader(() => folder.finishedStep())) !== undefined;
-    if (!isTrained) {
-      await phase.onStart?.(await team.fromLeader(() => folder.stepsDone()));
-      await runTraining(run, hooksFor(context, run, phase, emit));
-    }
+    if (!(await team.fromLeader(() => folder.isTrained()))) await trainIn(folder, context, config, phase);
     await team.fromLeader(() => folder.collectModel());
   }
   return { model: folder.model, metrics: await team.fromLeader(() => folder.lastMetrics()) };

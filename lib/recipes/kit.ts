@@ -126,7 +126,11 @@ export interface Recipe<Options extends Record<string, Option> = Record<string, 
    * It is made of several runs. It checks their options and its output folder itself, and reads its own keys out of a
    * config file. Of the keys that it leaves, one that is no core option gets only a notice.
    */
-  phased?: { readFile(values: Row, notice: (key: string, text: string) => void): { own: Row; core: Row } };
+  phased?: {
+    readFile(values: Row, notice: (key: string, text: string) => void): { own: Row; core: Row };
+    /** For --help: the defaults that its runs have for core options. */
+    shownDefaults: Record<string, string>;
+  };
   needsVision?: boolean;
   /** Paths in its rows are relative to the data itself, and not to the folder that holds it. */
   dataIsFolder?: boolean;

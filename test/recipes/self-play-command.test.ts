@@ -3,9 +3,9 @@ import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { cp, rm, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { expect, it, vi } from "vitest";
+import { callText } from "../../lib/recipes/self-play/lookups.js";
 import { proposalText, replyText } from "../../lib/recipes/self-play/prompts.js";
 import { questionOf } from "../../lib/recipes/self-play/questions.js";
-import { callText } from "../../lib/recipes/self-play/swarm.js";
 import { fixture, readJson, readLines } from "../support/models.js";
 import { command, flagsOf, startCommand } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
@@ -105,13 +105,17 @@ it("plays swarm_v2 after a dry run, and to the same weights if it is interrupted
     expect(weightsIn(other, "round_001", role).equals(weightsIn(round, role))).toBe(true);
 });
 
-it("plays legacy with one adapter through a warm start and three phases, and goes on for a further round", async () => {
+it("plays legacy with one adapter through a warm start and three phases, and goes on past a deleted adapter", async () => {
   const modes = { model_topology: "shared", tuning_mode: "lora", phase_schedule: "answerer_generator_answerer" };
   const { model, folder, run } = await setUp({ ...modes, dry_run: false, warm_start: true, warm_start_examples: 4 });
   await succeeds(run());
   const first = readJson(folder, "self_play_summary.json").rounds[0];
+  const adapter = join(first.answerer.model_path, "adapter_model.safetensors");
+  const deleted = readFileSync(adapter);
+  await rm(adapter);
   const { stdout } = await succeeds(run("--rounds", "2"));
-  expect(stdout.match(/training: /g)).toHaveLength(3);
+  expect(stdout.match(/training: /g)).toHaveLength(4);
+  expect(readFileSync(adapter).equals(deleted)).toBe(true);
   const { rounds, warm_start, final_models } = readJson(folder, "self_play_summary.json");
   expect(rounds[0]).toEqual(first);
   const phases = [
@@ -121,7 +125,7 @@ it("plays legacy with one adapter through a warm start and three phases, and goe
   const models = phases.map(({ model_path }) => model_path);
   expect([...phases.map(({ initial_model }) => initial_model), final_models.generator]).toEqual([model, ...models]);
   expect(rounds[1].generator.judge_model).toBe(rounds[1].answerer_pre.model_path);
-  for (const adapter of models) expect(readJson(adapter, "adapter_config.json").base_model_name_or_path).toBe(model);
+  for (const saved of models) expect(readJson(saved, "adapter_config.json").base_model_name_or_path).toBe(model);
   const early = (round) => readJson(folder, round, "answerer_pre_dataset.json").slice(2);
   expect(early("round_001")[0]).toMatchObject({
     source: "fallback",

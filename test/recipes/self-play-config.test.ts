@@ -125,6 +125,7 @@ describe("the config file", () => {
     [{ generator_phase: { output_subdir: "answerer_pre" } }, /also a folder of the answerer's/],
     [{ warm_start: true, warm_start_epochs: 0 }, /warm_start_epochs/],
     [{ environment: "sql-agent" }, /takes no environment/],
+    [{ algorithm: "ppo" }, /grpo or rloo/],
     [{ format_version: 2 }, /newer Cohort/],
     [[], /does not hold option names/],
   ])("refuses %j", ([file, message]) => expect(planned(file)).rejects.toThrow(message));

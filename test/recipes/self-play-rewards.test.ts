@@ -8,9 +8,10 @@ import { pressureOf, signalOf } from "../../lib/recipes/self-play/generator-rewa
 import { Graph } from "../../lib/recipes/self-play/graph.js";
 import { readGraph } from "../../lib/recipes/self-play/graph-file.js";
 import { Judge } from "../../lib/recipes/self-play/judge.js";
+import { callText, lookUp } from "../../lib/recipes/self-play/lookups.js";
 import { proposalText, replyText } from "../../lib/recipes/self-play/prompts.js";
 import { Memory, questionOf } from "../../lib/recipes/self-play/questions.js";
-import { callsIn, callText, countersOf, lookUp } from "../../lib/recipes/self-play/swarm.js";
+import { callsIn, countersOf } from "../../lib/recipes/self-play/swarm.js";
 import { validate } from "../../lib/recipes/self-play/validation.js";
 import { readJson } from "../support/models.js";
 import { pathOf, scripted, settingsFrom, traceNet, worldOf } from "./self-play-support.js";

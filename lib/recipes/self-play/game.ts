@@ -1,4 +1,6 @@
 // What all parts of a run share, and the two things that they ask of a model: to train, and to write.
+import { rm } from "node:fs/promises";
+import { join } from "node:path";
 import { type ChatMessage, CohortError } from "../../index.js";
 import {
   at,
@@ -11,9 +13,11 @@ import {
   seedFrom,
 } from "../kit.js";
 import type { Key } from "./context.js";
+import { lookupOptions } from "./environment.js";
 import { writeJson } from "./files.js";
-import { type Plan, runOf } from "./plan.js";
-import type { ByRole, Role } from "./settings.js";
+import { TOP_FILES } from "./output.js";
+import { ENVIRONMENT, type Plan } from "./plan.js";
+import { type ByRole, type Role, swarmOf } from "./settings.js";
 import type { Posed, World } from "./world.js";
 
 export interface Game extends Plan {
@@ -44,6 +48,31 @@ export function handOver({ settings }: Game, models: Models, role: Role, { model
   return settings.model_topology === "shared" ? { generator: model, answerer: model } : { ...models, [role]: model };
 }
 
+/** A role's options for one run from `model`, whose turns have up to `turnTokens` tokens. */
+function runOf({ settings, world }: Game, config: RunConfig, role: Role, model: string, turnTokens: number): RunConfig {
+  const swarm = swarmOf(settings, role);
+  const run = {
+    ...config,
+    model,
+    model_revision: model === config.model ? config.model_revision : null,
+    // It is in the prompts already.
+    system_prompt: null,
+    environment: null,
+    max_completion_length: turnTokens,
+  };
+  if (!swarm || config.algorithm === "sft") return run;
+  return {
+    ...run,
+    environment: ENVIRONMENT,
+    environment_options: lookupOptions(world.graph, swarm),
+    environment_workers: config.environment_workers ?? 1,
+    max_tool_calling_iterations: swarm.planner_rounds,
+    max_turn_length: turnTokens,
+    // What the lookups bring may be as long as a prompt.
+    max_completion_length: (swarm.planner_rounds + 1) * turnTokens + (config.max_prompt_length ?? turnTokens),
+  };
+}
+
 export interface Training extends Omit<Phase, "data"> {
   role: Role;
   model: string;
@@ -67,7 +96,7 @@ function placed(rows: readonly Row[], file: string, least = 0): PlacedRow[] {
 export function trainingRun(game: Game, { role, model, folder, file, rows, reward, key }: Training) {
   if (rows.length === 0) throw new CohortError("BAD_DATA", `${file} has no task to train the ${role} on.`);
   const config = (reward ? undefined : game.imitation?.[role]) ?? game.training[role];
-  const run = runOf(config, game.settings, role, model, config.max_completion_length);
+  const run = runOf(game, config, role, model, config.max_completion_length);
   const ownWeights = run.environment === null ? [1] : [1, 1];
   return {
     config: {
@@ -83,12 +112,17 @@ export function trainingRun(game: Game, { role, model, folder, file, rows, rewar
 }
 
 export async function train(game: Game, title: string, training: Training): Promise<PhaseResult> {
-  const { folder, model, file, rows, watch, onStart } = training;
+  const { folder, model, file, rows, watch } = training;
   await save(game, file, rows);
   const { config, data } = trainingRun(game, training);
   const start = { output_dir: folder, initial_model: model };
   if (game.settings.dry_run) return { skipped: true, reason: "dry_run", ...start, model_path: model };
   game.host.print(`\n${title}`);
+  async function onStart(stepsDone: number): Promise<void> {
+    // An evaluation that is there is of other weights.
+    await game.host.once(() => rm(join(game.host.folder, TOP_FILES.evaluation), { force: true }));
+    await training.onStart?.(stepsDone);
+  }
   const trained = await game.host.phases.train(config, { data, watch, onStart });
   return { skipped: false, ...start, model_path: trained.model, metrics: trained.metrics };
 }
@@ -107,7 +141,7 @@ export function sample(game: Game, prompts: readonly ChatMessage[][], sampling: 
   const { role, model, turnTokens, temperature, topP = 1, key } = sampling;
   const config = game.sampling[role];
   const run = {
-    ...runOf(config, game.settings, role, model, turnTokens),
+    ...runOf(game, config, role, model, turnTokens),
     seed: seedFrom(config.seed, ...key),
     temperature,
     top_p: topP,

@@ -61,9 +61,18 @@ const LAYOUTS = [
   ["seeded_nodes", "seeded_edges", "seeded_questions"],
 ] as const;
 
+/** The reader of config files says where a fault is, but is too slow for a large graph. */
+function parsed(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return parseJson(text);
+  }
+}
+
 async function contentsOf(path: string): Promise<unknown> {
   try {
-    return parseJson(await readTextFile(path));
+    return parsed(await readTextFile(path));
   } catch (error) {
     const reason = codeOf(error) === "ENOENT" ? "there is no such file" : messageOf(error);
     throw fault(`cannot read the graph ${path}: ${reason}`);

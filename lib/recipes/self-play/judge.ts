@@ -4,8 +4,9 @@ import { at } from "../kit.js";
 import { isRightAnswer } from "./answerer-reward.js";
 import { readReply } from "./completions.js";
 import type { Graph } from "./graph.js";
+import { lookUp } from "./lookups.js";
 import type { Swarm } from "./settings.js";
-import { callsIn, lookUp } from "./swarm.js";
+import { callsIn } from "./swarm.js";
 import type { Posed } from "./world.js";
 
 export interface JudgeLimits {

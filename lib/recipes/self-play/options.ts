@@ -1,6 +1,7 @@
 // The settings that are also flags. The others are only in the config file.
-import { option, types } from "../kit.js";
-import { FIELDS } from "./settings.js";
+import { option, type Row, types } from "../kit.js";
+import { withDefaults } from "./fields.js";
+import { FIELDS, ROLES, trainingFields } from "./settings.js";
 
 const { boolean, choice, count } = types;
 
@@ -30,3 +31,14 @@ export const selfPlayOptions = {
   ),
   warm_start: option(boolean, FIELDS.warm_start.default, "First train both roles to imitate template tasks."),
 };
+
+const [generator = {}, answerer = {}] = ROLES.map((role): Row => withDefaults(trainingFields(role), []));
+
+export const shownDefaults = Object.fromEntries(
+  Object.entries(generator)
+    .filter(([, value]) => value !== null)
+    .map(([name, value]) => [
+      name,
+      value === answerer[name] ? `${value}` : `${value}; the answerer's ${answerer[name]}`,
+    ]),
+);

@@ -12,7 +12,6 @@ import {
   show,
   trainerCount,
 } from "../kit.js";
-import type { LookupOptions } from "./environment.js";
 import { withDefaults } from "./fields.js";
 import {
   type ByRole,
@@ -23,7 +22,6 @@ import {
   type Role,
   type Settings,
   settingsOf,
-  swarmOf,
   trainingFields,
 } from "./settings.js";
 
@@ -109,7 +107,8 @@ function checkCoreOptions(config: RunConfig, chosen: Row): void {
   };
   const name = Object.keys(reasons).find((name) => (chosen[name] ?? null) !== null);
   if (name) throw refusal(`self-play takes no ${name}: ${reasons[name]}.`);
-  if (config.algorithm === "sft") throw refusal("self-play has --warm-start for supervised training.");
+  if (config.algorithm === "sft" || config.algorithm === "ppo")
+    throw refusal("self-play trains with the algorithm grpo or rloo, and has --warm-start for supervised training.");
   if (typeof config.resume_from_checkpoint === "string")
     throw refusal("self-play goes on from its output folder by itself, and takes no checkpoint's folder.");
   if ((config.reward_weights ?? config.reward).length !== config.reward.length)
@@ -161,31 +160,6 @@ export function planOf(config: RunConfig, host: RecipeHost): Plan {
     imitation: settings.warm_start
       ? byRole((role) => resolveConfig("train", [supervised, ...layers[role]]).config)
       : undefined,
-  };
-}
-
-/** A role's options for one run from `model`, whose turns have up to `turnTokens` tokens. */
-export function runOf(config: RunConfig, settings: Settings, role: Role, model: string, turnTokens: number): RunConfig {
-  const swarm = swarmOf(settings, role);
-  const run = {
-    ...config,
-    model,
-    model_revision: model === config.model ? config.model_revision : null,
-    // It is in the prompts already.
-    system_prompt: null,
-    environment: null,
-    max_completion_length: turnTokens,
-  };
-  if (!swarm || config.algorithm === "sft") return run;
-  return {
-    ...run,
-    environment: ENVIRONMENT,
-    environment_options: { graph_path: String(config.data), swarm } satisfies LookupOptions,
-    environment_workers: config.environment_workers ?? 1,
-    max_tool_calling_iterations: swarm.planner_rounds,
-    max_turn_length: turnTokens,
-    // What the lookups bring may be as long as a prompt.
-    max_completion_length: (swarm.planner_rounds + 1) * turnTokens + (config.max_prompt_length ?? turnTokens),
   };
 }
 

@@ -2,6 +2,7 @@
 import type { ChatMessage } from "../../index.js";
 import { filled, fitsIn, type Key, shuffled, someOf, subgraphOf } from "./context.js";
 import { type Edge, type Graph, nodesOf } from "./graph.js";
+import { callsPerTurn, callText, factLine } from "./lookups.js";
 import { endOf } from "./paths.js";
 import { questionOf } from "./questions.js";
 import {
@@ -14,7 +15,6 @@ import {
   supportLimit,
   swarmOf,
 } from "./settings.js";
-import { callsPerTurn, callText, factLine } from "./swarm.js";
 import type { Task } from "./task.js";
 
 /** What a role's model and options ask of its prompts. */

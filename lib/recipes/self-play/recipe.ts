@@ -10,7 +10,7 @@ import { readSaved } from "./files.js";
 import { type Game, type Models, save, type Training, trainingRun } from "./game.js";
 import { generatorTraining } from "./generator-phase.js";
 import { readGraph } from "./graph-file.js";
-import { selfPlayOptions } from "./options.js";
+import { selfPlayOptions, shownDefaults } from "./options.js";
 import { checkFolder, claimFolder, stateOf, TOP_FILES } from "./output.js";
 import { byRole, ENVIRONMENT, type Plan, planOf, replayOf } from "./plan.js";
 import type { Reader } from "./prompts.js";
@@ -127,6 +127,6 @@ export const selfPlay: Recipe<typeof selfPlayOptions> = {
   required: ["data"],
   defaults: { ...CORE_DEFAULTS, model: DEFAULT_MODEL, environment: ENVIRONMENT },
   evaluatesWith: {},
-  phased: { readFile },
+  phased: { readFile, shownDefaults },
   run: (command, config, _, host) => run(command, config, host),
 };

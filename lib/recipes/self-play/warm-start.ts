@@ -3,9 +3,10 @@ import { join } from "node:path";
 import type { ChatMessage } from "../../index.js";
 import { at, chunks } from "../kit.js";
 import { type Game, handOver, type Models, type PhaseResult, type Training, train } from "./game.js";
+import { callText, lookUp } from "./lookups.js";
 import { proposalText, replyText } from "./prompts.js";
 import { ROLES, type Role, seesContext } from "./settings.js";
-import { callsIn, callText, lookUp } from "./swarm.js";
+import { callsIn } from "./swarm.js";
 import type { Posed } from "./world.js";
 
 export const WARM_START = "warm_start";

@@ -6,7 +6,7 @@ import { type Key, subgraphOf } from "./context.js";
 import { distinct, type Edge, type Graph, nodesOf } from "./graph.js";
 import { drawPaths, endOf } from "./paths.js";
 import { Prompter, proposalText, type Reader } from "./prompts.js";
-import { Memory } from "./questions.js";
+import { Memory, questionOf } from "./questions.js";
 import { type ByRole, contextSize, isSwarm, mostHops, type Settings, supportLimit } from "./settings.js";
 import type { Source, Task } from "./task.js";
 import { type Rules, type Validation, validate } from "./validation.js";
@@ -61,7 +61,7 @@ export class World {
     const count = this.settings.post_training_eval_questions;
     const drawn = this.draw(2 * count, [this.seed + HELD_OUT_SEED], [new Memory(this.baseQuestions)]);
     this.heldOutPaths = drawn.slice(0, Math.floor(drawn.length / 2));
-    this.heldOut = new Memory(this.heldOutPaths.map((path) => this.proposalOf(path).question));
+    this.heldOut = new Memory(this.heldOutPaths.map(questionOf));
   }
 
   /** Paths that are unlike the held-out ones and, if the graph has enough, unlike `recent` tasks. */
@@ -110,7 +110,7 @@ export class World {
 
   async templateTasks(paths: readonly Edge[][], source: Source): Promise<Posed[]> {
     const tasks = paths.map((path, index) => ({
-      ...this.taskOf(this.proposalOf(path), source),
+      ...this.taskOf(readProposal(proposalText(path), path.length), source),
       task_id: `${source}_${index}`,
       task_type: `${path.length}hop_trace`,
       answer: endOf(path),
@@ -130,10 +130,6 @@ export class World {
       proposal,
       validation: { ...validation, is_valid: false, reasons: ["context_or_support_budget_overflow"] },
     };
-  }
-
-  private proposalOf(path: readonly Edge[]): Proposal {
-    return readProposal(proposalText(path), path.length);
   }
 
   private taskOf({ question, answer, taskType, edges, subgraph }: Proposal, source: Source): Task {
