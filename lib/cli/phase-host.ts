@@ -115,9 +115,11 @@ export function phaseHost(context: Context): PhaseHost {
         signal: hooks.signal,
       } satisfies Parameters<typeof resolveModel>[1];
       const request = modelRequestOf(run);
-      const tokenizer = await loadTokenizer((await openModel(request, options)).path);
+      const { path, spec } = await openModel(request, options);
+      const tokenizer = await loadTokenizer(path);
       return {
         folder: await resolveModel(run.model, { ...options, revision: request.revision }),
+        context: spec.context,
         tokensIn: async (prompt) => (await tokenizer.encodePrompt(prompt, run.chat_template_kwargs ?? {})).length,
       };
     },

@@ -67,7 +67,7 @@ export interface PhaseHost {
   /** The core options that the user has set. */
   chosen: Row;
   /** Downloads the model if need be, and loads no weights. */
-  openModel(config: RunConfig): Promise<{ folder: string; tokensIn(prompt: Prompt): Promise<number> }>;
+  openModel(config: RunConfig): Promise<{ folder: string; context: number; tokensIn(prompt: Prompt): Promise<number> }>;
   /** Trains in `output_dir`, or goes on there. Gives the folder of the trained model, and its last line of metrics. */
   train(config: RunConfig, phase: Phase): Promise<{ model: string; metrics: Row }>;
   /** One completion for each row, in their order. */

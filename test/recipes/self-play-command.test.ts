@@ -209,7 +209,7 @@ it("refuses bad input before it writes anything", async () => {
   await rm(folder, { recursive: true });
   for (const [flags, message] of [
     [["--graph-path", tiny], /file.json has no path to hold out/],
-    [["--max-prompt-length", "32"], /generator_phase.max_prompt_length has no room/],
+    [["--model", fixture("models/gpt2")], /max_prompt_length, or the model's context, has no room/],
     [["--memory-limit", "0.01"], /memory/],
   ]) {
     expect(await run(...flags)).toMatchObject({ status: 2, stderr: expect.stringMatching(message) });

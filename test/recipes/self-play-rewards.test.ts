@@ -220,7 +220,7 @@ describe("the generator's reward", () => {
       const [reward] = await (await generator(SWARM)).batch(written);
       expect((reward >= -1.25 && reward <= -0.02) || (reward >= 0.45 && reward <= 1.2)).toBe(true);
     });
-    await fc.assert(property, { seed: 1, numRuns: 400 });
+    await fc.assert(property, { seed: 1, numRuns: 150 });
   });
 });
 

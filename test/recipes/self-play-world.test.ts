@@ -115,6 +115,6 @@ it("shrinks a prompt to any limit by its context alone", async () => {
   await fc.assert(property, { seed: 1, numRuns: 20 });
   const cramped = await worldOf(SWARM, { characters: 100 });
   await expect(cramped.assign(cramped.heldOutPaths, [])).rejects.toThrow(
-    /generator_phase.max_prompt_length has no room/,
+    /generator_phase.max_prompt_length.* has no room/,
   );
 });

@@ -22,6 +22,8 @@ import { type Origin, type Posed, World } from "./world.js";
 
 /** A dry run reads no tokenizer, which might have to be downloaded. Ids such as user_12 take about this many. */
 const BYTES_PER_TOKEN = 3;
+/** Of a short context, the most that is kept free for the completion. */
+const REPLY_SHARE = 1 / 8;
 
 async function openGame(plan: Plan, host: RecipeHost, data: Pick<Origin, "path" | "graph" | "tasks">): Promise<Game> {
   const folders = new Map<string, string>();
@@ -30,7 +32,9 @@ async function openGame(plan: Plan, host: RecipeHost, data: Pick<Origin, "path" 
     const model = plan.settings.dry_run ? undefined : await host.phases.openModel(config);
     if (model) folders.set(config.model, model.folder);
     const tokensIn = model?.tokensIn ?? ((prompt) => Buffer.byteLength(JSON.stringify(prompt)) / BYTES_PER_TOKEN);
-    const limit = config.max_prompt_length ?? Number.POSITIVE_INFINITY;
+    const context = model?.context ?? Number.POSITIVE_INFINITY;
+    const room = context - Math.min(config.max_completion_length, REPLY_SHARE * context);
+    const limit = Math.min(config.max_prompt_length ?? room, room);
     return { systemPrompt: config.system_prompt, fits: async (prompt) => (await tokensIn(prompt)) <= limit };
   }
   const readers = { generator: await readerFor("generator"), answerer: await readerFor("answerer") };

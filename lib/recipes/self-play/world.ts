@@ -154,8 +154,8 @@ export class World {
   }
 
   private someThatFit<T>(fitting: T[], wanted: number, role: string): T[] {
-    const reason = `${role}_phase.max_prompt_length has no room for the instructions and`;
-    if (fitting.length === 0 && wanted > 0) throw new CohortError("BAD_OPTION", `${reason} a path. Raise it.`);
+    const reason = `${role}_phase.max_prompt_length, or the model's context, has no room for the instructions and`;
+    if (fitting.length === 0 && wanted > 0) throw new CohortError("BAD_OPTION", `${reason} a path.`);
     if (fitting.length < wanted) this.origin.notice(`${reason} the longest paths, so those are left out.`);
     return fitting;
   }
