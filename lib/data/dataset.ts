@@ -7,14 +7,14 @@ import { openListedRows, openStreamedRows } from "./object-rows.js";
 import { readParquetRows } from "./parquet-rows.js";
 import type { Dataset } from "./row-index.js";
 import { openTableRows } from "./table-rows.js";
-import { unpack } from "./unpack.js";
+import { type UnpackedFile, unpack } from "./unpack.js";
 
 export type { Dataset };
 
 const givenRowsName = "the data";
 
-async function openFile(path: string): Promise<Dataset> {
-  const unpacked = await unpack(path);
+/** Takes over the file. */
+export async function openUnpacked(unpacked: UnpackedFile, path: string): Promise<Dataset> {
   const { file, format } = unpacked;
   // Parquet stores columns in large compressed blocks, so a shuffled read from it would decode a block for each row.
   if (format === "parquet") return openStreamedRows(readParquetRows(file, path), path).finally(() => file.close());
@@ -26,7 +26,7 @@ async function openFile(path: string): Promise<Dataset> {
   }
 }
 
-function explainFileError(error: unknown, path: string): unknown {
+export function explainFileError(error: unknown, path: string): unknown {
   if (error instanceof CohortError || codeOf(error) === undefined) return error;
   if (codeOf(error) !== "ENOENT") return badData(path, `the file cannot be read (${messageOf(error)})`, error);
   return badData(path, `there is no such file${resolve(path) === path ? "" : ` in ${process.cwd()}`}`, error);
@@ -35,9 +35,11 @@ function explainFileError(error: unknown, path: string): unknown {
 /** Checks every row of a JSONL, JSON, CSV, TSV or Parquet file, a list or a finite stream, and gives access by number. */
 export async function openDataset(source: string | readonly Row[] | AsyncIterable<Row>): Promise<Dataset> {
   if (typeof source === "string") {
-    const dataset = await openFile(source).catch((error: unknown) => {
-      throw explainFileError(error, source);
-    });
+    const dataset = await unpack(source)
+      .then((unpacked) => openUnpacked(unpacked, source))
+      .catch((error: unknown) => {
+        throw explainFileError(error, source);
+      });
     return { ...dataset, folder: dirname(source) };
   }
   if (typeof source === "object" && source !== null) {

@@ -28,7 +28,7 @@ export function usedWidth(cells: readonly string[]): number {
 }
 
 /** The most common of some widths, and the larger one on a tie. */
-function commonest(widths: number[]): number {
+export function commonest(widths: number[]): number {
   const count = (width: number) => widths.filter((other) => other === width).length;
   return [...new Set(widths)].sort((a, b) => count(b) - count(a) || b - a)[0] ?? 0;
 }

@@ -1,0 +1,81 @@
+// Least squares within bounds, by Levenberg and Marquardt's method. It takes only steps that lower the loss, so however
+// it ends, it ends at the best point that it has seen.
+import { at } from "../kit.js";
+import type { Evaluator } from "./expression/evaluate.js";
+
+export type Bounds = readonly [low: number, high: number];
+
+const MOST_EVALUATIONS = 200;
+/** A step that lowers the loss by less than this share is the last. */
+const LEAST_GAIN = 1e-9;
+const DAMPING = { first: 1e-3, least: 1e-12, most: 1e12, down: 10, up: 4 };
+
+function dot(left: Float64Array, right: Float64Array): number {
+  let total = 0;
+  for (let row = 0; row < left.length; row++) total += (left[row] ?? 0) * (right[row] ?? 0);
+  return total;
+}
+
+/** Gaussian elimination. A positive definite matrix needs no pivoting. */
+function solve(matrix: readonly (readonly number[])[], wanted: readonly number[]): number[] {
+  const rows = matrix.map((row, place) => [...row, at(wanted, place)]);
+  for (const [place, pivot] of rows.entries()) {
+    for (const row of rows.filter((other) => other !== pivot)) {
+      const factor = at(row, place) / at(pivot, place);
+      for (const [column, value] of pivot.entries()) row[column] = at(row, column) - factor * value;
+    }
+  }
+  return rows.map((row, place) => at(row, rows.length) / at(row, place));
+}
+
+/** Gives the next constants for any damping, from the formula's linear model around `constants`. */
+function stepsFrom(
+  constants: readonly number[],
+  derivatives: readonly Float64Array[],
+  residuals: Float64Array,
+  [low, high]: Bounds,
+): (damping: number) => number[] {
+  const free = derivatives
+    .map((column, place) => ({ column, place, pull: dot(column, residuals), size: Math.sqrt(dot(column, column)) }))
+    .filter(
+      ({ place, pull, size }) => size > 0 && Number.isFinite(size) && constants[place] !== (pull > 0 ? high : low),
+    );
+  // Columns of unit length make the damping the same for constants of any scale.
+  const products = free.map((a) => free.map((b) => dot(a.column, b.column) / a.size / b.size));
+  const pulls = free.map(({ pull, size }) => pull / size);
+  return (damping) => {
+    const damped = products.map((row, place) => row.with(place, 1 + damping));
+    const [moves, next] = [solve(damped, pulls), [...constants]];
+    for (const [index, { place, size }] of free.entries())
+      next[place] = Math.min(high, Math.max(low, at(constants, place) + at(moves, index) / size));
+    return next;
+  };
+}
+
+/** Starts with every constant at 1, or at the nearer bound. */
+export function fitConstants(formula: Evaluator, target: Float64Array, bounds: Bounds): number[] {
+  const residuals = new Float64Array(target.length);
+  function lossAt(constants: readonly number[]): number {
+    const values = formula.valuesAt(constants);
+    for (let row = 0; row < target.length; row++) residuals[row] = (target[row] ?? 0) - (values[row] ?? 0);
+    return dot(residuals, residuals);
+  }
+
+  let best: number[] = Array(formula.constantCount).fill(Math.min(bounds[1], Math.max(bounds[0], 1)));
+  let [leastLoss, damping] = [lossAt(best), DAMPING.first];
+  let stepAt = stepsFrom(best, formula.derivatives(), residuals, bounds);
+  for (let tries = 0; tries < MOST_EVALUATIONS && leastLoss > 0 && damping < DAMPING.most; tries++) {
+    const next = stepAt(damping);
+    if (next.every((value, place) => value === best[place])) break;
+    const loss = lossAt(next);
+    if (!(loss < leastLoss)) {
+      damping *= DAMPING.up;
+      continue;
+    }
+    const isSettled = loss > leastLoss * (1 - LEAST_GAIN);
+    [best, leastLoss, damping] = [next, loss, Math.max(DAMPING.least, damping / DAMPING.down)];
+    if (isSettled) break;
+    stepAt = stepsFrom(best, formula.derivatives(), residuals, bounds);
+  }
+  return best;
+}

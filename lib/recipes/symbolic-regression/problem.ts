@@ -1,0 +1,61 @@
+// All that a search is about, read and checked before any model loads.
+import { createHash } from "node:crypto";
+import { CohortError, type RewardFunction } from "../../index.js";
+import type { PlacedRow, RunConfig } from "../kit.js";
+import { Judge } from "./judge.js";
+import type { SymbolicSettings } from "./options.js";
+import { promptFor, safeOperators } from "./prompt.js";
+import { type Points, readTable, readTableLike, splitRows, type Table } from "./tables.js";
+
+export interface Problem {
+  table: Table;
+  fitted: Points;
+  heldOut: Points;
+  test: Points | undefined;
+  judge: Judge;
+  prompt: string;
+  stopReward: number;
+  rewardFloor: number;
+  /** A hash of all that decides a reward. */
+  fingerprint: string;
+}
+
+export async function readProblem(
+  { data, seed }: Pick<RunConfig, "data" | "seed">,
+  own: SymbolicSettings,
+): Promise<Problem> {
+  const { constant_bounds, reward_floor, invalid_reward, target_column } = own;
+  if (invalid_reward > reward_floor) {
+    const problem = `--invalid-reward ${invalid_reward} is above --reward-floor ${reward_floor}`;
+    throw new CohortError("BAD_OPTION", `${problem}, which would teach the model to write invalid formulas.`);
+  }
+  const table = await readTable(String(data), target_column);
+  const readOther = (path: string | null) => (path === null ? undefined : readTableLike(table, path, target_column));
+  const { fitted, heldOut } = splitRows(table, await readOther(own.held_out_data), own.held_out_share, seed);
+  const rules = { constant_bounds, reward_floor, invalid_reward };
+  const hash = createHash("sha256").update(JSON.stringify(rules));
+  for (const { inputs, target } of [fitted, heldOut]) for (const column of [...inputs, target]) hash.update(column);
+  return {
+    table,
+    fitted,
+    heldOut,
+    test: await readOther(own.test_data),
+    judge: new Judge(rules, fitted, heldOut),
+    prompt: promptFor(table.inputs.length, own.operators ?? safeOperators(table.inputs)),
+    stopReward: own.stop_reward,
+    rewardFloor: reward_floor,
+    fingerprint: hash.digest("hex"),
+  };
+}
+
+/** The one prompt, `count` times. The fingerprint makes a resume refuse another table, or another reward. */
+export function promptRows({ prompt, fingerprint, table }: Problem, count: number): PlacedRow[] {
+  return Array(count).fill({ row: { prompt, fingerprint }, where: `the prompt for ${table.path}` });
+}
+
+export function rewardOf({ judge }: Problem): RewardFunction {
+  return function r2({ completion }) {
+    const { reward, fault } = judge.verdictOn(completion);
+    return { reward, metrics: { invalid: Number(fault !== undefined) } };
+  };
+}

@@ -1,0 +1,45 @@
+// The rows of the warm start: random prompts, each with formulas that it allows.
+import { randomFrom } from "../../kit.js";
+import { formatExpression } from "../expression/format.js";
+import { FUNCTIONS, type Operator } from "../expression/tree.js";
+import { PROMPT_ARITHMETIC, promptFor } from "../prompt.js";
+import { below, FormulaGenerator, pick, type Random, type Weights } from "./generator.js";
+
+export type Example = { prompt: string; completion: string };
+
+/** A prompt is three times as long as a formula. Rows of one step that share it have it computed once. */
+export const FORMULAS_PER_PROMPT = 16;
+export const USUAL_INPUTS = 10;
+
+/** The last entry stands for any wider table. */
+const INPUTS: Weights<number> = [
+  [1, 1],
+  [2, 3],
+  [3, 4],
+  [4, 4],
+  [5, 3],
+  [6, 3],
+];
+/** Most prompts offer nearly everything, as those of safe functions do. The others teach the model to read the line. */
+const SHARES_OFFERED: Weights<number> = [
+  [0.9, 3],
+  [0.5, 1],
+];
+
+function* examplesOfOnePrompt(mostInputs: number, random: Random): Generator<Example> {
+  const least = pick(INPUTS, random);
+  const inputs = least < INPUTS.length ? least : least + below(mostInputs - least + 1, random);
+  const share = pick(SHARES_OFFERED, random);
+  const offered: Operator[] = [...PROMPT_ARITHMETIC, ...FUNCTIONS].filter((name) => name === "*" || random() < share);
+  const [prompt, generator] = [promptFor(inputs, offered), new FormulaGenerator(offered, random)];
+  for (let count = 0; count < FORMULAS_PER_PROMPT; count++)
+    yield { prompt, completion: ` ${formatExpression(generator.formula(inputs), () => "C")}` };
+}
+
+/** A longer list starts with the shorter one. Prompts have up to `mostInputs` variables, and never fewer than usual. */
+export function generateExamples(count: number, seed: number, mostInputs = USUAL_INPUTS): Example[] {
+  const random = randomFrom("formulas", seed);
+  const examples: Example[] = [];
+  while (examples.length < count) examples.push(...examplesOfOnePrompt(Math.max(mostInputs, USUAL_INPUTS), random));
+  return examples.slice(0, count);
+}
