@@ -16,8 +16,9 @@ const DELIMITERS = [";", "\t", "|", ",", SPACES];
 const SAMPLED_LINES = 200;
 /** With either decimal sign, and any grouping. Whether it really is one is decided later. */
 const LIKE_A_NUMBER = /^[-+\u2212]?[.,]?\d+([.,\u00a0\u202f]\d+)*\.?([eEdD][-+\u2212]?\d+)?$/;
+const NOT_FINITE = /^[-+]?(nan|NaN|NA|[iI]nf|Infinity)$/;
 
-const isNumeric = (cell: string) => LIKE_A_NUMBER.test(cell);
+const isNumeric = (cell: string) => LIKE_A_NUMBER.test(cell) || NOT_FINITE.test(cell);
 const isComment = (text: string) => /^\s*(#(?![A-Z/]+[!?0A])|%)/.test(text);
 
 function cellsOf(text: string, delimiter: string): string[] {
@@ -62,10 +63,9 @@ export function splitNumericText(text: string, name: string): { header: string[]
   const withNumbers = split.slice(0, SAMPLED_LINES).filter(({ cells }) => cells.some(isNumeric));
   const width = commonest(withNumbers.map(({ cells }) => usedWidth(cells)));
   // A damaged first row must not pass as a title.
-  const first = withNumbers.find(({ cells }) => {
-    const filled = cells.filter(Boolean);
-    return usedWidth(cells) === width || (filled.length > 1 && filled.every(isNumeric));
-  });
+  const first = withNumbers.find(
+    ({ cells }) => usedWidth(cells) === width || (cells.length > 1 && cells.filter(Boolean).every(isNumeric)),
+  );
   if (!first) throw badData(name, "there are no rows of numbers, separated by spaces, tabs, commas or semicolons");
 
   const body = split.slice(split.indexOf(first));

@@ -5,7 +5,7 @@ import type { Evaluator } from "./expression/evaluate.js";
 
 export type Bounds = readonly [low: number, high: number];
 
-const MOST_EVALUATIONS = 200;
+const MOST_EVALUATIONS = 100;
 /** A step that lowers the loss by less than this share is the last. */
 const LEAST_GAIN = 1e-9;
 const DAMPING = { first: 1e-3, least: 1e-12, most: 1e12, down: 10, up: 4 };
@@ -28,23 +28,28 @@ function solve(matrix: readonly (readonly number[])[], wanted: readonly number[]
   return rows.map((row, place) => at(row, rows.length) / at(row, place));
 }
 
-/** Gives the next constants for any damping, from the formula's linear model around `constants`. */
+/**
+ * Gives the next constants for any damping, from the formula's linear model around `constants`. Each constant is damped
+ * by the greatest length that its column of derivatives has had, as in MINPACK, and `sizes` keeps those.
+ */
 function stepsFrom(
   constants: readonly number[],
   derivatives: readonly Float64Array[],
   residuals: Float64Array,
   [low, high]: Bounds,
+  sizes: Float64Array,
 ): (damping: number) => number[] {
-  const free = derivatives
-    .map((column, place) => ({ column, place, pull: dot(column, residuals), size: Math.sqrt(dot(column, column)) }))
-    .filter(
-      ({ place, pull, size }) => size > 0 && Number.isFinite(size) && constants[place] !== (pull > 0 ? high : low),
-    );
-  // Columns of unit length make the damping the same for constants of any scale.
+  const free = derivatives.flatMap((column, place) => {
+    const [pull, length] = [dot(column, residuals), Math.sqrt(dot(column, column))];
+    const size = Math.max(at(sizes, place), length);
+    if (length === 0 || !Number.isFinite(length) || constants[place] === (pull > 0 ? high : low)) return [];
+    sizes[place] = size;
+    return [{ column, place, pull, size }];
+  });
   const products = free.map((a) => free.map((b) => dot(a.column, b.column) / a.size / b.size));
   const pulls = free.map(({ pull, size }) => pull / size);
   return (damping) => {
-    const damped = products.map((row, place) => row.with(place, 1 + damping));
+    const damped = products.map((row, place) => row.with(place, at(row, place) + damping));
     const [moves, next] = [solve(damped, pulls), [...constants]];
     for (const [index, { place, size }] of free.entries())
       next[place] = Math.min(high, Math.max(low, at(constants, place) + at(moves, index) / size));
@@ -63,7 +68,8 @@ export function fitConstants(formula: Evaluator, target: Float64Array, bounds: B
 
   let best: number[] = Array(formula.constantCount).fill(Math.min(bounds[1], Math.max(bounds[0], 1)));
   let [leastLoss, damping] = [lossAt(best), DAMPING.first];
-  let stepAt = stepsFrom(best, formula.derivatives(), residuals, bounds);
+  const sizes = new Float64Array(best.length);
+  let stepAt = stepsFrom(best, formula.derivatives(), residuals, bounds, sizes);
   for (let tries = 0; tries < MOST_EVALUATIONS && leastLoss > 0 && damping < DAMPING.most; tries++) {
     const next = stepAt(damping);
     if (next.every((value, place) => value === best[place])) break;
@@ -75,7 +81,7 @@ export function fitConstants(formula: Evaluator, target: Float64Array, bounds: B
     const isSettled = loss > leastLoss * (1 - LEAST_GAIN);
     [best, leastLoss, damping] = [next, loss, Math.max(DAMPING.least, damping / DAMPING.down)];
     if (isSettled) break;
-    stepAt = stepsFrom(best, formula.derivatives(), residuals, bounds);
+    stepAt = stepsFrom(best, formula.derivatives(), residuals, bounds, sizes);
   }
   return best;
 }

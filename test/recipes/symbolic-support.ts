@@ -1,0 +1,29 @@
+import { existsSync } from "node:fs";
+import { writeFile } from "node:fs/promises";
+import { join } from "node:path";
+import { Judge } from "../../lib/recipes/symbolic-regression/judge.js";
+import { packageRoot } from "../../lib/shared/paths.js";
+import { scratchFolder } from "../support/scratch.js";
+
+export const RULES = { constant_bounds: [-2, 2], reward_floor: 0.1, invalid_reward: -1 };
+
+/** The last column is the target. */
+export function pointsOf(...columns) {
+  const arrays = columns.map((column) => Float64Array.from(column));
+  return { inputs: arrays.slice(0, -1), target: arrays.at(-1) };
+}
+
+export const judgeOf = (columns, rules = {}) => new Judge({ ...RULES, ...rules }, pointsOf(...columns));
+
+export async function tableFile(content, name = "table.txt") {
+  const file = join(await scratchFolder(), name);
+  await writeFile(file, content);
+  return file;
+}
+
+/** A file of SRSD-Feynman, under COHORT_SRSD or ../shared/data/symbolic. */
+export function srsd(skip, split, problem) {
+  const folder = process.env.COHORT_SRSD ?? join(packageRoot, "../shared/data/symbolic");
+  if (!existsSync(folder)) skip("needs the SRSD data; set COHORT_SRSD");
+  return join(folder, split, `feynman-${problem}.txt`);
+}
