@@ -63,12 +63,13 @@ export async function runRecipe(
   });
   const inputsOf = (
     run: RunConfig,
-    { model, data, evalData, watch }: Parameters<RecipeHost["train"]>[1],
+    { model, data, evalData, rewards, watch }: Parameters<RecipeHost["train"]>[1],
   ): RecipeInputs => ({
     settings: { recipe: name, ...own },
     stages,
     needsVision,
     tally,
+    rewards,
     watch,
     model,
     data: datasetOf(recipe, run.data, data),
@@ -111,13 +112,16 @@ export async function runRecipe(
     async train(run, rows) {
       await runTraining(run, { ...hooks, recipe: inputsOf(run, rows) });
     },
-    evaluate(run, data, onCompletion) {
+    evaluate(run, data, onCompletion, rewards) {
       function emit(event: RunEvent): void {
         if (event.type === "evaluated") for (const record of event.records) onCompletion(record);
         // The recipe's own report takes the place of these.
         else if (event.type !== "saved" && event.type !== "evaluation") hooks.emit(event);
       }
-      return evaluateModel({ ...run, output_dir: folder }, { ...hooks, emit, recipe: inputsOf(run, { data }) });
+      return evaluateModel(
+        { ...run, output_dir: folder },
+        { ...hooks, emit, recipe: inputsOf(run, { data, rewards }) },
+      );
     },
     async report(evaluation) {
       await team.fromLeader(async () => {

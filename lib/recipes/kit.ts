@@ -6,7 +6,7 @@ import type { FollowingDefaults } from "../config/setting.js";
 import type { Row } from "../shared/values.js";
 import type { CompletionRecord } from "../tracking/completions.js";
 import type { Tally } from "../tracking/tally.js";
-import type { Watcher } from "../training/events.js";
+import type { RecipeInputs, Watcher } from "../training/events.js";
 
 export { excerpt, printable } from "../cli/text.js";
 export { option } from "../config/option.js";
@@ -36,6 +36,8 @@ export interface PlacedRow {
 interface TrainingRows {
   data: PlacedRow[];
   evalData?: PlacedRow[];
+  /** Code for names in the `reward` option. run_config.json keeps the names, and so can repeat the run. */
+  rewards?: RecipeInputs["rewards"];
 }
 
 interface Voice {
@@ -54,7 +56,12 @@ export interface RecipeHost extends Voice {
   /** Trains in a folder of its own within the output folder, on the run's model and hardware. Gives that folder. */
   trainStage(name: string, config: RunConfig, options: TrainOptions): Promise<string>;
   train(config: RunConfig, inputs: TrainingRows & { model?: string; watch?: Watcher }): Promise<void>;
-  evaluate(config: RunConfig, data: PlacedRow[], onCompletion: (record: CompletionRecord) => void): Promise<void>;
+  evaluate(
+    config: RunConfig,
+    data: PlacedRow[],
+    onCompletion: (record: CompletionRecord) => void,
+    rewards?: TrainingRows["rewards"],
+  ): Promise<void>;
   /** Writes evaluation.json, or the file that the output option names if that ends in .json. */
   report(evaluation: object): Promise<void>;
 }

@@ -5,6 +5,7 @@ import type { RunConfig } from "../config/index.js";
 import type { Dataset } from "../data/dataset.js";
 import type { DownloadProgress } from "../hub/resolve.js";
 import type { Adapter } from "../model/adapter.js";
+import type { RewardSource } from "../rewards/types.js";
 import type { Metrics } from "../rollout/metrics.js";
 import type { CompletionRecord } from "../tracking/completions.js";
 import type { Tally } from "../tracking/tally.js";
@@ -82,6 +83,8 @@ export interface RecipeInputs {
   model?: string;
   data: Dataset;
   evalData?: Dataset;
+  /** Code that stands for these names among the rewards. */
+  rewards?: ReadonlyMap<string, RewardSource>;
   needsVision?: boolean;
   tally?: Tally;
   watch?: Watcher;

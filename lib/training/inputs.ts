@@ -92,7 +92,7 @@ export async function openInputs(
     trains && config.eval_data !== null
       ? (recipe?.evalData ?? resources.hold(await openDataset(config.eval_data)))
       : undefined;
-  const judges = config.algorithm === "sft" ? undefined : await openJudges(config, resources);
+  const judges = config.algorithm === "sft" ? undefined : await openJudges(config, resources, recipe);
   // The first row shows most mistakes, and is worth a look before a download of gigabytes.
   if (judges && !judges.environment) checkRow(config, judges.scorer, await dataset.row(0), dataset.locate(0));
 

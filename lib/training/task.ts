@@ -45,9 +45,14 @@ function checkedForAdvantage({ advantage }: RunConfig, scorer: Scorer): Scorer {
 }
 
 /** Needs no model, so that a mistake in a user's file shows before any download. */
-export async function openJudges(config: RunConfig, resources: Resources): Promise<Judges> {
+export async function openJudges(
+  config: RunConfig,
+  resources: Resources,
+  recipe?: RunHooks["recipe"],
+): Promise<Judges> {
+  const rewards = config.reward.map((source) => (typeof source === "string" && recipe?.rewards?.get(source)) || source);
   const scorer = resources.hold(
-    await openScorer(config.reward, {
+    await openScorer(rewards, {
       timeoutSeconds: config.reward_timeout,
       workers: config.reward_workers ?? undefined,
       answerColumn: config.answer_column,
