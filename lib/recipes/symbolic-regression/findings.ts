@@ -3,9 +3,9 @@ import { createReadStream, existsSync } from "node:fs";
 import { createInterface } from "node:readline";
 import { appendLines, type CompletionRecord, dropLinesAfter } from "../kit.js";
 import { canonical } from "./expression/canonical.js";
-import { formatExpression } from "./expression/format.js";
+import { formatExpression, formatFitted } from "./expression/format.js";
 import { parseExpression } from "./expression/parse.js";
-import { type Expression, nodesOf, withConstants } from "./expression/tree.js";
+import { type Expression, nodesOf } from "./expression/tree.js";
 import { r2On, type Verdict } from "./judge.js";
 import type { Problem } from "./problem.js";
 
@@ -26,7 +26,6 @@ interface Candidate {
 }
 
 const BEST_KEPT = 10;
-const SHOWN_DIGITS = 6;
 
 /** Exact formulas differ in R² only by rounding, and that must not put a longer one first. */
 const rounded = (r2: number | null) => Number(r2?.toFixed(9) ?? -Number.MAX_VALUE);
@@ -75,12 +74,11 @@ export class Findings {
       rounded(b.draw.held_out_r2) - rounded(a.draw.held_out_r2) ||
       a.size - b.size;
     const { test } = this.problem;
-    const spell = (value: number) => String(Number(value.toPrecision(SHOWN_DIGITS)));
     return [...this.candidates.values()]
       .sort(order)
       .slice(0, BEST_KEPT)
       .map(({ tree, draw: { expression, constants, reward, r2, held_out_r2, step, sample } }) => ({
-        formula: formatExpression(withConstants(tree, constants), spell),
+        formula: formatFitted(tree, constants),
         ...{ expression, constants, reward, r2, held_out_r2 },
         test_r2: test ? r2On(test, tree, constants) : null,
         ...{ step, sample },

@@ -7,6 +7,8 @@ import type { SymbolicSettings } from "./options.js";
 import { promptFor, safeOperators } from "./prompt.js";
 import { type Points, readTable, readTableLike, splitRows, type Table } from "./tables.js";
 
+export const REWARD = "r2";
+
 export interface Problem {
   table: Table;
   fitted: Points;
@@ -48,14 +50,16 @@ export async function readProblem(
   };
 }
 
-/** The one prompt, `count` times. The fingerprint makes a resume refuse another table, or another reward. */
+/** The one prompt, `count` times. With the fingerprint, a checkpoint knows its table wherever it is moved. */
 export function promptRows({ prompt, fingerprint, table }: Problem, count: number): PlacedRow[] {
   return Array(count).fill({ row: { prompt, fingerprint }, where: `the prompt for ${table.path}` });
 }
 
-export function rewardOf({ judge }: Problem): RewardFunction {
-  return function r2({ completion }) {
+/** It runs in this process, so that all its calls share one judge, and so each formula's one fit. */
+export function rewardsOf({ judge }: Problem): Map<string, RewardFunction> {
+  const r2: RewardFunction = ({ completion }) => {
     const { reward, fault } = judge.verdictOn(completion);
     return { reward, metrics: { invalid: Number(fault !== undefined) } };
   };
+  return new Map([[REWARD, r2]]);
 }

@@ -9,18 +9,18 @@ import {
   type Recipe,
   type RecipeHost,
   type RunConfig,
+  readTextFile,
   writeSynced,
 } from "../kit.js";
 import { algorithmDefaults } from "./defaults.js";
 import { Findings } from "./findings.js";
 import { type SymbolicSettings, symbolicOptions } from "./options.js";
-import { type Problem, promptRows, readProblem, rewardOf } from "./problem.js";
+import { type Problem, promptRows, REWARD, readProblem, rewardsOf } from "./problem.js";
 import { reportOf, reportText, stepText } from "./report.js";
 import { generateTool, scoreTool } from "./tools.js";
 import { WARM_START, warmStart } from "./warm-start/stage.js";
 
 const PLAIN_GPT2 = "openai-community/gpt2";
-const REWARD = "r2";
 const LOG = "expressions.jsonl";
 const RESULT = "formulas.json";
 /** A variable and the operator after it, as GPT-2 spells them. */
@@ -52,10 +52,25 @@ async function startingModel({ config, own, problem, host }: Job, rows: Paramete
   return undefined;
 }
 
+/** The log and the result of one problem must not be continued with another, even in a run that has finished. */
+async function checkSameProblem({ problem, host }: Job): Promise<void> {
+  // A new run has no such file, and one that was killed may have half of it.
+  const saved = await readTextFile(join(host.folder, RESULT))
+    .then(JSON.parse)
+    .catch(() => undefined);
+  if ((saved?.fingerprint ?? problem.fingerprint) === problem.fingerprint) return;
+  const other = "other rows, another split of them, or other settings of the reward";
+  throw new CohortError("BAD_CHECKPOINT", `The search in ${host.folder} had ${other}. Choose another --output-dir.`);
+}
+
 async function search(job: Job): Promise<void> {
   const { config, own, problem, host } = job;
   if (own.samples !== symbolicOptions.samples.default) host.notice("samples is ignored: max_steps limits a search");
-  const rows = { data: promptRows(problem, config.generation_batch_size / config.num_generations) };
+  const rows = {
+    data: promptRows(problem, config.generation_batch_size / config.num_generations),
+    rewards: rewardsOf(problem),
+  };
+  await host.once(() => checkSameProblem(job));
   const model = await startingModel(job, rows);
 
   // Only the leading process has these.
@@ -94,6 +109,7 @@ async function evaluate(job: Job): Promise<void> {
     { ...config, num_generations: size, num_generations_eval: size },
     promptRows(problem, Math.ceil(own.samples / size)),
     ({ step, completion }) => records.push({ step, completion }),
+    rewardsOf(problem),
   );
   const report = await host.once(async () => {
     const findings = await Findings.open(problem, join(host.folder, LOG), 0);
@@ -116,20 +132,19 @@ export const symbolicRegression: Recipe<typeof symbolicOptions> = {
   stages: [WARM_START],
   tools: { score: scoreTool, generate: generateTool },
 
-  async run(command, given, own, host) {
-    if (given.algorithm === "sft" || given.environment !== null)
+  async run(command, config, own, host) {
+    if (config.algorithm === "sft" || config.environment !== null)
       throw new CohortError("BAD_OPTION", "symbolic-regression takes no environment, and has --warm-start for sft.");
-    if (!given.reward.includes(REWARD))
+    if (!config.reward.includes(REWARD))
       throw new CohortError("BAD_OPTION", `--reward replaces the recipe's own; add --reward ${REWARD} to keep it.`);
-    if (command === "train" && given.eval_data !== null)
+    if (command === "train" && config.eval_data !== null)
       throw new CohortError("BAD_OPTION", "In place of --eval-data, give a table as --held-out-data or --test-data.");
-    const problem = await readProblem(given, own);
+    const problem = await readProblem(config, own);
     const inputs = problem.table.inputs.length;
-    if (given.max_completion_length < TOKENS_PER_INPUT * inputs)
+    if (config.max_completion_length < TOKENS_PER_INPUT * inputs)
       host.notice(
-        `A formula with all ${inputs} inputs may not fit in --max-completion-length ${given.max_completion_length}.`,
+        `A formula with all ${inputs} inputs may not fit in --max-completion-length ${config.max_completion_length}.`,
       );
-    const config = { ...given, reward: given.reward.map((source) => (source === REWARD ? rewardOf(problem) : source)) };
     await (command === "train" ? search : evaluate)({ config, own, problem, host });
   },
 };

@@ -5,11 +5,15 @@ import type { Problem } from "./problem.js";
 
 export type Report = ReturnType<typeof reportOf>;
 
-export function reportOf({ table, fitted, heldOut, test, prompt, stopReward }: Problem, findings: Findings) {
+export function reportOf(
+  { table, fitted, heldOut, test, prompt, stopReward, fingerprint }: Problem,
+  findings: Findings,
+) {
   return {
     data: table.path,
     columns: table.names ?? null,
     rows: { fitted: fitted.target.length, held_out: heldOut.target.length, test: test?.target.length ?? 0 },
+    fingerprint,
     prompt,
     stop_reward: stopReward,
     samples: findings.samples,

@@ -1,5 +1,6 @@
-import type { Arithmetic, Expression } from "./tree.js";
+import { type Arithmetic, type Expression, withConstants } from "./tree.js";
 
+const SHOWN_DIGITS = 6;
 const [SUM, PRODUCT, UNARY, POWER, ATOM] = [0, 1, 2, 3, 4];
 const LEVELS: Record<Arithmetic, number> = { "+": SUM, "-": SUM, "*": PRODUCT, "/": PRODUCT, "**": POWER };
 
@@ -37,4 +38,10 @@ export function formatExpression(expression: Expression, spell: (value: number) 
     }
   }
   return text(expression);
+}
+
+/** For people: the constants are written in and rounded, and two signs in a row become one. */
+export function formatFitted(expression: Expression, constants: readonly number[]): string {
+  const spell = (value: number) => String(Number(value.toPrecision(SHOWN_DIGITS)));
+  return formatExpression(withConstants(expression, constants), spell).replaceAll("+ -", "- ").replaceAll("- -", "+ ");
 }
