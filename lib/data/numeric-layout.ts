@@ -42,7 +42,7 @@ function bestDelimiter(sample: readonly string[]): string {
   return at(DELIMITERS, fits.indexOf(Math.max(...fits)));
 }
 
-/** The header is the last line above the rows that is as wide as they are. NumPy writes it as a comment. */
+/** The header is the last line above the rows that is as wide as they are, a line of units aside. NumPy writes it as a comment. */
 function headerOf(above: readonly string[], delimiter: string, rows: readonly Line[], width: number) {
   const candidates = above.map((text) => cellsOf(text.replace(/^\s*[#%](?=\s*[\p{L}"])/u, ""), delimiter));
   // R names no column for its row numbers.
@@ -51,7 +51,10 @@ function headerOf(above: readonly string[], delimiter: string, rows: readonly Li
   const last = padded.at(-1) ?? [];
   // A header that is too wide means that every row lacks a cell, perhaps the one to predict.
   if (delimiter !== SPACES && usedWidth(last) > width && !isComment(above.at(-1) ?? "")) return last;
-  return padded.findLast((cells) => usedWidth(cells) === width);
+  const place = padded.findLastIndex((cells) => usedWidth(cells) === width);
+  const hasUnitsBelow =
+    delimiter !== SPACES && usedWidth(padded[place - 1] ?? []) === width && !isComment(at(above, place - 1));
+  return padded[hasUnitsBelow ? place - 1 : place];
 }
 
 /** Every row that comes back has one cell for each column. */

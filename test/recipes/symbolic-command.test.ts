@@ -119,7 +119,12 @@ describe("a search", () => {
   });
 
   it("raises the reward", async () => {
-    const { folder } = await search({ stop_reward: 2, max_steps: 20, lora_r: 0, learning_rate: 2e-3 });
+    const { folder } = await search({
+      data: await tableOf((a, b) => a / b),
+      stop_reward: 2,
+      max_steps: 15,
+      learning_rate: 2e-3,
+    });
     const rewards = readLines(folder, "metrics.jsonl").map(({ reward }) => reward);
     expect(rewards.at(-1)).toBeGreaterThan(rewards[0] + 0.2);
   });

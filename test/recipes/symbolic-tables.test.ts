@@ -34,6 +34,7 @@ describe("a table of numbers", () => {
   it.for([
     ["commas", "a,b\n1.5,1000.25\n-2,3e-5\n"],
     ["Excel's sep line", "sep=;\nResults\n\na;b\n1,5;1000,25\n-2;3e-5\n"],
+    ["a line of units", "a,b\nkg,m/s\n1.5,1000.25\n-2,3e-5\n"],
     ["NumPy's comment", "# a b\n1.5 1000.25\n-2 3e-5\n"],
     ["pandas' index", ",a,b\n0,1.5,1000.25\n1,-2,3e-5\n"],
     ["R's row names", '"a" "b"\n"1" 1.5 1000.25\n"2" -2 3e-5\n'],
