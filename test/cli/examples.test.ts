@@ -24,6 +24,8 @@ it.for(PUBLISHED)("%s.yaml is valid, and has the published batch", async ([recip
 it.for([
   ...readdirSync("examples")
     .filter((name) => name.endsWith(".yaml") && !PUBLISHED.some(([recipe]) => name === `${recipe}.yaml`))
+    // These need a model that writes formulas, and run in test/recipes/symbolic-command.test.ts.
+    .filter((name) => !name.startsWith("symbolic-regression"))
     .map((name) => [name]),
   ["lora.yaml", ...CALCULATOR],
 ])("runs %s", async ([name, ...more]) => {

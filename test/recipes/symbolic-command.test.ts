@@ -118,16 +118,20 @@ describe("a search", () => {
     expect(result.prompt).toBe("\nvars: x_1, x_2\noper: *, sin\ncons: C\nexpr:");
   });
 
-  it("raises the reward", async () => {
-    const { folder } = await search({
-      data: await tableOf((a, b) => a / b),
-      stop_reward: 2,
-      max_steps: 15,
-      learning_rate: 2e-3,
-    });
-    const rewards = readLines(folder, "metrics.jsonl").map(({ reward }) => reward);
-    expect(rewards.at(-1)).toBeGreaterThan(rewards[0] + 0.2);
-  });
+  it.for([{ algorithm: "grpo" }, { algorithm: "ppo", batch_size: 64, ppo_epochs: 1, temperature: 1, lora_r: 8 }])(
+    "raises the reward with $algorithm",
+    async (options) => {
+      const { folder } = await search({
+        ...options,
+        data: await tableOf((a, b) => a / b),
+        stop_reward: 2,
+        max_steps: 15,
+        learning_rate: 2e-3,
+      });
+      const rewards = readLines(folder, "metrics.jsonl").map(({ reward }) => reward);
+      expect(rewards.at(-1)).toBeGreaterThan(rewards[0] + 0.2);
+    },
+  );
 
   it("redraws invalid formulas up to a cap, and counts every draw", async () => {
     const { log, result } = await search({ ...SHORT, model: TINY.model, resample_below: 0, max_resamples: 2 });
@@ -173,6 +177,39 @@ describe("a search", () => {
   ])("refuses %j before it looks for the model", async ([options, message]) => {
     await expect(search({ ...options, model: "./nowhere" })).rejects.toThrow(message);
   });
+});
+
+describe("the defaults", () => {
+  const configWith = (options) => configOf([], { data: POWER, ...options });
+
+  it("are the published ones for PPO", async () => {
+    expect((await configWith({ algorithm: "ppo" })).config).toMatchObject({
+      ...{ max_steps: 10, batch_size: 1024, mini_batch_size: 64, ppo_epochs: 4, learning_rate: 1e-5 },
+      ...{ temperature: 0.5, top_k: 50, top_p: 0.95, max_completion_length: 30, max_resamples: 0 },
+      ...{ init_kl_coef: 0.2, target: 6, horizon: 10_000, gamma: 1, lam: 0.95, vf_coef: 0.1, max_grad_norm: 0 },
+    });
+  });
+
+  it.for([
+    [{}, 64, 64],
+    [{ algorithm: "rloo", num_generations: 4 }, 8, 4, "rounded up to 8"],
+    [{ per_device_train_batch_size: 12 }, 12, 12],
+    [{ generation_batch_size: 32 }, 32, 32],
+    [{ processes: 3 }, 72, 72, "rounded up to 72"],
+    [{ algorithm: "ppo", batch_size: 100 }, 100, 100],
+    [{ algorithm: "ppo", processes: 2 }, 1024, 512],
+    [{ algorithm: "ppo", processes: 3 }, 1056, 352, "rounded up to 1056"],
+  ])("with %j sample %d in groups of %d", async ([options, completions, group, ...notices]) => {
+    expect(await configWith(options)).toMatchObject({
+      config: { generation_batch_size: completions, num_generations: group },
+      notices: notices.map((text) => expect.stringContaining(text)),
+    });
+  });
+});
+
+it.for(["symbolic-regression", "symbolic-regression-ppo"])("examples/%s.yaml runs", async (name) => {
+  const { result, notices } = await start([], { ...TINY, model, config: `examples/${name}.yaml`, max_steps: 1 });
+  expect([result.samples, result.columns, notices]).toEqual([64, ["voltage", "resistance", "power"], []]);
 });
 
 it("eval draws its samples without learning or stopping", async () => {

@@ -1,26 +1,64 @@
-// The defaults that depend on the algorithm.
+// The defaults that depend on the algorithm. A step's completions are one group, so that its prompt is computed once.
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { accumulationFor, type Recipe } from "../kit.js";
 import { defaultAdapter, trainsWholeModel } from "./adapter.js";
 
-const GROUP = 64;
+type Defaults = NonNullable<Recipe["following"]>;
 
-export const algorithmDefaults: NonNullable<Recipe["following"]> = (values, isSet) => {
-  const isSavedAdapter = existsSync(join(values.model ?? "", "adapter_config.json"));
-  const perStep = values.per_device_train_batch_size * values.gradient_accumulation_steps * values.trainers;
+const GROUP_SIZE = 64;
+/** The published sizes, over all processes. */
+const PPO = { batch: 1024, miniBatch: 64 };
+
+const groupDefaults: Defaults = (values, isSet) => {
   const isSized = isSet("per_device_train_batch_size") || isSet("gradient_accumulation_steps");
-  const num_generations = isSet("num_generations") ? values.num_generations : isSized ? perStep : GROUP;
-  const { defaults, notice } = accumulationFor(num_generations, { ...values, num_generations }, isSet);
+  const perStep = values.per_device_train_batch_size * values.gradient_accumulation_steps * values.trainers;
+  const wanted = isSet("num_generations")
+    ? values.num_generations
+    : (values.generation_batch_size ?? (isSized ? perStep : GROUP_SIZE));
+  // Unless the user has sized the group, it grows to fill the micro-batches.
+  const groupSize = isSet("num_generations") ? wanted : 1;
+  const { defaults, notice } = accumulationFor(wanted, { ...values, num_generations: groupSize }, isSet);
+  const microStep = values.per_device_train_batch_size * values.trainers;
+  const isSavedAdapter = existsSync(join(values.model ?? "", "adapter_config.json"));
   return {
     notice,
     defaults: {
       ...defaults,
       ...(!isSavedAdapter && defaultAdapter(values)),
-      num_generations,
+      num_generations: Math.ceil(wanted / microStep) * microStep,
       max_steps: 100,
       learning_rate: trainsWholeModel(values) ? 1e-5 : 2e-4,
       lr_scheduler_type: "constant",
+      // With no penalty, the surest way to avoid an invalid formula's reward is to write a lone variable.
+      beta: 0.2,
     },
   };
 };
+
+const ppoDefaults: Defaults = ({ trainers, gradient_accumulation_steps: accumulation, ...values }, isSet) => {
+  let miniBatch = values.mini_batch_size ?? Math.ceil(PPO.miniBatch / trainers);
+  if (isSet("batch_size") && values.mini_batch_size === null)
+    while (miniBatch > 1 && values.batch_size % (miniBatch * accumulation) !== 0) miniBatch--;
+  const update = miniBatch * accumulation;
+  const batch = isSet("batch_size") ? values.batch_size : Math.ceil(PPO.batch / trainers / update) * update;
+  const isRounded = !isSet("batch_size") && batch * trainers !== PPO.batch;
+  return {
+    notice: isRounded
+      ? `A step's ${PPO.batch} completions are rounded up to ${batch * trainers}, so that each process has whole mini-batches.`
+      : undefined,
+    defaults: {
+      batch_size: batch,
+      mini_batch_size: miniBatch,
+      num_generations: batch,
+      max_steps: 10,
+      learning_rate: 1e-5,
+      temperature: 0.5,
+      top_k: 50,
+      top_p: 0.95,
+    },
+  };
+};
+
+export const algorithmDefaults: Defaults = (values, isSet) =>
+  (values.algorithm === "ppo" ? ppoDefaults : groupDefaults)(values, isSet);
