@@ -11,6 +11,14 @@ export interface Line {
   cells: string[];
 }
 
+/** The whole table is held as strings, and these keep that within Node's heap. */
+export const MOST = { bytes: 256 * 2 ** 20, lines: 2e6, cells: 2e7 };
+
+export function tooLarge(name: string): Error {
+  const limits = `${MOST.bytes / 2 ** 20} MiB, ${MOST.lines / 1e6} million lines or ${MOST.cells / 1e6} million cells`;
+  return badData(name, `the table has more than ${limits}. Give a sample of its rows`);
+}
+
 const SPACES = " ";
 const DELIMITERS = [";", "\t", "|", ",", SPACES];
 const SAMPLED_LINES = 200;
@@ -59,10 +67,17 @@ function headerOf(above: readonly string[], delimiter: string, rows: readonly Li
 
 /** Every row that comes back has one cell for each column. */
 export function splitNumericText(text: string, name: string): { header: string[] | undefined; rows: Line[] } {
-  const lines = text.split(/\r\n?|\n/).map((text, index) => ({ text, number: index + 1 }));
+  const lines = text.split(/\r\n?|\n/, MOST.lines + 2).map((text, index) => ({ text, number: index + 1 }));
+  if (lines.length > MOST.lines + 1) throw tooLarge(name);
   const content = lines.filter(({ text }) => /[^\s,;|"\cZ]/.test(text) && !isComment(text));
   const delimiter = bestDelimiter(content.slice(0, SAMPLED_LINES).map(({ text }) => text));
-  const split = content.map(({ text, number }) => ({ number, cells: cellsOf(text, delimiter) }));
+  let cellCount = 0;
+  const split = content.map(({ text, number }) => {
+    const cells = cellsOf(text, delimiter);
+    cellCount += cells.length;
+    if (cellCount > MOST.cells) throw tooLarge(name);
+    return { number, cells };
+  });
   const withNumbers = split.slice(0, SAMPLED_LINES).filter(({ cells }) => cells.some(isNumeric));
   const width = commonest(withNumbers.map(({ cells }) => usedWidth(cells)));
   // A damaged first row must not pass as a title.

@@ -5,7 +5,7 @@ import { readBytes } from "./byte-file.js";
 import { explainFileError, openUnpacked } from "./dataset.js";
 import { DecimalCommas } from "./decimal-commas.js";
 import { badData, notUtf8 } from "./errors.js";
-import { type Line, splitNumericText } from "./numeric-layout.js";
+import { type Line, MOST, splitNumericText, tooLarge } from "./numeric-layout.js";
 import { type UnpackedFile, unpack } from "./unpack.js";
 
 export interface NumericColumn {
@@ -20,15 +20,13 @@ interface Cells {
   describe(place: number): string;
 }
 
-const MOST_TEXT_BYTES = 128 * 2 ** 20;
 // Number() alone would also take "", "0x10" and "Infinity".
 const DECIMAL = /^[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?$/i;
 
 async function cellsOfText({ file, start }: UnpackedFile, path: string): Promise<Cells> {
   try {
     const { size } = await file.stat();
-    if (size > MOST_TEXT_BYTES)
-      throw badData(path, `the table is larger than ${MOST_TEXT_BYTES / 2 ** 20} MiB. Give a sample of its rows`);
+    if (size > MOST.bytes) throw tooLarge(path);
     const bytes = await readBytes(file, start, size - start);
     if (!isUtf8(bytes)) throw badData(path, notUtf8);
     return { ...splitNumericText(bytes.toString(), path), describe: (line) => `${path}, line ${line}` };
@@ -41,6 +39,7 @@ async function cellsOfRecords(unpacked: UnpackedFile, path: string): Promise<Cel
   const dataset = await openUnpacked(unpacked, path);
   try {
     const [header, rows] = [Object.keys(await dataset.row(0)), [] as Line[]];
+    if (dataset.length > MOST.lines || dataset.length * header.length > MOST.cells) throw tooLarge(path);
     const textOf = (value: unknown) => (typeof value === "string" ? value.trim() : (JSON.stringify(value) ?? ""));
     for (let number = 0; number < dataset.length; number++) {
       const row = await dataset.row(number);

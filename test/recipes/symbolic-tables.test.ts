@@ -65,6 +65,10 @@ describe("a table of numbers", () => {
     await expect(read(content)).rejects.toMatchObject({ code: "BAD_DATA", message: expect.stringContaining(message) });
   });
 
+  it("is refused before it fills the memory", async () => {
+    await expect(read("1 2\n".repeat(2e6 + 1))).rejects.toThrow("Give a sample of its rows");
+  });
+
   it("gives back every number, whatever the separator", async () => {
     const cell = fc.double({ noNaN: true, noDefaultInfinity: true }).map((value) => value + 0);
     const rows = fc.array(fc.tuple(cell, cell, cell), { minLength: 1 });

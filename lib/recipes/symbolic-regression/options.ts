@@ -1,4 +1,4 @@
-import { option, types, type ValuesOf } from "../kit.js";
+import { at, option, types, type ValuesOf } from "../kit.js";
 import { OPERATORS } from "./expression/tree.js";
 
 const { boolean, choice, count, list, nonEmptyText, nullable, number, path, positive } = types;
@@ -7,9 +7,7 @@ const file = path("the path of a file");
 const numbers = list(number(), "two numbers, the lower one first");
 const bounds = {
   ...numbers,
-  schema: numbers.schema
-    .refine(([low = 0, high = 0, ...more]) => low < high && more.length === 0)
-    .refine(({ length }) => length === 2),
+  schema: numbers.schema.refine((pair) => pair.length === 2 && at(pair, 0) < at(pair, 1)),
 };
 const operators = list(choice(...OPERATORS), `one or more of ${OPERATORS.join(" ")}`);
 
