@@ -58,7 +58,7 @@ GpuSearch findGpus() {
   }
   return search;
 #else
-  return {{}, "this build has a CPU libtorch. Run `npm run setup` on a machine where nvidia-smi shows a GPU"};
+  return {{}, "this build has a CPU libtorch. Run `cohort setup` on a machine where nvidia-smi shows a GPU"};
 #endif
 }
 

@@ -51,7 +51,7 @@ function whyNoGpu({ builtWithCuda, driverShowsGpu }: Machine): string {
   if (!driverShowsGpu) return "no NVIDIA GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)";
   return builtWithCuda
     ? "libtorch cannot use this machine's NVIDIA GPU (its driver may be too old)"
-    : "this machine has an NVIDIA GPU, but Cohort was built without CUDA (run npm run setup again)";
+    : "this machine has an NVIDIA GPU, but Cohort was built without CUDA (run cohort setup again)";
 }
 
 function chooseDevice(
