@@ -66,6 +66,13 @@ if(CMAKE_JS_INC)
   target_include_directories(cohort SYSTEM PRIVATE ${CMAKE_JS_INC})
   target_compile_definitions(cohort PRIVATE NAPI_VERSION=8 NAPI_CPP_EXCEPTIONS)
   target_link_libraries(cohort PRIVATE ${CMAKE_JS_LIB})
+  # Installing drops the RPATH, which names this machine's libtorch. That copy is the prebuilt binary.
+  install(TARGETS cohort LIBRARY DESTINATION .)
+endif()
+
+# The npm package has neither tests nor benchmarks.
+if(NOT EXISTS "${PROJECT_SOURCE_DIR}/test/native")
+  return()
 endif()
 
 # A program that is built only when asked for. An executable's own objects get -fPIE, which the header was not built with.

@@ -1,4 +1,7 @@
 // The public API. Whatever is exported here is kept in every later release.
+// These bring a user's compiler what our declarations need, whatever its `types` and `lib` say.
+/// <reference types="node" preserve="true" />
+/// <reference lib="esnext.disposable" preserve="true" />
 export { openEnvironment } from "./environments/environment.js";
 export type {
   Environment,

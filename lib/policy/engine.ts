@@ -18,6 +18,7 @@ import type {
   Visuals,
   WorkPlan,
 } from "../../bindings/types.js";
+import { setupCommand } from "../../scripts/setup/package-root.js";
 import { startingRegions } from "../model/adapter.js";
 import type { ModelFolder } from "../model/folder.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
@@ -66,9 +67,13 @@ export function addon(): Addon {
     return loadAddon(packageRoot);
   } catch (cause) {
     const reason = messageOf(cause).split("\n")[0];
-    throw new CohortError("RUN_FAILED", `The native engine did not load (${reason}). Build it with: npm run setup`, {
-      cause,
-    });
+    throw new CohortError(
+      "RUN_FAILED",
+      `The native engine did not load (${reason}). Run: ${setupCommand(packageRoot)}`,
+      {
+        cause,
+      },
+    );
   }
 }
 

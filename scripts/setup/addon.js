@@ -1,6 +1,8 @@
 import { existsSync, readFileSync, rmSync } from "node:fs";
+import { createRequire } from "node:module";
 import { availableParallelism, totalmem } from "node:os";
 import { join } from "node:path";
+import { setupCommand } from "./package-root.js";
 import { findProgram, run } from "./programs.js";
 
 const BYTES_PER_JOB = 1.5 * 2 ** 30;
@@ -30,40 +32,44 @@ export function jobCount(cores, memoryBytes) {
 }
 
 /**
+ * The entries of CMake's cache; none if the folder has not been configured.
+ * @param {string} build
+ */
+export function readCache(build) {
+  const path = join(build, "CMakeCache.txt");
+  const entries = existsSync(path) ? [...readFileSync(path, "utf8").matchAll(/^(\w+):\w+=(.*)$/gm)] : [];
+  return new Map(entries.map(([, name, value]) => [name, value]));
+}
+
+/**
  * @param {string} build
  * @param {Record<string, string>} wanted Entries of CMake's cache.
  */
 function isConfigured(build, wanted) {
-  const cache = join(build, "CMakeCache.txt");
-  if (!existsSync(cache) || !BUILD_FILES.some((name) => existsSync(join(build, name)))) return false;
-  const entries = [...readFileSync(cache, "utf8").matchAll(/^(\w+):\w+=(.*)$/gm)];
-  const found = new Map(entries.map(([, name, value]) => [name, value]));
+  if (!BUILD_FILES.some((name) => existsSync(join(build, name)))) return false;
+  const found = readCache(build);
   return found.has("CMAKE_JS_INC") && Object.entries(wanted).every(([name, value]) => found.get(name) === value);
 }
 
 /**
  * @param {string} root
  * @param {Record<string, string>} settings
+ * @param {string} build
  */
-async function configure(root, settings) {
+async function configure(root, settings, build) {
   // The old cache would keep the paths of the libraries that it found in another libtorch.
   for (const name of ["CMakeCache.txt", "CMakeFiles", ...BUILD_FILES]) {
-    rmSync(join(root, "build", name), { recursive: true, force: true });
+    rmSync(join(build, name), { recursive: true, force: true });
   }
   const ccache = findProgram("ccache");
   const options = Object.entries({ ...settings, CMAKE_CXX_COMPILER_LAUNCHER: ccache })
     .filter(([, value]) => value)
     .map(([name, value]) => `--CD${name}=${value}`);
   // cmake-js picks Ninja by itself when it is there.
-  const command = [
-    process.execPath,
-    "node_modules/cmake-js/bin/cmake-js",
-    "configure",
-    "--log-level=error",
-    ...options,
-  ];
+  const cmakeJs = createRequire(import.meta.url).resolve("cmake-js/bin/cmake-js");
+  const command = [process.execPath, cmakeJs, "configure", "--log-level=error", "--out", build, ...options];
   if (!(await run("Configuring the native build", command, root))) {
-    throw new Error("CMake could not configure the build. Mend what it reports above, then run: npm run setup");
+    throw new Error(`CMake could not configure the build. Mend what it reports above, then run: ${setupCommand(root)}`);
   }
 }
 
@@ -71,10 +77,10 @@ async function configure(root, settings) {
  * @param {string} root
  * @param {Record<string, string>} settings Entries of CMake's cache, LIBTORCH among them.
  * @param {boolean} withTests
+ * @param {string} build
  */
-export async function buildAddon(root, settings, withTests) {
-  const build = join(root, "build");
-  if (!isConfigured(build, { ...settings, CMAKE_HOME_DIRECTORY: root })) await configure(root, settings);
+export async function buildAddon(root, settings, withTests, build = join(root, "build")) {
+  if (!isConfigured(build, { ...settings, CMAKE_HOME_DIRECTORY: root })) await configure(root, settings, build);
   const memory = Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY);
   const jobs = process.env.CMAKE_BUILD_PARALLEL_LEVEL || String(jobCount(availableParallelism(), memory));
   const targets = withTests ? ["all", "native_tests"] : ["all"];
@@ -82,7 +88,7 @@ export async function buildAddon(root, settings, withTests) {
   if (!(await run("Building the native engine", command, root))) {
     throw new Error(
       "The native engine did not build; the errors are above. It needs a C++20 compiler, such as g++ 12. " +
-        "To start clean, one job at a time: rm -rf build && CMAKE_BUILD_PARALLEL_LEVEL=1 npm run setup",
+        `To start clean, one job at a time, delete ${build}, set CMAKE_BUILD_PARALLEL_LEVEL=1 and run: ${setupCommand(root)}`,
     );
   }
 }

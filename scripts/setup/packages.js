@@ -1,6 +1,7 @@
 // The JavaScript side of set-up: Node, the packages and the compiled TypeScript.
 import { existsSync, statSync } from "node:fs";
 import { join } from "node:path";
+import { isCheckout, setupCommand } from "./package-root.js";
 import { run } from "./programs.js";
 
 const TSC = "node_modules/typescript/bin/tsc";
@@ -20,10 +21,32 @@ function modifiedAt(path) {
 }
 
 /** @param {string} root */
+export function hasCompiler(root) {
+  return existsSync(join(root, TSC));
+}
+
+/**
+ * What to do about a missing `dist`.
+ * @param {string} root
+ */
+export function whyNotCompiled(root) {
+  if (isCheckout(root)) return `Cohort is not built yet. Run: ${setupCommand(root)}`;
+  return (
+    "This copy of Cohort has no compiled JavaScript: it was packed, or installed from git, with npm's scripts off. " +
+    "Install it again with --ignore-scripts=false, or run `npm pack` in a clone and install that file"
+  );
+}
+
+/** @param {string} root */
+export function checkCompiled(root) {
+  if (!existsSync(join(root, "dist/lib/index.js"))) throw new Error(whyNotCompiled(root));
+}
+
+/** @param {string} root */
 export async function installPackages(root) {
   // npm writes this file last, so an install that broke off has none.
   const installedAt = modifiedAt(join(root, "node_modules/.package-lock.json"));
-  if (installedAt >= modifiedAt(join(root, "package-lock.json")) && existsSync(join(root, TSC))) return;
+  if (installedAt >= modifiedAt(join(root, "package-lock.json")) && hasCompiler(root)) return;
   if (!(await run("Installing packages", ["npm", "ci", "--include=dev"], root))) {
     throw new Error(
       "The packages were not installed. Check that npm can reach its registry, then run: npm ci --include=dev",

@@ -2,6 +2,8 @@
  * A build of libtorch that set-up can fetch.
  * @typedef {object} Variant
  * @property {string} name Its folder in the cache.
+ * @property {string} version
+ * @property {boolean} [isExact] Whether no other version will do.
  * @property {number} [cuda] The major version of CUDA that it is for.
  * @property {{ base: string, file: string, sha256: string }} [archive] The official wheel, which is a zip file.
  * @property {string} requirement What to ask pip for.
@@ -25,12 +27,21 @@ const CPU_ARCHIVE = {
  * @param {number} [cuda] The major version of CUDA that is wanted.
  * @returns {Variant}
  */
-export function chooseVariant(cuda) {
+export function chooseVariant(cuda, version = cuda ? CUDA_VERSION : VERSION) {
   if (!cuda) {
-    const archive = MACHINE === "linux-x64" ? CPU_ARCHIVE : undefined;
-    return { name: `libtorch-${VERSION}-cpu-${MACHINE}`, requirement: `torch==${VERSION}`, archive };
+    const archive = MACHINE === "linux-x64" && version === VERSION ? CPU_ARCHIVE : undefined;
+    return { name: `libtorch-${version}-cpu-${MACHINE}`, version, requirement: `torch==${version}`, archive };
   }
-  const variant = { name: `libtorch-${CUDA_VERSION}-cuda${cuda}-${MACHINE}`, cuda };
-  if (cuda >= 13) return { ...variant, requirement: `torch==${CUDA_VERSION}` };
-  return { ...variant, requirement: `torch==${CUDA_VERSION}+cu126`, index: "https://download.pytorch.org/whl/cu126" };
+  const variant = { name: `libtorch-${version}-cuda${cuda}-${MACHINE}`, version, cuda };
+  if (cuda >= 13) return { ...variant, requirement: `torch==${version}` };
+  return { ...variant, requirement: `torch==${version}+cu126`, index: "https://download.pytorch.org/whl/cu126" };
+}
+
+/**
+ * The libtorch that a binary was built against. Its C++ interface changes with every release, so no other will do.
+ * @param {{ libtorch: string, cuda?: number }} record
+ * @returns {Variant}
+ */
+export function variantFor({ libtorch, cuda }) {
+  return { ...chooseVariant(cuda, libtorch), isExact: true };
 }
