@@ -4,6 +4,7 @@ import { applyDeepSpeed } from "./deepspeed.js";
 import { asksForServer, deriveValues, sizesOfPpo } from "./derived.js";
 import { mergeLayers } from "./layers.js";
 import { flagOf } from "./names.js";
+import { judgeTrackers } from "./options/tracking.js";
 import { trainerCount } from "./processes.js";
 import { isDescription } from "./run-config.js";
 import {
@@ -102,7 +103,7 @@ function requireInputs(command: Command, values: OptionValues, settings: Setting
 }
 
 function trainingNotices(command: Command, config: RunConfig, settings: Settings): string[] {
-  const notices: string[] = [];
+  const notices = judgeTrackers(settings.get("report_to"));
   for (const name of optionNames) {
     const setting = settings.get(name);
     const cause = unusedBecauseOf(name, config);

@@ -12,6 +12,7 @@ import { rewardOptions } from "./options/rewards.js";
 import { samplingOptions } from "./options/sampling.js";
 import { processOptions, samplerOptions } from "./options/scaling.js";
 import { supervisedOptions } from "./options/supervised.js";
+import { trackingOptions } from "./options/tracking.js";
 import { visionOptions } from "./options/vision.js";
 
 export type Command = "train" | "eval" | "demo" | "doctor";
@@ -33,6 +34,7 @@ const TOPICS = [
   { title: "LoRA", options: loraOptions, trainingOnly: true, alsoInEval: ["lora_adapter"] },
   { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
   { title: "Logging and saving", options: outputOptions, trainingOnly: true, alsoInEval: ["output_dir", "profile"] },
+  { title: "Trackers", options: trackingOptions, trainingOnly: true },
   { title: "Hardware", options: hardwareOptions },
   { title: "Processes and sharding", options: processOptions, trainingOnly: true },
   { title: "Dedicated samplers", options: samplerOptions, trainingOnly: true },

@@ -13,6 +13,7 @@ interface OtherForms {
   lora_target_modules: string | readonly string[] | null;
   environment_options: Record<string, unknown> | null;
   stop_strings: string | readonly string[];
+  report_to: string | readonly string[] | null;
   scale_rewards: OptionValues["scale_rewards"] | boolean;
   chat_template_kwargs: Record<string, unknown> | null;
 }

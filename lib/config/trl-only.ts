@@ -95,15 +95,11 @@ const IGNORED = [
     },
   },
   {
-    reason: "metrics go to the terminal and to metrics.jsonl",
+    reason: "metrics go to the terminal, to metrics.jsonl and to the trackers in report_to",
     options: {
-      report_to: [],
-      run_name: [],
-      project: ["huggingface"],
       trackio_space_id: [],
       trackio_bucket_id: [],
       trackio_static_space_id: [],
-      logging_dir: [],
       logging_nan_inf_filter: [true],
       include_num_input_tokens_seen: [false],
       log_level: ["passive"],
@@ -225,7 +221,6 @@ const groupOf = new Map(
 
 export const trlOnlyNames = [...groupOf.keys()];
 export const TRL_ONLY_LISTS: readonly string[] = [
-  "report_to",
   "label_names",
   "include_for_metrics",
   "fsdp",

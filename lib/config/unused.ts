@@ -15,6 +15,11 @@ function onlyWith<Name extends OptionName>(decidedBy: Name, value: RunConfig[Nam
   return { names, decidedBy, unusedIf: (config) => config[decidedBy] !== value };
 }
 
+function onlyForTrackers(trackers: string[], names: OptionName[]): Rule {
+  const isUsed = (tracker: string) => tracker === "all" || trackers.includes(tracker);
+  return { names, decidedBy: "report_to", unusedIf: (config) => !config.report_to.some(isUsed) };
+}
+
 const algorithmRules = (["grpo", "rloo", "ppo", "sft"] as const).map((name) =>
   unusedWith("algorithm", [name], foreignTo(name)),
 );
@@ -69,6 +74,9 @@ const RULES: Rule[] = [
   onlyWith("eval_strategy", "steps", ["eval_steps"]),
   onlyWith("save_strategy", "steps", ["save_steps"]),
   onlyWith("log_completions", true, ["num_completions_to_print"]),
+  onlyForTrackers(["wandb", "mlflow"], ["run_name", "project"]),
+  onlyForTrackers(["wandb"], ["wandb_entity"]),
+  onlyForTrackers(["tensorboard"], ["logging_dir"]),
 ];
 
 /** The option whose value leaves this one without effect in training, if there is one. */

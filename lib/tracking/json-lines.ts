@@ -14,9 +14,9 @@ export async function appendLines(path: string, records: readonly object[]): Pro
 }
 
 /** Only lines that end in a newline, and only that byte ends one: a completion may hold U+2028. */
-async function* wholeLines(path: string): AsyncGenerator<Buffer> {
+export async function* wholeLines(path: string, start = 0): AsyncGenerator<Buffer> {
   let rest = Buffer.alloc(0);
-  for await (const chunk of createReadStream(path, { highWaterMark: 1 << 20 })) {
+  for await (const chunk of createReadStream(path, { start, highWaterMark: 1 << 20 })) {
     rest = Buffer.concat([rest, chunk]);
     for (let end = rest.indexOf(NEWLINE); end >= 0; end = rest.indexOf(NEWLINE)) {
       yield rest.subarray(0, end + 1);

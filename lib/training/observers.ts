@@ -3,6 +3,7 @@
 import type { Team } from "../cluster/team.js";
 import type { RunConfig } from "../config/index.js";
 import { messageOf } from "../shared/errors.js";
+import { openTrackers } from "../tracking/trackers/index.js";
 import type { RunEvent, RunHooks } from "./events.js";
 
 export type RunEnd = "finished" | "stopped" | "failed";
@@ -23,7 +24,7 @@ export interface ObserverContext {
 /** Runs before the output folder, the data or the model is looked at, and may refuse the run. */
 export type ObserverOpener = (context: ObserverContext) => Promise<RunObserver | undefined>;
 
-const OPENERS: readonly ObserverOpener[] = [];
+const OPENERS: readonly ObserverOpener[] = [openTrackers];
 
 /** Gives `work` hooks whose events the observers hear too. */
 export async function observed<Result>(

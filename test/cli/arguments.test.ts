@@ -60,8 +60,8 @@ describe("flags", () => {
   });
 
   it("takes TRL's other flags, with a notice where they ask for something", async () => {
-    const { notices } = await run("--fp16 --report_to wandb mlflow --hub_token secret --push_to_hub False");
-    expect(notices.map((notice) => notice.split(" ")[0])).toEqual(["--fp16", "--report_to", "--hub_token"]);
+    const { notices } = await run("--fp16 --report_to wandb trackio --hub_token secret --push_to_hub False");
+    expect(notices.map((notice) => notice.split(" ")[0])).toEqual(["--fp16", "--hub_token", "--report_to"]);
     expect(notices.join()).not.toContain("secret");
   });
 

@@ -187,7 +187,7 @@ describe("errors", () => {
 describe("notices", () => {
   it.each<[Values, string]>([
     [{ vllm_tensor_parallel_size: 2 }, "vllm_tensor_parallel_size (flags) is ignored: Cohort samples"],
-    [{ report_to: ["wandb"] }, "metrics.jsonl"],
+    [{ report_to: ["trackio"] }, "metrics.jsonl"],
     [{ optim: "paged_adamw_8bit" }, "plain AdamW"],
     [{ model_init_kwargs: { attn_implementation: "sdpa" } }, "model_init_kwargs (flags) is ignored"],
     [

@@ -20,6 +20,10 @@ const meaningOfNone = (trl: Values): Values => ({
   tf32: false,
 });
 
+// As TRL reads it.
+const defaultOf = (trl: Values, name: string) =>
+  name === "report_to" && trl[name] === "none" ? [] : (trl[name] ?? meaningOfNone(trl)[name] ?? null);
+
 describe.each(["grpo", "rloo"] as const)("TRL's config for %s", (algorithm) => {
   // Unset, these two follow from the memory and from who samples; TRL's defaults would fix them.
   const { ds3_gather_for_generation: _, vllm_importance_sampling_correction: __, ...trl } = fixture[algorithm];
@@ -27,7 +31,7 @@ describe.each(["grpo", "rloo"] as const)("TRL's config for %s", (algorithm) => {
   it("has the same defaults", () => {
     const shared = Object.entries(resolve({ algorithm }).config).filter(([name]) => name in trl);
     expect(shared.length).toBeGreaterThan(45);
-    expect(shared).toEqual(shared.map(([name]) => [name, trl[name] ?? meaningOfNone(trl)[name] ?? null]));
+    expect(shared).toEqual(shared.map(([name]) => [name, defaultOf(trl, name)]));
   });
 
   it("has no field that is unknown here", () => {
@@ -47,7 +51,7 @@ it("knows every field of TRL's SFTConfig, and has its defaults", () => {
   const { config, notices } = resolve({ algorithm: "sft" }, { ...trl, loss_type });
   const shared = Object.entries(resolve({ algorithm: "sft" }).config).filter(([name]) => name in trl);
   expect(shared.length).toBeGreaterThan(25);
-  expect(shared).toEqual(shared.map(([name]) => [name, trl[name] ?? meaningOfNone(trl)[name] ?? null]));
+  expect(shared).toEqual(shared.map(([name]) => [name, defaultOf(trl, name)]));
   expect(config).toEqual(resolve({ algorithm: "sft" }).config);
   expect(notices.filter((notice) => !notice.includes("has no effect when"))).toEqual([]);
 });

@@ -1,4 +1,4 @@
-import { option, type Spellings, types, type ValuesOf } from "../kit.js";
+import { option, type Row, type Spellings, types, type ValuesOf } from "../kit.js";
 import { SCORING_MODES, TEST_TYPES } from "./checks/schema.js";
 import { REWARD_NAMES } from "./reward-row.js";
 
@@ -33,7 +33,18 @@ export type OcrSettings = ValuesOf<typeof ocrOptions>;
 const weight = { ...withSynonyms(nullable(number()), [true, 1], [false, null]), flag: "switch" as const };
 const ignored = (type: types.ValueType<string>) => option(nullable(type), null, "Accepted, and not yet acted on.");
 
-export const NOT_CONNECTED = ["wandb_project", "wandb_run_name", "s3_save_path"] as const;
+export const NOT_CONNECTED = ["s3_save_path"] as const;
+
+/** Either flag turns W&B on, beside the trackers that the same place names, unless that says none. */
+function wandbOptions({ wandb_project: project, wandb_run_name: name }: Row, core: Row): Row {
+  if (!project && !name) return {};
+  const trackers = [core.report_to ?? []].flat();
+  return {
+    ...(!trackers.includes("none") && { report_to: [...trackers, "wandb"] }),
+    ...(project ? { project } : {}),
+    ...(name ? { run_name: name } : {}),
+  };
+}
 
 /** olmOCR's flags that stand for core options. */
 export const spellings: Spellings = {
@@ -48,6 +59,8 @@ export const spellings: Spellings = {
       "colocate",
       "server gives sampling a process of its own. none turns the sampler's correction off.",
     ),
+    wandb_project: option(nullable(nonEmptyText), null, "Report to W&B, in this project."),
+    wandb_run_name: option(nullable(nonEmptyText), null, "Report to W&B, under this name."),
     ...Object.fromEntries(NOT_CONNECTED.map((name) => [name, ignored(nonEmptyText)])),
   },
 
@@ -66,6 +79,7 @@ export const spellings: Spellings = {
           ...[core.reward_weights ?? others.map(() => 1)].flat(),
         ],
       }),
+      ...wandbOptions(given, core),
       ...(samples !== undefined && { max_eval_rows: samples || null }),
       ...(schedule ? { lr_scheduler_type: schedule === "constant" ? "constant_with_warmup" : schedule } : {}),
       ...(mode ? (mode === "none" ? { use_vllm: false } : { vllm_mode: mode }) : {}),

@@ -109,6 +109,7 @@ export const ocr: Recipe<typeof ocrOptions> = {
     logging_steps: 5,
     save_steps: 25,
     save_total_limit: 30,
+    project: "olmocr-grpo-v5",
   },
   following(values, isSet) {
     const completions = ACCUMULATION_STEPS * values.per_device_train_batch_size * values.trainers;
