@@ -17,7 +17,7 @@ import { CohortError, messageOf } from "../shared/errors.js";
 import { syncToDisk, writeSynced } from "../shared/files.js";
 import { type CheckpointState, decodeState, encodeState } from "./state.js";
 
-const STATE_FILE = "state.msgpack";
+export const STATE_FILE = "state.msgpack";
 
 /**
  * Each holds float32 tensors under the model's own names, so it does not depend on how the engine lays them out. They

@@ -21,8 +21,12 @@ import { type Checkpoint, openCheckpoint } from "./checkpoint.js";
 import { NewerCheckpointError } from "./state.js";
 
 const LOGS = { metrics: "metrics.jsonl", completions: "completions.jsonl", evalCompletions: "eval_completions.jsonl" };
-const RUN_CONFIG = "run_config.json";
-const FINISHED = "finished.json";
+export const RUN_CONFIG = "run_config.json";
+export const FINISHED = "finished.json";
+/** Begins the name of a folder for what was moved aside. */
+export const SUPERSEDED = "superseded-";
+/** The folder in which --s3-save-path keeps its own state. */
+export const UPLOAD_STATE = ".s3";
 
 export class OutputFolder {
   /** `reserved` names entries that are a recipe's own, and that do not count as something in the folder. */
@@ -46,14 +50,19 @@ export class OutputFolder {
   /** Refuses a folder that cannot be written, or that holds something which this run would overwrite. */
   async check(resuming: boolean, advice: string): Promise<void> {
     const entries = await this.entries();
-    await access(this.nearestExisting(), constants.W_OK).catch((error) => {
-      throw this.refusal(`cannot be written (${messageOf(error)})`);
-    });
+    await this.checkWritable();
     if (entries.length === 0) return;
     if (!resuming) throw this.refusal(`is not empty. ${advice}`);
     if (!entries.includes(RUN_CONFIG) && (await this.checkpointSteps()).length === 0) {
       throw this.refusal(`is not empty and holds no ${RUN_CONFIG}, so it is not a run's folder`);
     }
+  }
+
+  async checkWritable(): Promise<void> {
+    await this.entries();
+    await access(this.nearestExisting(), constants.W_OK).catch((error) => {
+      throw this.refusal(`cannot be written (${messageOf(error)})`);
+    });
   }
 
   /** Refuses a named checkpoint if going on from it here would overwrite a model or mix two runs. */
@@ -123,7 +132,7 @@ export class OutputFolder {
       throw this.refusal(`cannot be made (${messageOf(error)})`);
     });
     const later = (await this.checkpointSteps()).filter((other) => other > step);
-    const aside = later.length > 0 ? await mkdtemp(join(this.path, "superseded-")) : undefined;
+    const aside = later.length > 0 ? await mkdtemp(join(this.path, SUPERSEDED)) : undefined;
     if (aside) {
       for (const name of [RUN_CONFIG, ...Object.values(LOGS)]) {
         if (existsSync(join(this.path, name))) await copyFile(join(this.path, name), join(aside, name));
@@ -143,13 +152,17 @@ export class OutputFolder {
   }
 
   async keepNewestCheckpoints(count: number): Promise<void> {
-    for (const step of (await this.checkpointSteps()).slice(0, -count))
-      await rm(this.checkpoint(step), { recursive: true });
+    for (const step of (await this.checkpointSteps()).slice(0, -count)) {
+      // An upload must not find half of it under its name.
+      const doomed = join(this.path, `.checkpoint-${step}.partial`);
+      await rename(this.checkpoint(step), doomed);
+      await rm(doomed, { recursive: true });
+    }
   }
 
   private async entries(): Promise<string[]> {
     try {
-      return (await readdir(this.path)).filter((name) => !this.reserved.includes(name));
+      return (await readdir(this.path)).filter((name) => name !== UPLOAD_STATE && !this.reserved.includes(name));
     } catch (error) {
       if (codeOf(error) === "ENOENT") return [];
       throw this.refusal(

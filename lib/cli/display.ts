@@ -71,7 +71,7 @@ export class Display {
   readonly show = (event: RunEvent): void => {
     if (event.type === "notice") this.warn(`note: ${event.message}`);
     else if (event.type === "download") this.showDownload(event);
-    else if (event.type === "activity") this.showLive(event.activity);
+    else if (event.type === "activity" || event.type === "transfer") this.showLive(event.activity);
     else if (event.type === "step") this.showStep(event);
     else if (event.type === "completions") this.showCompletions(event);
     else if (event.type === "breakdown") this.print(event.text);

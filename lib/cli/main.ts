@@ -66,7 +66,7 @@ function stopOnSignals(display?: Display): { signal: AbortSignal; stop(name: Sto
 function workOf({ command, config, notices, recipe }: Job, signal: AbortSignal, display?: Display): RankWork {
   return (cluster, progress) => {
     const emit = (event: RunEvent) => {
-      if (event.type === "download") progress();
+      if (event.type === "download" || event.type === "transfer") progress();
       display?.show(event);
     };
     for (const message of [...(recipe?.notices ?? []), ...notices]) emit({ type: "notice", message });

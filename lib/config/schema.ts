@@ -11,6 +11,7 @@ import { PPO_LEARNING_RATE, ppoOptions } from "./options/ppo.js";
 import { rewardOptions } from "./options/rewards.js";
 import { samplingOptions } from "./options/sampling.js";
 import { processOptions, samplerOptions } from "./options/scaling.js";
+import { storageOptions } from "./options/storage.js";
 import { supervisedOptions } from "./options/supervised.js";
 import { visionOptions } from "./options/vision.js";
 
@@ -33,6 +34,7 @@ const TOPICS = [
   { title: "LoRA", options: loraOptions, trainingOnly: true, alsoInEval: ["lora_adapter"] },
   { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
   { title: "Logging and saving", options: outputOptions, trainingOnly: true, alsoInEval: ["output_dir", "profile"] },
+  { title: "S3", options: storageOptions, trainingOnly: true },
   { title: "Hardware", options: hardwareOptions },
   { title: "Processes and sharding", options: processOptions, trainingOnly: true },
   { title: "Dedicated samplers", options: samplerOptions, trainingOnly: true },

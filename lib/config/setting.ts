@@ -45,13 +45,16 @@ export function badOption(message: string): CohortError {
 
 const MAX_SHOWN_LENGTH = 100;
 
-/** A value for a message: one short line, without a hub token that was put in the wrong place. */
+/** A value for a message: one short line, without a hub token or a password that was put in the wrong place. */
 export function show(value: unknown): string {
   const whole =
     typeof value === "string"
       ? JSON.stringify(value)
       : inspect(value, { depth: 1, breakLength: Number.POSITIVE_INFINITY, compact: true, maxArrayLength: 8 });
-  const line = whole.replace(/hf_[A-Za-z0-9]{16,}/g, "hf_***").replace(/\s*\n\s*/g, " ");
+  const line = whole
+    .replace(/hf_[A-Za-z0-9]{16,}/g, "hf_***")
+    .replace(/:\/\/\S*@/g, "://***@")
+    .replace(/\s*\n\s*/g, " ");
   return line.length > MAX_SHOWN_LENGTH ? `${line.slice(0, MAX_SHOWN_LENGTH)}...` : line;
 }
 

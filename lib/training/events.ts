@@ -48,6 +48,8 @@ export type RunEvent =
   | { type: "start"; summary: RunSummary }
   /** What the run is doing now, for a live display. */
   | { type: "activity"; activity: string }
+  /** The run is waiting for --s3-save-path, and bytes are moving. */
+  | { type: "transfer"; activity: string }
   | { type: "step"; step: number; totalSteps: number; seconds: number; sampledTokens: number; metrics: Metrics }
   /** A line has been added to metrics.jsonl. NaN is a metric with no value. */
   | { type: "logged"; step: number; metrics: Metrics }
@@ -59,7 +61,7 @@ export type RunEvent =
   /** Every completion of an evaluation, some rows at a time. */
   | { type: "evaluated"; records: CompletionRecord[] }
   | ({ type: "profile" } & ProfileReport)
-  | { type: "saved"; what: "checkpoint" | "model" | "adapter" | "merged model" | "evaluation"; folder: string };
+  | { type: "saved"; what: "checkpoint" | "model" | "adapter" | "merged model" | "evaluation" | "run"; folder: string };
 
 export interface RunHooks {
   emit(event: RunEvent): void;
@@ -68,6 +70,8 @@ export interface RunHooks {
   /** The other ranks, which run the same call. */
   cluster?: Cluster;
   recipe?: RecipeInputs;
+  /** Present once the output folder is being uploaded. Waits for what a run that ends short has saved. */
+  settleUploads?(): Promise<void>;
 }
 
 /** Every rank hears all of a step's scored completions before its update. "stop" ends the run there, as finished. */

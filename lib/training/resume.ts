@@ -118,7 +118,9 @@ export async function checkDiskSpace(
   const toSave = Math.ceil(timeline.totalSteps / interval) - Math.floor(stepsDone / interval);
   // An old checkpoint goes only once the new one is whole, so a limit of n needs room for n + 1.
   const existing = (await output.checkpointSteps()).filter((step) => step <= stepsDone).length;
-  const count = Math.min(toSave, Math.max(1, (config.save_total_limit ?? Number.POSITIVE_INFINITY) + 1 - existing));
+  const beingUploaded = config.s3_save_path === null ? 0 : 1;
+  const most = (config.save_total_limit ?? Number.POSITIVE_INFINITY) + 1 + beingUploaded;
+  const count = Math.min(toSave, Math.max(1, most - existing));
   const each = (parameters + forResume) * BYTES_PER_ELEMENT.F32;
   const atTheEnd = parameters + (config.merge_lora ? model.parameters : 0);
   const needed = count * each + atTheEnd * BYTES_PER_ELEMENT[STORED_TYPES[config.save_dtype]];

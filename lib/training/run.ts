@@ -29,6 +29,7 @@ import { loadRewardModels } from "./reward-models.js";
 import { firstProgress } from "./step.js";
 import { TeamModel } from "./team-model.js";
 import { Timeline } from "./timeline.js";
+import { uploading } from "./uploads.js";
 
 export interface TrainResult {
   /** Holds the trained model. */
@@ -53,7 +54,9 @@ async function loadWeights(
 
 export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<TrainResult> {
   const team = teamFor(config, true, hooks);
-  return observed(config, team, hooks, (heard) => trainAs(team, config, heard));
+  return uploading(config, team, hooks, (outer) =>
+    observed(config, team, outer, (heard) => trainAs(team, config, heard)),
+  );
 }
 
 async function trainAs(team: Team, config: RunConfig, hooks: RunHooks): Promise<TrainResult> {

@@ -65,10 +65,7 @@ it.for([
     "--reward_eos --per_device_eval_batch_size 2 --cast_lm_head_to_fp32 --importance_sampling_level sequence",
     { cast_lm_head_to_fp32: true },
   ],
-  [
-    "--reward_eos --s3_save_path s3://b/p",
-    { notices: expect.arrayContaining([expect.stringContaining("--s3_save_path (command line) is ignored")]) },
-  ],
+  ["--reward_eos --s3_save_path s3://b/p", { s3_save_path: "s3://b/p" }],
 ])("reads %s", async ([line, wanted]) => {
   expect(await configOf(line)).toMatchObject(wanted);
 });

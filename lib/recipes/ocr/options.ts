@@ -33,7 +33,7 @@ export type OcrSettings = ValuesOf<typeof ocrOptions>;
 const weight = { ...withSynonyms(nullable(number()), [true, 1], [false, null]), flag: "switch" as const };
 const ignored = (type: types.ValueType<string>) => option(nullable(type), null, "Accepted, and not yet acted on.");
 
-export const NOT_CONNECTED = ["wandb_project", "wandb_run_name", "s3_save_path"] as const;
+export const NOT_CONNECTED = ["wandb_project", "wandb_run_name"] as const;
 
 /** olmOCR's flags that stand for core options. */
 export const spellings: Spellings = {
@@ -53,8 +53,7 @@ export const spellings: Spellings = {
 
   toCore(given, inherited, core, notice) {
     const { max_eval_samples: samples, lr_schedule: schedule, vllm_mode: mode } = given;
-    for (const name of NOT_CONNECTED)
-      if (given[name]) notice(name, "is ignored: runs are logged and saved only locally");
+    for (const name of NOT_CONNECTED) if (given[name]) notice(name, "is ignored: runs are logged only locally");
     const weights = { ...inherited, ...given };
     const names = REWARD_NAMES.filter((name) => typeof weights[`reward_${name}`] === "number");
     const others = [core.reward ?? []].flat();
