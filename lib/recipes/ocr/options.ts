@@ -33,7 +33,6 @@ export type OcrSettings = ValuesOf<typeof ocrOptions>;
 const weight = { ...withSynonyms(nullable(number()), [true, 1], [false, null]), flag: "switch" as const };
 const ignored = (type: types.ValueType<string>) => option(nullable(type), null, "Accepted, and not yet acted on.");
 
-export const NOT_CONNECTED = ["s3_save_path"] as const;
 
 /** Either flag turns W&B on, beside the trackers that the same place names, unless that says none. */
 function wandbOptions({ wandb_project: project, wandb_run_name: name }: Row, core: Row): Row {
@@ -66,8 +65,7 @@ export const spellings: Spellings = {
 
   toCore(given, inherited, core, notice) {
     const { max_eval_samples: samples, lr_schedule: schedule, vllm_mode: mode } = given;
-    for (const name of NOT_CONNECTED)
-      if (given[name]) notice(name, "is ignored: runs are logged and saved only locally");
+    for (const name of NOT_CONNECTED) if (given[name]) notice(name, "is ignored: runs are logged only locally");
     const weights = { ...inherited, ...given };
     const names = REWARD_NAMES.filter((name) => typeof weights[`reward_${name}`] === "number");
     const others = [core.reward ?? []].flat();
