@@ -20,9 +20,7 @@ const INTRODUCTION = `# Options
 <!-- Generated from lib/config by \`npx tsx scripts/option-docs.ts\`. -->
 
 An option that TRL's \`GRPOConfig\`, \`RLOOConfig\` or \`SFTConfig\` has keeps its name, meaning and default here, except
-as [Supervised training](supervised.md) says, that hardware options default to what suits the machine, and that
-\`vllm_importance_sampling_correction\`, if given, acts
-without \`use_vllm\` too. An unknown option is an error that names the nearest one.
+as [Coming from TRL](coming-from-trl.md) says. An unknown option is an error that names the nearest one.
 
 | Where | Spelling |
 |---|---|

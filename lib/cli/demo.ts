@@ -3,11 +3,13 @@ import { mkdtemp, rm } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { type Layer, type RunConfig, resolveConfig } from "../config/index.js";
+import { badOption } from "../config/setting.js";
 import { type DemoSetup, realSetup, tinySetup } from "../demo/setups.js";
 import { answerIn, type Question } from "../demo/task.js";
 import { HubUnreachableError, resolveModel } from "../hub/resolve.js";
 import { loadPolicy } from "../policy/policy.js";
 import { at } from "../shared/values.js";
+import type { RunEvent } from "../training/events.js";
 import { runTraining } from "../training/run.js";
 import type { Display } from "./display.js";
 import { excerpt } from "./text.js";
@@ -53,6 +55,8 @@ export async function runDemo(layers: Layer[], display: Display, signal: AbortSi
     ...resolveConfig("demo", [...layers, { source: "the demo", values: { ...setup.defaults, output_dir: outputDir } }]),
   });
   let demo = resolve(realSetup());
+  if (demo.config.dry_run)
+    throw badOption("--dry-run is not for the demo, which has no rows or rewards of yours to check");
   const scratch = await mkdtemp(join(tmpdir(), "cohort-demo-"));
   try {
     const revision = demo.config.model_revision ?? undefined;
@@ -74,7 +78,9 @@ export async function runDemo(layers: Layer[], display: Display, signal: AbortSi
     display.print("The task: name the median of three numbers. Scores are for greedy answers to held-out questions.");
     const before = await greedyAnswers(folder, config, heldOut, signal);
     display.print(`Before training: ${scoreText(heldOut, before)}\n`);
-    const trained = await runTraining(config, { emit: display.show, signal });
+    // Its answers are cut short on purpose, and once it has learned the task its groups are all right.
+    const emit = (event: RunEvent) => (event.type === "notice" && event.isWarning ? undefined : display.show(event));
+    const trained = await runTraining(config, { emit, signal });
     const after = await greedyAnswers(trained.outputDir, config, heldOut, signal);
 
     display.print("\nThe first held-out questions:");

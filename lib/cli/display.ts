@@ -4,6 +4,7 @@ import { mean } from "../objective/statistics.js";
 import { counted, formatBytes } from "../shared/units.js";
 import { sum } from "../shared/values.js";
 import type { RunEvent, RunSummary } from "../training/events.js";
+import { dryRunText } from "./dry-run-text.js";
 import { profileText } from "./profile-text.js";
 import { summaryText } from "./summary.js";
 import { excerpt, formatDuration, formatNumber, printable, progressBar } from "./text.js";
@@ -69,13 +70,14 @@ export class Display {
   }
 
   readonly show = (event: RunEvent): void => {
-    if (event.type === "notice") this.warn(`note: ${event.message}`);
+    if (event.type === "notice") this.warn(`${event.isWarning ? "warning" : "note"}: ${event.message}`);
     else if (event.type === "download") this.showDownload(event);
     else if (event.type === "activity") this.showLive(event.activity);
     else if (event.type === "step") this.showStep(event);
     else if (event.type === "completions") this.showCompletions(event);
     else if (event.type === "breakdown") this.print(event.text);
     else if (event.type === "evaluation") this.print(evaluationText(event, this.summary));
+    else if (event.type === "dry run") this.print(dryRunText(event.report));
     else if (event.type === "profile") this.print(profileText(event));
     else if (event.type === "saved") this.print(`saved the ${event.what} in ${event.folder}`);
     else if (event.type === "start") {

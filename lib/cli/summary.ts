@@ -3,7 +3,7 @@ import { type RunConfig, trainerCount } from "../config/index.js";
 import { counted, formatBytes } from "../shared/units.js";
 import type { RunSummary } from "../training/events.js";
 
-function batchLine(config: RunConfig): string {
+export function batchLine(config: RunConfig): string {
   const shape = (completions: number) =>
     `${counted(completions / config.num_generations, "prompt")} × ${counted(config.num_generations, "completion")}`;
   const perStep = config.per_device_train_batch_size * config.gradient_accumulation_steps * trainerCount(config);
@@ -37,12 +37,24 @@ export function passText({ passTokens, recompute, keptTokens }: WorkPlan): strin
   return `up to ${counted(passTokens, "token")}${recompute ? ", recomputing activations" : ""}${reusing}`;
 }
 
+const { format: compact } = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
+export const modelLine = (config: RunConfig, { family, parameters }: Pick<RunSummary, "family" | "parameters">) =>
+  `${config.model} (${family}, ${compact(parameters)} parameters)`;
+
+/** A line with no value is left out. */
+export function labelled(lines: readonly [name: string, value: string][]): string {
+  return lines
+    .filter(([, value]) => value !== "")
+    .map(([name, value]) => `${`${name}:`.padStart(10)} ${value}`)
+    .join("\n");
+}
+
 export function summaryText(summary: RunSummary): string {
   const { config, training, plan, adapter } = summary;
-  const { format: compact } = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
   const weightOf = (index: number) => (config.reward_weights ? ` × ${config.reward_weights[index]}` : "");
   const lines: [string, string][] = [
-    ["model", `${config.model} (${summary.family}, ${compact(summary.parameters)} parameters)`],
+    ["model", modelLine(config, summary)],
     [
       "adapter",
       adapter
@@ -80,8 +92,5 @@ export function summaryText(summary: RunSummary): string {
     ]);
   }
   lines.push(["output", config.output_dir]);
-  return lines
-    .filter(([, value]) => value !== "")
-    .map(([name, value]) => `${`${name}:`.padStart(10)} ${value}`)
-    .join("\n");
+  return labelled(lines);
 }

@@ -32,7 +32,12 @@ const TOPICS = [
   { title: "Supervised training", options: supervisedOptions, trainingOnly: true, algorithm: "sft" },
   { title: "LoRA", options: loraOptions, trainingOnly: true, alsoInEval: ["lora_adapter"] },
   { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
-  { title: "Logging and saving", options: outputOptions, trainingOnly: true, alsoInEval: ["output_dir", "profile"] },
+  {
+    title: "Logging and saving",
+    options: outputOptions,
+    trainingOnly: true,
+    alsoInEval: ["output_dir", "dry_run", "profile"],
+  },
   { title: "Hardware", options: hardwareOptions },
   { title: "Processes and sharding", options: processOptions, trainingOnly: true },
   { title: "Dedicated samplers", options: samplerOptions, trainingOnly: true },

@@ -2,7 +2,7 @@ import { randomUUID } from "node:crypto";
 import { existsSync } from "node:fs";
 import { copyFile, mkdir, readFile, rename, rm, stat, symlink, writeFile } from "node:fs/promises";
 import { dirname, join, relative } from "node:path";
-import { adapterWeightsFile, isAdapterFolder, shardFiles, singleWeightsFile } from "./model-files.js";
+import { adapterWeightsFile, hasAllWeights, isAdapterFolder } from "./model-files.js";
 import { isCommit } from "./repository.js";
 
 export async function sizeOf(path: string): Promise<number | undefined> {
@@ -65,8 +65,6 @@ export class ModelCache {
     const has = (name: string) => existsSync(join(folder, name));
     if (isAdapterFolder(folder) && has(adapterWeightsFile)) return folder;
     if (!has("config.json") || !has("tokenizer.json")) return undefined;
-    if (has(singleWeightsFile)) return folder;
-    const shards = await shardFiles(this.#id, folder).catch(() => undefined);
-    return shards?.every(has) ? folder : undefined;
+    return (await hasAllWeights(this.#id, folder)) ? folder : undefined;
   }
 }

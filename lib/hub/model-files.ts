@@ -41,6 +41,11 @@ export function settingsFiles(id: string, paths: readonly string[]): string[] {
   return wanted.filter((path) => paths.includes(path));
 }
 
+export async function hasAllWeights(id: string, folder: string): Promise<boolean> {
+  const has = (name: string) => existsSync(join(folder, name));
+  return has(singleWeightsFile) || (await shardFiles(id, folder).catch(() => undefined))?.every(has) === true;
+}
+
 /** The files that the index in `folder` names. Each must be a plain name, so that none leaves the folder. */
 export async function shardFiles(id: string, folder: string): Promise<string[]> {
   const { weight_map: weightMap } = await readModelJson(folder, weightsIndexFile);

@@ -25,6 +25,8 @@ export interface ResolveOptions {
   signal?: AbortSignal;
   /** Download nothing of a whole model but its config.json. */
   configOnly?: boolean;
+  /** Download all of a whole model but its weights. */
+  skipsWeights?: boolean;
   /** Where the HF_ and proxy variables are read; `process.env` by default. */
   env?: NodeJS.ProcessEnv;
 }
@@ -34,7 +36,7 @@ async function fillSnapshot(
   listing: Listing,
   client: HubClient,
   cache: ModelCache,
-  { onProgress, configOnly }: ResolveOptions,
+  { onProgress, configOnly, skipsWeights }: ResolveOptions,
 ): Promise<string> {
   const folder = cache.snapshot(listing.commit);
   async function fetchAll(paths: string[]): Promise<void> {
@@ -52,7 +54,7 @@ async function fillSnapshot(
   if (adapter) return fetchAll(adapter).then(() => folder);
   const first = settingsFiles(id, listing.paths);
   await fetchAll(configOnly ? ["config.json"] : first);
-  if (configOnly) return folder;
+  if (configOnly || skipsWeights) return folder;
   await fetchAll(first.includes(weightsIndexFile) ? await shardFiles(id, folder) : [singleWeightsFile]);
   return folder;
 }
@@ -96,7 +98,7 @@ export async function resolveModel(model: string, options: ResolveOptions = {}):
     const listing = await client.retry(cached ? 1 : 3, () => listRepository(client, model, revision));
     const folder = await fillSnapshot(model, listing, client, cache, options);
     // A revision must go on naming a whole snapshot, for use offline.
-    if (!options.configOnly) await cache.setRef(revision, listing.commit);
+    if (!options.configOnly && !options.skipsWeights) await cache.setRef(revision, listing.commit);
     return folder;
   } catch (error) {
     signal?.throwIfAborted();

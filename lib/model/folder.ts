@@ -132,7 +132,16 @@ const parametersIn = (tensors: NamedTensor[]) => tensors.reduce((total, { shape 
 
 export type ModelShape = Pick<
   ModelFolder,
-  "path" | "family" | "spec" | "tensors" | "parameters" | "adapter" | "vision" | "trainsTower" | "hasValueHead"
+  | "path"
+  | "family"
+  | "config"
+  | "spec"
+  | "tensors"
+  | "parameters"
+  | "adapter"
+  | "vision"
+  | "trainsTower"
+  | "hasValueHead"
 >;
 
 export function towerParametersOf({ tensors, spec }: Pick<ModelShape, "tensors" | "spec">): number {
@@ -148,9 +157,9 @@ export function trainedPartOf(model: ModelShape): Pick<ModelShape, "tensors" | "
 
 /** From config.json alone, so the folder needs no weights. */
 export async function readModelShape(path: string): Promise<ModelShape> {
-  const { family, spec, names, vision } = await readConfig(path);
+  const { config, family, spec, names, vision } = await readConfig(path);
   const tensors = tensorsOf(spec, names);
-  return { path, family, spec, vision, tensors, parameters: parametersIn(tensors) };
+  return { path, family, config, spec, vision, tensors, parameters: parametersIn(tensors) };
 }
 
 /** The one that a PPO run saved beside its model or adapter. */

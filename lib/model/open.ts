@@ -2,7 +2,7 @@
 import { existsSync } from "node:fs";
 import { join, resolve } from "node:path";
 import { isDeepStrictEqual } from "node:util";
-import { isAdapterFolder } from "../hub/model-files.js";
+import { hasAllWeights, isAdapterFolder } from "../hub/model-files.js";
 import { type ResolveOptions, resolveModel } from "../hub/resolve.js";
 import { tokenizerFiles } from "../prompt/tokenizer-files.js";
 import { CohortError } from "../shared/errors.js";
@@ -102,12 +102,18 @@ function asRequested<Model extends ModelShape>(whole: Model, request: ModelReque
   return request.lora ? withAdapter(model, adapterFor(model, newSettings(request), base)) : model;
 }
 
+export type OpenOptions = ResolveOptions & { onNotice?(message: string): void };
+
 /** No weights are loaded. */
-export async function openModel(
+export async function openModel(request: ModelRequest, options: OpenOptions = {}): Promise<ModelFolder> {
+  return wholeOf(await find(request, options), request, options);
+}
+
+async function wholeOf(
+  { folder, base, saved }: Found,
   request: ModelRequest,
-  options: ResolveOptions & { onNotice?(message: string): void } = {},
+  options: OpenOptions,
 ): Promise<ModelFolder> {
-  const { folder, base, saved } = await find(request, options);
   const whole = await openModelFolder(folder, request.mayClassify && !saved);
   const model = {
     ...whole,
@@ -129,7 +135,23 @@ export async function openModel(
 
 /** From the base's config.json alone, so that no weights of it are downloaded. */
 export async function openShape(request: ModelRequest): Promise<ModelShape> {
-  const { folder, base, saved } = await find(request, { configOnly: true });
+  return shapeOf(await find(request, { configOnly: true }), request);
+}
+
+/** The whole model if it is on this machine, and else its shape, with its tokenizer. */
+export async function openWithoutDownload(
+  request: ModelRequest,
+  options: OpenOptions,
+): Promise<ModelShape | ModelFolder> {
+  const found = await find(request, { ...options, skipsWeights: true });
+  const { folder, base, saved } = found;
+  const isLocal = base.name === resolve(folder);
+  if (isLocal || (await hasAllWeights(folder, folder))) return wholeOf(found, request, options);
+  const path = saved && existsSync(join(saved.folder, "tokenizer.json")) ? saved.folder : folder;
+  return { ...(await shapeOf(found, request)), path };
+}
+
+async function shapeOf({ folder, base, saved }: Found, request: ModelRequest): Promise<ModelShape> {
   const shape = await readModelShape(folder);
   if (!saved) return asRequested(shape, request, base);
   return withAdapter(shape, await readAdapter(saved.folder, shape, withDropout(saved.settings, request), base));

@@ -25,6 +25,8 @@ export interface Tokenizer {
   readonly addedIds: ReadonlySet<number>;
   /** Keeps special tokens, since some models mark their calls with them, but not one at the end. */
   decodeTurn(ids: Int32Array): Promise<string>;
+  /** Keeps every special token. */
+  decodeWhole(ids: ArrayLike<number>): Promise<string>;
   /** Leaves out special tokens, and ids past the vocabulary, which a model with a padded head can sample. */
   decode(ids: ArrayLike<number>): Promise<string>;
   /** The tokenizer's own; the model's configuration may declare more. */
@@ -100,6 +102,7 @@ export async function loadTokenizer(folder: string): Promise<Tokenizer> {
       const endsWithSpecial = hidden.has(native.idToToken(ids.at(-1) ?? 0) ?? "");
       return native.decode(Array.from(endsWithSpecial ? ids.subarray(0, -1) : ids), false);
     },
+    decodeWhole: (ids) => native.decode(Array.from(ids), false),
     decode: (ids) => native.decode(Array.from(ids), true),
     eosTokenId: named.eos_token === undefined ? undefined : (native.tokenToId(named.eos_token) ?? undefined),
     hasChatTemplate: chatTemplate !== undefined,

@@ -4,6 +4,7 @@ import { OutputFolder } from "../checkpoint/output-folder.js";
 import { type RunConfig, runConfigJson } from "../config/index.js";
 import { CohortError } from "../shared/errors.js";
 import { jsonText, writeSynced } from "../shared/files.js";
+import { dryRun } from "./dry-run.js";
 import type { RunHooks } from "./events.js";
 import { openInputs, planFor, summarize, teamFor } from "./inputs.js";
 import { evaluatorOf } from "./method.js";
@@ -13,6 +14,7 @@ import { loadRewardModels } from "./reward-models.js";
 import { TeamModel } from "./team-model.js";
 
 export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise<void> {
+  if (config.dry_run) return void (await dryRun(config, false, hooks));
   const { emit } = hooks;
   const team = teamFor(config, false, hooks);
   const output = new OutputFolder(config.output_dir);

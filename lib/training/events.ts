@@ -8,6 +8,7 @@ import type { Adapter } from "../model/adapter.js";
 import type { Metrics } from "../rollout/metrics.js";
 import type { CompletionRecord } from "../tracking/completions.js";
 import type { Tally } from "../tracking/tally.js";
+import type { DryRunReport } from "./dry-run.js";
 
 export interface RunSummary {
   config: RunConfig;
@@ -42,7 +43,8 @@ export interface ProfileReport {
 }
 
 export type RunEvent =
-  | { type: "notice"; message: string }
+  /** A warning is a notice that the run seems not to be learning. */
+  | { type: "notice"; message: string; isWarning?: boolean }
   | ({ type: "download" } & DownloadProgress)
   | { type: "start"; summary: RunSummary }
   /** What the run is doing now, for a live display. */
@@ -57,6 +59,8 @@ export type RunEvent =
   | { type: "evaluation"; step: number; rows: number; metrics: Metrics; examples: CompletionRecord[] }
   /** Every completion of an evaluation, some rows at a time. */
   | { type: "evaluated"; records: CompletionRecord[] }
+  /** What a dry run has found. There is no `start` then. */
+  | { type: "dry run"; report: DryRunReport }
   | ({ type: "profile" } & ProfileReport)
   | { type: "saved"; what: "checkpoint" | "model" | "adapter" | "merged model" | "evaluation"; folder: string };
 

@@ -5,8 +5,8 @@ import { Team } from "../cluster/team.js";
 import { ALONE } from "../cluster/types.js";
 import { modelRequestOf, type RunConfig } from "../config/index.js";
 import { type Dataset, openDataset } from "../data/dataset.js";
-import { type ModelFolder, towerParametersOf } from "../model/folder.js";
-import { openModel } from "../model/open.js";
+import { type ModelFolder, type ModelShape, towerParametersOf } from "../model/folder.js";
+import { type ModelRequest, type OpenOptions, openModel } from "../model/open.js";
 import { chooseHardware, type Hardware } from "../policy/hardware.js";
 import { workloadOf } from "../policy/memory-job.js";
 import { planWork } from "../policy/work-plan.js";
@@ -17,19 +17,27 @@ import { sum } from "../shared/values.js";
 import type { RunHooks, RunSummary } from "./events.js";
 import type { Resources } from "./resources.js";
 import { findRewardModels, type RewardModel } from "./reward-models.js";
-import { longestIn, mostCellsIn, openJudges, openTask, rewardNamesOf, type Task } from "./task.js";
+import { longestIn, mostCellsIn, openJudges, openTask, rewardModelsOf, rewardNamesOf, type Task } from "./task.js";
 
-export interface Inputs {
-  team: Team;
-  hardware: Hardware;
-  model: ModelFolder;
+/** The rows and the rewards, checked against a model. */
+export interface Rows<Model> {
+  model: Model;
   tokenizer: Tokenizer;
   dataset: Dataset;
+  evalDataset: Dataset | undefined;
   task: Task;
+}
+
+export interface Inputs extends Rows<ModelFolder> {
+  team: Team;
+  hardware: Hardware;
   rewardModels: RewardModel[];
 }
 
+type ModelOpener<Model> = (request: ModelRequest, options: OpenOptions) => Promise<Model>;
+
 export function teamFor(config: RunConfig, trains: boolean, { cluster = ALONE, signal }: RunHooks): Team {
+  if (config.dry_run) return new Team(cluster, 0, signal);
   if (cluster.size !== config.processes) {
     throw new CohortError("BAD_OPTION", `processes is ${config.processes}, but only the command can start several.`);
   }
@@ -48,14 +56,19 @@ async function agreeOnHardware(config: RunConfig, { cluster }: Team): Promise<Ha
   };
 }
 
-async function modelFor(config: RunConfig, trains: boolean, { emit, signal, recipe }: RunHooks): Promise<ModelFolder> {
+async function modelFor<Model extends ModelShape>(
+  config: RunConfig,
+  trains: boolean,
+  { emit, signal, recipe }: RunHooks,
+  open: ModelOpener<Model>,
+): Promise<Model> {
   const request = {
     ...modelRequestOf(config),
     ...(recipe?.model !== undefined && { model: recipe.model, revision: undefined, adapter: undefined }),
     // A new adapter would change nothing in an evaluation.
     ...(!trains && { lora: undefined, hasValueHead: false }),
   };
-  const model = await openModel(request, {
+  const model = await open(request, {
     onProgress: (progress) => emit({ type: "download", ...progress }),
     onNotice: (message) => emit({ type: "notice", message }),
     signal,
@@ -75,17 +88,14 @@ async function modelFor(config: RunConfig, trains: boolean, { emit, signal, reci
   return model;
 }
 
-export async function openInputs(
+export async function openRows<Model extends ModelShape>(
   config: RunConfig,
   trains: boolean,
-  team: Team,
   resources: Resources,
   hooks: RunHooks,
-): Promise<Inputs> {
+  open: ModelOpener<Model>,
+): Promise<Rows<Model>> {
   const { emit, recipe } = hooks;
-  const hardware = await agreeOnHardware(config, team);
-  for (const message of hardware.notices) emit({ type: "notice", message });
-
   emit({ type: "activity", activity: "reading the data" });
   const dataset = recipe?.data ?? resources.hold(await openDataset(config.data));
   const evalDataset =
@@ -96,7 +106,7 @@ export async function openInputs(
   // The first row shows most mistakes, and is worth a look before a download of gigabytes.
   if (judges && !judges.environment) checkRow(config, judges.scorer, await dataset.row(0), dataset.locate(0));
 
-  const model = await modelFor(config, trains, hooks);
+  const model = await modelFor(config, trains, hooks, open);
   const tokenizer = await loadTokenizer(model.path);
   if (config.stop_strings.length > 0) tokenizer.tokenBytes();
 
@@ -108,8 +118,22 @@ export async function openInputs(
     [{ dataset, limit: trains ? null : limit }, evalDataset && { dataset: evalDataset, limit, isHeldOut: true }],
     hooks,
   );
+  return { model, tokenizer, dataset, evalDataset, task };
+}
+
+export async function openInputs(
+  config: RunConfig,
+  trains: boolean,
+  team: Team,
+  resources: Resources,
+  hooks: RunHooks,
+): Promise<Inputs> {
+  const hardware = await agreeOnHardware(config, team);
+  for (const message of hardware.notices) hooks.emit({ type: "notice", message });
+  const rows = await openRows(config, trains, resources, hooks, openModel);
+  const { model, dataset, evalDataset, task } = rows;
   const longestText = longestIn(task) + config.max_completion_length;
-  const rewardModels = await findRewardModels(judges?.scorer.models ?? [], hardware, longestText, hooks);
+  const rewardModels = await findRewardModels(rewardModelsOf(task), hardware, longestText, hooks);
   const facts = await team.cluster.allGather(
     JSON.stringify([dataset.fingerprint, evalDataset?.fingerprint, model.parameters]),
   );
@@ -119,7 +143,7 @@ export async function openInputs(
       "BAD_DATA",
       `Rank ${odd} has read other rows or another model than rank 0. Give all hosts the same files.`,
     );
-  return { team, hardware, model, tokenizer, dataset, task, rewardModels };
+  return { ...rows, team, hardware, rewardModels };
 }
 
 /** The part of a run's summary that does not depend on training. */
@@ -141,7 +165,11 @@ export function summarize(config: RunConfig, inputs: Inputs, kernels: string, pl
   };
 }
 
-export function planFor(config: RunConfig, { hardware, model, task, rewardModels }: Inputs, trains: boolean): WorkPlan {
+export function planFor(
+  config: RunConfig,
+  { hardware, model, task, rewardModels }: Pick<Inputs, "hardware" | "task" | "rewardModels"> & { model: ModelShape },
+  trains: boolean,
+): WorkPlan {
   const work = workloadOf(config, model, longestIn(task), trains, mostCellsIn(task));
   return planWork({ ...work, rewardModelBytes: sum(rewardModels.map(({ bytes }) => bytes)) }, hardware, config);
 }

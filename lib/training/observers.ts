@@ -2,7 +2,9 @@
 
 import type { Team } from "../cluster/team.js";
 import type { RunConfig } from "../config/index.js";
+import { openReport } from "../report/observer.js";
 import { messageOf } from "../shared/errors.js";
+import { openWarnings } from "../tracking/warnings-observer.js";
 import type { RunEvent, RunHooks } from "./events.js";
 
 export type RunEnd = "finished" | "stopped" | "failed";
@@ -17,13 +19,14 @@ export interface RunObserver {
 export interface ObserverContext {
   config: RunConfig;
   notice(message: string): void;
+  warn(message: string): void;
   signal: AbortSignal | undefined;
 }
 
 /** Runs before the output folder, the data or the model is looked at, and may refuse the run. */
 export type ObserverOpener = (context: ObserverContext) => Promise<RunObserver | undefined>;
 
-const OPENERS: readonly ObserverOpener[] = [];
+const OPENERS: readonly ObserverOpener[] = [openWarnings, openReport];
 
 /** Gives `work` hooks whose events the observers hear too. */
 export async function observed<Result>(
@@ -34,6 +37,7 @@ export async function observed<Result>(
 ): Promise<Result> {
   const observers: RunObserver[] = [];
   const notice = (message: string) => emit({ type: "notice", message });
+  const warn = (message: string) => emit({ type: "notice", message, isWarning: true });
   const deaf = new Set<RunObserver>();
   function emit(event: RunEvent): void {
     hooks.emit(event);
@@ -52,7 +56,7 @@ export async function observed<Result>(
   try {
     await team.fromLeader(async () => {
       for (const open of OPENERS)
-        observers.push(...[(await open({ config, notice, signal: hooks.signal })) ?? []].flat());
+        observers.push(...[(await open({ config, notice, warn, signal: hooks.signal })) ?? []].flat());
     });
     result = await work({ ...hooks, emit });
   } catch (error) {

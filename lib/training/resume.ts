@@ -8,7 +8,7 @@ import type { CheckpointState } from "../checkpoint/state.js";
 import { type RunConfig, trainingDifferences, usesReference } from "../config/index.js";
 import { isAdapterFolder } from "../hub/model-files.js";
 import { readAdapterConfig } from "../model/adapter-files.js";
-import { haveSameSettings, type ModelFolder, trainedPartOf } from "../model/folder.js";
+import { haveSameSettings, type ModelFolder, type ModelShape, trainedPartOf } from "../model/folder.js";
 import { BYTES_PER_ELEMENT } from "../model/safetensors.js";
 import { STORED_TYPES } from "../model/save.js";
 import { CohortError } from "../shared/errors.js";
@@ -110,7 +110,7 @@ export async function checkDiskSpace(
   output: OutputFolder,
   timeline: Timeline,
   stepsDone: number,
-  model: ModelFolder,
+  model: ModelShape,
 ): Promise<void> {
   const { parameters } = model.adapter ?? model;
   const forResume = config.save_only_model ? 0 : resumeParts(config).length * trainedPartOf(model).parameters;

@@ -1,5 +1,6 @@
 // The frozen models that a run's rewards ask for. Each rank that scores holds its own copy.
 import type { RunConfig } from "../config/index.js";
+import type { ModelShape } from "../model/folder.js";
 import { openModel } from "../model/open.js";
 import { isClassifier } from "../model/value-head.js";
 import { type FrozenPlan, loadFrozen, planFrozen } from "../policy/frozen.js";
@@ -19,6 +20,12 @@ export interface RewardModel extends FrozenPlan {
 /** A judge reads a prompt with its completion, and what it answers is not known in advance. */
 const TYPICAL_ANSWER_TOKENS = 256;
 
+export function checkRewardModel({ config }: ModelShape, wantedBy: readonly WantedModel[]): void {
+  const scoring = wantedBy.find(({ mustClassify }) => mustClassify);
+  if (scoring && !isClassifier(config))
+    throw new CohortError("BAD_MODEL", `${scoring.source} is not a sequence classifier, so it gives no score.`);
+}
+
 /** Downloads and checks them, and loads no weights. `longestText` is in tokens. */
 export async function findRewardModels(
   wanted: readonly WantedModel[],
@@ -34,10 +41,8 @@ export async function findRewardModels(
         { model: source, mayClassify: true },
         { onProgress: (progress) => emit({ type: "download", ...progress }), signal },
       );
+      checkRewardModel(folder, wantedBy);
       const classifies = isClassifier(folder.config);
-      if (!classifies && wantedBy.some(({ mustClassify }) => mustClassify)) {
-        throw new CohortError("BAD_MODEL", `${source} is not a sequence classifier, so it gives no score.`);
-      }
       const lengths = { longestPrompt: longestText, longestCompletion: classifies ? 1 : TYPICAL_ANSWER_TOKENS };
       const tokenizer = await loadTokenizer(folder.path);
       found.push({ folder, tokenizer, ...planFrozen(folder, hardware, lengths), wantedBy });

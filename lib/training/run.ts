@@ -17,6 +17,7 @@ import { fingerprintOf, type ModelFolder } from "../model/folder.js";
 import { saveMerged, saveModel } from "../model/save.js";
 import { jsonText, writeSynced } from "../shared/files.js";
 import { at } from "../shared/values.js";
+import { type DryRun, dryRun } from "./dry-run.js";
 import type { RunHooks } from "./events.js";
 import { openInputs, planFor, summarize, teamFor } from "./inputs.js";
 import { TrainingLoop } from "./loop.js";
@@ -37,6 +38,8 @@ export interface TrainResult {
   step: number;
   /** The last line that this call wrote to metrics.jsonl; empty if it wrote none. */
   metrics: Record<string, number>;
+  /** Only from a dry run, which does no step and writes nothing. */
+  dryRun?: DryRun;
 }
 
 async function loadWeights(
@@ -53,6 +56,8 @@ async function loadWeights(
 
 export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<TrainResult> {
   const team = teamFor(config, true, hooks);
+  if (config.dry_run)
+    return { outputDir: config.output_dir, step: 0, metrics: {}, dryRun: await dryRun(config, true, hooks) };
   return observed(config, team, hooks, (heard) => trainAs(team, config, heard));
 }
 

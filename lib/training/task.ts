@@ -140,4 +140,5 @@ export async function openTask(
 
 export const mostCellsIn = ({ data, evalData }: Task) => Math.max(data.mostCells, evalData?.mostCells ?? 0);
 export const longestIn = ({ data, evalData }: Task) => Math.max(data.longest, evalData?.longest ?? 0);
+export const rewardModelsOf = (task: Task) => (task.kind === "rewards" ? task.scorer.models : []);
 export const rewardNamesOf = (task: Task) => (task.kind === "rewards" ? task.scorer.names : []);

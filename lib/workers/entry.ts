@@ -1,4 +1,5 @@
 // What tinypool runs in each worker process.
+import { performance } from "node:perf_hooks";
 import { pathToFileURL } from "node:url";
 import { Worker } from "node:worker_threads";
 import { messageOf } from "../shared/errors.js";

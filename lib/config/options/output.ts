@@ -54,6 +54,11 @@ export const outputOptions = {
     "trainer_output",
     "The folder for all that the run writes.",
   ),
+  dry_run: option(
+    boolean,
+    false,
+    "Check the options, rows and rewards, and show the first prompt. Load no weights, and write nothing.",
+  ),
   logging_strategy: option(strategy, "steps", "When to write metrics."),
   logging_steps: option(interval, 10, "Steps between lines of metrics. Below 1, a share of the run."),
   logging_first_step: option(boolean, false, "Also write metrics after step 1."),

@@ -1,0 +1,178 @@
+// A chart for each metric, with a line for each run and dots for its evaluations.
+import type UPlot from "uplot";
+import type { RunData, Series } from "../types.js";
+import { coloured, colourOf, control, element, figure, remembered } from "./elements.js";
+
+declare const uPlot: typeof UPlot;
+
+type Titled = [metric: string, title: string];
+
+const HEIGHT = 150;
+const REWARD_PART = /^rewards\/([^/]+)\/mean$/;
+const AFTER_REWARDS: Titled[] = [
+  ["completions/mean_length", "Completion length"],
+  ["kl", "KL per token"],
+  ["objective/kl", "KL per completion"],
+  ["entropy", "Entropy"],
+  ["frac_reward_zero_std", "Groups with equal rewards"],
+  ["completions/clipped_ratio", "Completions cut off"],
+  ["episodes/mean_turns", "Turns"],
+  ["tokens_per_second", "Speed, tokens a second"],
+];
+
+interface Line extends Series {
+  run: number;
+  isEvaluation: boolean;
+}
+
+interface Chart {
+  plot: UPlot;
+  lines: Line[];
+}
+
+function linesOf(runs: readonly RunData[], metric: string): Line[] {
+  return runs.flatMap(({ series }, run) =>
+    series
+      .filter(([name]) => name === metric || name === `eval_${metric}`)
+      .map(([name, points]) => ({ ...points, run, isEvaluation: name !== metric })),
+  );
+}
+
+/** An exponential moving average, corrected so that it does not start at 0. */
+function smoothed(values: readonly number[], weight: number): number[] {
+  let [total, mass] = [0, 0];
+  return values.map((value) => {
+    [total, mass] = [weight * total + value, weight * mass + 1];
+    return total / mass;
+  });
+}
+
+/** The main ones first, and then all the others. */
+function metricsOf(runs: readonly RunData[]): [main: Titled[], others: Titled[]] {
+  const names = new Set(runs.flatMap(({ series }) => series.map(([name]) => name.replace(/^eval_/, ""))));
+  const parts = [...names].filter((name) => REWARD_PART.test(name));
+  const isSupervised = runs.some(({ series }) => series.length > 0 && !series.some(([name]) => name === "reward"));
+  const wanted: Titled[] = [
+    ["reward", "Reward"],
+    ...parts.map((name): Titled => [name, name.replace(REWARD_PART, "Reward: $1")]),
+    ...(isSupervised ? [["loss", "Loss"] satisfies Titled] : []),
+    ...AFTER_REWARDS,
+  ];
+  const main = wanted.filter(([name]) => names.has(name));
+  for (const [name] of main) names.delete(name);
+  return [main, [...names].sort().map((name) => [name, name])];
+}
+
+export class Charts {
+  private readonly charts: Chart[] = [];
+  private readonly hidden = new Set<number>();
+  private readonly smoothing = control("range", "Smoothing", { min: "0", max: "0.98", step: "0.02" });
+
+  constructor(
+    private readonly runs: readonly RunData[],
+    private readonly onStep: (step: number) => void,
+  ) {
+    const longest = Math.max(0, ...linesOf(runs, "step_time").map(({ steps }) => steps.length));
+    this.smoothing.value = remembered.get("smoothing") ?? (longest > 50 ? "0.7" : "0");
+    this.smoothing.onchange = () => remembered.set("smoothing", this.smoothing.value);
+    this.smoothing.oninput = () => {
+      for (const { plot, lines } of this.charts) plot.setData(this.dataOf(lines));
+    };
+  }
+
+  appendTo(parent: HTMLElement): void {
+    const [main, others] = metricsOf(this.runs);
+    const hint = "Dots are evaluations. Drag to zoom, double-click to go back, click for a step's completions.";
+    const isEmpty = main.length + others.length === 0;
+    const [first, rest] = [element("div", "charts"), element("div", "charts")];
+    const more = element("details", "", element("summary", "", `${others.length} more metrics`), rest);
+    parent.append(
+      element(
+        "div",
+        "bar",
+        element("h2", "", "Charts"),
+        element("span", "faint", isEmpty ? "No metrics have been logged." : hint),
+        !isEmpty && element("label", "", "Smoothing", this.smoothing),
+      ),
+      first,
+      others.length > 0 ? more : "",
+    );
+    this.draw(first, main);
+    more.addEventListener("toggle", () => this.draw(rest, others), { once: true });
+  }
+
+  setShown(run: number, isShown: boolean): void {
+    if (isShown) this.hidden.delete(run);
+    else this.hidden.add(run);
+    for (const { plot, lines } of this.charts) {
+      for (const [index, line] of lines.entries()) {
+        if (line.run !== run) continue;
+        for (const series of [2 * index + 1, 2 * index + 2]) plot.setSeries(series, { show: isShown });
+      }
+    }
+  }
+
+  /** Each line twice: as logged, and smoothed. */
+  private dataOf(lines: readonly Line[]): UPlot.AlignedData {
+    const weight = Number(this.smoothing.value);
+    return uPlot.join(
+      lines.map(({ steps, values, isEvaluation }) => [steps, values, smoothed(values, isEvaluation ? 0 : weight)]),
+    );
+  }
+
+  private seriesOf({ run, isEvaluation, steps }: Line): UPlot.Series[] {
+    const [colour, show] = [colourOf(run), !this.hidden.has(run)];
+    const points = { show: isEvaluation || steps.length === 1, size: 8, fill: colour };
+    return [
+      { show, stroke: `${colour}${isEvaluation ? "00" : "40"}`, spanGaps: true, points: { show: false } },
+      { show, stroke: colour, width: isEvaluation ? 1 : 2, dash: isEvaluation ? [4, 4] : [], spanGaps: true, points },
+    ];
+  }
+
+  /** What was logged last, at `step` or before. */
+  private valuesAt(lines: readonly Line[], step: number): HTMLElement[] {
+    const shown = lines.filter(({ run }) => !this.hidden.has(run));
+    const values = shown.map(({ run, steps, values, isEvaluation }) => {
+      const value = values[steps.findLastIndex((logged) => logged <= step)];
+      return coloured(colourOf(run), `${isEvaluation ? "eval " : ""}${figure(value)}`);
+    });
+    return [element("span", "faint", Number.isFinite(step) ? `step ${step}` : "last"), ...values];
+  }
+
+  private draw(grid: HTMLElement, metrics: readonly Titled[]): void {
+    const style = getComputedStyle(document.body);
+    const rule = { stroke: style.getPropertyValue("--line"), width: 1 };
+    const axis = {
+      stroke: style.getPropertyValue("--faint"),
+      grid: rule,
+      ticks: { show: false },
+      font: "11px system-ui",
+    };
+    const wholeSteps = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power));
+    for (const [metric, title] of metrics) {
+      const lines = linesOf(this.runs, metric);
+      const [values, area] = [element("div", "values"), element("div", "")];
+      const heading = Object.assign(element("h3", "", title), { title: metric });
+      grid.append(element("section", "card chart", heading, values, area));
+      const stepUnder = ({ cursor, data }: UPlot) => data[0][cursor.idx ?? -1] ?? Number.POSITIVE_INFINITY;
+      const showValues = (plot: UPlot) => values.replaceChildren(...this.valuesAt(lines, stepUnder(plot)));
+      const options: UPlot.Options = {
+        width: area.clientWidth,
+        height: HEIGHT,
+        legend: { show: false },
+        cursor: { y: false, points: { show: false }, sync: { key: "steps" } },
+        scales: { x: { time: false, range: (_, min, max) => (min < max ? [min, max] : [min - 1, max + 1]) } },
+        axes: [
+          { ...axis, size: 24, incrs: wholeSteps },
+          { ...axis, size: 50, space: 24, values: (_, ticks) => ticks.map(figure) },
+        ],
+        series: [{}, ...lines.flatMap((line) => this.seriesOf(line))],
+        hooks: { setCursor: [showValues], draw: [showValues] },
+      };
+      const plot = new uPlot(options, this.dataOf(lines), area);
+      plot.over.addEventListener("click", () => this.onStep(stepUnder(plot)));
+      new ResizeObserver(() => plot.setSize({ width: area.clientWidth, height: HEIGHT })).observe(area);
+      this.charts.push({ plot, lines });
+    }
+  }
+}

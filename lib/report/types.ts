@@ -1,0 +1,58 @@
+// All that the page is given. It is plain JSON, and every string in it is shown as text.
+
+export interface Series {
+  steps: number[];
+  values: number[];
+}
+
+export interface Turn {
+  /** Empty for plain text. */
+  role: string;
+  text: string;
+}
+
+export interface ShownCompletion {
+  turns: Turn[];
+  reward: number | null;
+  advantage: number | null;
+  /** Each reward's value, and what the rewards measured. */
+  parts: [name: string, value: number | null][];
+  tokens: number | null;
+  isCutOff: boolean;
+  isDropped: boolean;
+}
+
+export interface ShownGroup {
+  step: number;
+  group: number;
+  row: number | null;
+  prompt: Turn[];
+  completions: ShownCompletion[];
+  /** Completions that the page had no room for. */
+  more: number;
+}
+
+export interface GroupLog {
+  kind: "training" | "evaluation";
+  groups: ShownGroup[];
+}
+
+export type RunState = "running" | "finished" | "stopped" | "failed" | "unfinished";
+
+export interface RunData {
+  name: string;
+  state: RunState;
+  step: number;
+  totalSteps: number | null;
+  options: [name: string, value: string][];
+  series: [name: string, series: Series][];
+  warnings: string[];
+  /** What was left out, or could not be read. */
+  notes: string[];
+  logs: GroupLog[];
+}
+
+export interface PageData {
+  writtenAt: string;
+  runs: RunData[];
+}

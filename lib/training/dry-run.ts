@@ -1,0 +1,112 @@
+// --dry-run: all that can be checked of a run without its weights. It writes nothing, and needs one process only.
+import { openCheckpoint } from "../checkpoint/checkpoint.js";
+import { OutputFolder } from "../checkpoint/output-folder.js";
+import { type RunConfig, usesReference } from "../config/index.js";
+import { fingerprintOf, type ModelFolder, type ModelShape } from "../model/folder.js";
+import { openWithoutDownload } from "../model/open.js";
+import { chooseHardware } from "../policy/hardware.js";
+import type { Tokenizer } from "../prompt/tokenizer.js";
+import { located } from "../shared/errors.js";
+import { at } from "../shared/values.js";
+import type { RunHooks } from "./events.js";
+import { openRows, planFor, type Rows } from "./inputs.js";
+import { Resources } from "./resources.js";
+import { checkDiskSpace, checkResume, findCheckpoint } from "./resume.js";
+import { checkRewardModel } from "./reward-models.js";
+import { checkSamples, type ScoredSample, scoreSamples } from "./sample-scores.js";
+import { rewardModelsOf, type Task } from "./task.js";
+import { Timeline } from "./timeline.js";
+
+export interface DryRun {
+  /** The rows that the run would use. */
+  rows: number;
+  /** Absent for an evaluation. */
+  steps?: number;
+  /** The first row as the model would read it, special tokens included. In supervised training, the whole example. */
+  prompt: string;
+  promptTokens: number;
+  /** What the rewards give to made-up completions of that row. */
+  samples: { completion: string; rewards: Record<string, number | null> }[];
+}
+
+export interface DryRunReport extends Omit<DryRun, "samples"> {
+  config: RunConfig;
+  model: Pick<ModelShape, "family" | "parameters">;
+  dataName: string;
+  longestTokens: number;
+  /** In supervised training, the stretches of the example that carry loss. */
+  trainedText?: string[];
+  samples: ScoredSample[];
+}
+
+async function firstText(task: Task, { decodeWhole }: Tokenizer) {
+  if (task.kind === "rewards") {
+    const { ids } = await task.data.get(0);
+    return { prompt: await decodeWhole(ids), promptTokens: ids.length };
+  }
+  const { tokens, mask } = at(await task.data.get(0), 0);
+  const stretches = [...mask.join("").matchAll(/1+/g)].map((ones) =>
+    tokens.subarray(ones.index, ones.index + ones[0].length),
+  );
+  return {
+    prompt: await decodeWhole(tokens),
+    promptTokens: tokens.length,
+    trainedText: await Promise.all(stretches.map(decodeWhole)),
+  };
+}
+
+/** The number of steps, unless the run would be refused. */
+async function checkTraining(
+  config: RunConfig,
+  { model, dataset, task }: Rows<ModelShape | ModelFolder>,
+  output: OutputFolder,
+  resumeFolder: string | undefined,
+): Promise<number> {
+  const timeline = new Timeline(config, task.data.length, dataset.name);
+  const checkpoint = resumeFolder === undefined ? undefined : await openCheckpoint(resumeFolder);
+  if (checkpoint && "regions" in model) {
+    const weights = await fingerprintOf(model, usesReference(config));
+    await checkResume(checkpoint, config, model, { data: dataset.fingerprint, rows: task.data.length, model: weights });
+  }
+  await checkDiskSpace(config, output, timeline, checkpoint?.state.progress.step ?? 0, model);
+  return timeline.totalSteps;
+}
+
+export async function dryRun(config: RunConfig, trains: boolean, hooks: RunHooks): Promise<DryRun> {
+  const { emit, signal, cluster } = hooks;
+  const output = new OutputFolder(config.output_dir, hooks.recipe?.stages);
+  if (!trains) await output.check(false, "Choose another folder");
+  const resumeFolder = trains ? await findCheckpoint(config, output, emit) : undefined;
+  await using resources = new Resources();
+  const opened = await openRows(config, trains, resources, hooks, openWithoutDownload);
+  const { model, tokenizer, dataset, task } = opened;
+  const steps = trains ? await checkTraining(config, opened, output, resumeFolder) : undefined;
+  for (const wanted of rewardModelsOf(task)) {
+    await located(`The model of reward ${wanted.reward}`, async () =>
+      checkRewardModel(await openWithoutDownload({ model: wanted.source, mayClassify: true }, { signal }), [wanted]),
+    );
+  }
+
+  emit({ type: "activity", activity: "calling the rewards" });
+  const first = await firstText(task, tokenizer);
+  const samples = task.kind === "rewards" ? await scoreSamples(config, task, tokenizer, signal) : [];
+  const found = { rows: task.kind === "examples" ? task.data.rows : task.data.length, steps };
+  const about = { config, model, dataName: dataset.name, longestTokens: task.data.longest };
+  emit({ type: "dry run", report: { ...about, ...found, ...first, samples } });
+  for (const message of checkSamples(samples)) emit({ type: "notice", message });
+
+  // Last, so that a machine too small for the run still shows all the above.
+  const place = cluster?.size === config.processes ? cluster : { localRank: 0, localSize: config.processes };
+  const hardware = await chooseHardware(config, place);
+  for (const message of hardware.notices) emit({ type: "notice", message });
+  planFor(config, { hardware, model, task, rewardModels: [] }, trains);
+  return {
+    ...found,
+    prompt: first.prompt,
+    promptTokens: first.promptTokens,
+    samples: samples.map(({ completion, scores }) => ({
+      completion,
+      rewards: Object.fromEntries(scores.flatMap(([name, score]) => (score ? [[name, score.value]] : []))),
+    })),
+  };
+}
