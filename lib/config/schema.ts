@@ -34,7 +34,12 @@ const TOPICS = [
   { title: "Supervised training", options: supervisedOptions, trainingOnly: true, algorithm: "sft" },
   { title: "LoRA", options: loraOptions, trainingOnly: true, alsoInEval: ["lora_adapter"] },
   { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
-  { title: "Logging and saving", options: outputOptions, trainingOnly: true, alsoInEval: ["output_dir", "profile"] },
+  {
+    title: "Logging and saving",
+    options: outputOptions,
+    trainingOnly: true,
+    alsoInEval: ["output_dir", "dry_run", "profile"],
+  },
   { title: "Trackers", options: trackingOptions, trainingOnly: true },
   { title: "S3", options: storageOptions, trainingOnly: true },
   { title: "Hardware", options: hardwareOptions },

@@ -31,7 +31,6 @@ export const ocrOptions = {
 export type OcrSettings = ValuesOf<typeof ocrOptions>;
 
 const weight = { ...withSynonyms(nullable(number()), [true, 1], [false, null]), flag: "switch" as const };
-const ignored = (type: types.ValueType<string>) => option(nullable(type), null, "Accepted, and not yet acted on.");
 
 
 /** Either flag turns W&B on, beside the trackers that the same place names, unless that says none. */
@@ -60,12 +59,10 @@ export const spellings: Spellings = {
     ),
     wandb_project: option(nullable(nonEmptyText), null, "Report to W&B, in this project."),
     wandb_run_name: option(nullable(nonEmptyText), null, "Report to W&B, under this name."),
-    ...Object.fromEntries(NOT_CONNECTED.map((name) => [name, ignored(nonEmptyText)])),
   },
 
-  toCore(given, inherited, core, notice) {
+  toCore(given, inherited, core) {
     const { max_eval_samples: samples, lr_schedule: schedule, vllm_mode: mode } = given;
-    for (const name of NOT_CONNECTED) if (given[name]) notice(name, "is ignored: runs are logged only locally");
     const weights = { ...inherited, ...given };
     const names = REWARD_NAMES.filter((name) => typeof weights[`reward_${name}`] === "number");
     const others = [core.reward ?? []].flat();
