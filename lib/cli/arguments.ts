@@ -19,6 +19,7 @@ import {
   ownOptionsOf,
   recipeName,
 } from "./recipe-options.js";
+import { REPORT_SUMMARY } from "./report.js";
 
 const SOURCE = "command line";
 const HELP_WIDTH = 110;
@@ -42,6 +43,13 @@ const COMMANDS: Record<Command, { usage: string; summary: string }> = {
     summary: "Check this machine and, given a model, estimate the memory that training it needs.",
   },
 };
+
+/** These take no options of a run, and read their own arguments. */
+const OTHER_COMMANDS = {
+  report: { summary: REPORT_SUMMARY },
+  setup: { summary: "Fetch libtorch, and compile the engine unless a prebuilt one suits this machine." },
+};
+const EVERY_COMMAND = new Map([...Object.entries({ ...COMMANDS, ...OTHER_COMMANDS }), ...RECIPES]);
 
 function isCommand(word: string | undefined): word is Command {
   return word !== undefined && Object.hasOwn(COMMANDS, word);
@@ -105,7 +113,7 @@ function helpText({ command, words, recipe, tool, own }: Subject, [firstWord, se
     .usage(`${usage}\n\n${summary}`)
     .epilogue("A flag overrides the config file. --top-k is also --top_k, and a switch is turned off as --no-chat.");
   if (words === 0)
-    for (const [name, { summary }] of [...Object.entries(COMMANDS), ...RECIPES]) parser.command(name, summary);
+    for (const [name, { summary }] of EVERY_COMMAND) parser.command(name, summary);
   parser.options({
     config: { group: "General:", describe: "Read options from a JSON, YAML or TOML file, or a run's run_config.json." },
     help: { group: "General:", describe: "Show this help." },
@@ -192,9 +200,9 @@ function unmark(value: unknown): unknown {
 
 function strayWord(word: string, isFirst: boolean): Error {
   let advice = "options start with --, and a value with spaces needs quotes";
-  if (isCommand(word) || RECIPES.has(word)) advice = "a command comes first, before the options";
+  if (EVERY_COMMAND.has(word)) advice = "a command comes first, before the options";
   else if (isFirst && !word.startsWith("-"))
-    advice = `the commands are ${[...Object.keys(COMMANDS), ...RECIPES.keys()].join(", ")}`;
+    advice = `the commands are ${[...EVERY_COMMAND.keys()].join(", ")}`;
   return badOption(`unexpected word ${show(word)} (${SOURCE}); ${advice}`);
 }
 

@@ -28,6 +28,7 @@ import { runDoctor } from "./doctor.js";
 import { runRecipe } from "./recipe-host.js";
 import type { ChosenRecipe } from "./recipe-options.js";
 import { runTool } from "./recipe-tool.js";
+import { runReport } from "./report.js";
 
 /** npm and torchrun pass on a signal that the process has already had. That must not count as a second Ctrl-C. */
 const ECHO_MILLISECONDS = 1000;
@@ -71,7 +72,7 @@ function workOf({ command, config, notices, recipe }: Job, signal: AbortSignal, 
     };
     for (const message of [...(recipe?.notices ?? []), ...notices]) emit({ type: "notice", message });
     const hooks = { emit, signal, cluster };
-    if (recipe) return runRecipe(recipe, command, config, hooks, (text) => display?.print(text));
+    if (recipe) return runRecipe({ chosen: recipe, command, config, print: (text) => display?.print(text) }, hooks);
     return (command === "eval" ? evaluateModel : runTraining)(config, hooks);
   };
 }
@@ -119,9 +120,9 @@ async function runAsRank(preparing: Promise<Job>, placement: Placement, display:
 }
 
 async function runHere(job: Job, argv: string[], display: Display): Promise<unknown> {
-  const { processes, max_restarts } = job.config;
+  const { processes, max_restarts, dry_run } = job.config;
   const maxRestarts = job.command === "train" ? max_restarts : 0;
-  if (processes === 1 && maxRestarts === 0) return workOf(job, stopOnSignals(display).signal, display)(ALONE, () => {});
+  if (dry_run || (processes === 1 && maxRestarts === 0)) return workOf(job, stopOnSignals(display).signal, display)(ALONE, () => {});
   return launchRanks({
     script: join(packageRoot, "bin", "train.js"),
     args: argv,
@@ -133,6 +134,7 @@ async function runHere(job: Job, argv: string[], display: Display): Promise<unkn
 }
 
 async function run(argv: string[], display: Display): Promise<number> {
+  if (argv[0] === "report") return runReport(argv.slice(1), display).then(() => 0);
   const parsed = await parseArguments(argv).catch((refusal: unknown) => ({ refusal }));
   if ("text" in parsed) display.print(parsed.text);
   else if ("tool" in parsed) await runTool(parsed.tool, parsed.flags, display);

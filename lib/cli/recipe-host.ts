@@ -3,6 +3,7 @@ import { existsSync } from "node:fs";
 import { mkdir } from "node:fs/promises";
 import { dirname, join } from "node:path";
 import { OutputFolder } from "../checkpoint/output-folder.js";
+import type { Team } from "../cluster/team.js";
 import { type RunConfig, resolveConfig } from "../config/index.js";
 import { hardwareOptions } from "../config/options/hardware.js";
 import { loraOptions } from "../config/options/lora.js";
@@ -19,6 +20,9 @@ import { Resources } from "../training/resources.js";
 import { checkOutput } from "../training/resume.js";
 import { runTraining } from "../training/run.js";
 import { Timeline } from "../training/timeline.js";
+import { dryRun } from "../training/dry-run.js";
+import { uploading } from "../training/uploads.js";
+import { runRecipeDry } from "./dry-run-host.js";
 import { phaseHost, withNoticesOnce } from "./phase-host.js";
 import type { ChosenRecipe } from "./recipe-options.js";
 
@@ -45,15 +49,26 @@ function outputOf(command: RecipeCommand, { output_dir: path }: RunConfig): { fo
   return { folder: `${path.slice(0, -".json".length)}_files`, report: path };
 }
 
-export async function runRecipe(
-  { name, recipe, own, places }: ChosenRecipe,
-  command: RecipeCommand,
-  config: RunConfig,
-  given: RunHooks,
-  print: (text: string) => void,
-): Promise<void> {
-  const hooks = recipe.phased ? withNoticesOnce(given) : given;
+interface RecipeJob {
+  chosen: ChosenRecipe;
+  command: RecipeCommand;
+  config: RunConfig;
+  print(text: string): void;
+}
+
+export async function runRecipe(job: RecipeJob, given: RunHooks): Promise<void> {
+  const { chosen, command, config } = job;
+  const { phased } = chosen.recipe;
+  const hooks = phased ? withNoticesOnce(given) : given;
   const team = teamFor(config, false, hooks);
+  // A recipe of phases has a dry run of its own, and always goes on from what its folder holds.
+  if (command === "eval" || config.dry_run || chosen.own.dry_run) return hostRecipe(job, team, hooks);
+  const upload = phased ? { ...config, resume_from_checkpoint: true } : config;
+  await uploading(upload, team, hooks, (heard) => hostRecipe(job, team, heard));
+}
+
+async function hostRecipe({ chosen, command, config, print }: RecipeJob, team: Team, hooks: RunHooks): Promise<void> {
+  const { name, recipe, own, places } = chosen;
   const resumes = command === "train" && config.resume_from_checkpoint !== false;
   const { folder, report } = outputOf(command, config);
   const { stages = [], needsVision, tally } = recipe;
@@ -135,5 +150,12 @@ export async function runRecipe(
       hooks.emit({ type: "saved", what: "evaluation", folder: folder === config.output_dir ? folder : report });
     },
   };
-  await recipe.run(command, config, own, host);
+  const run = (given: RecipeHost) => recipe.run(command, config, own, given);
+  if (!config.dry_run) return run(host);
+  await runRecipeDry(
+    host,
+    (dry, rows) =>
+      dryRun({ ...dry, output_dir: folder }, command === "train", { ...hooks, recipe: inputsOf(dry, rows) }),
+    run,
+  );
 }

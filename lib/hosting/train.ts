@@ -41,7 +41,7 @@ export async function train(options: TrainOptions): Promise<TrainResult> {
   async function run(): Promise<TrainResult> {
     const { config, notices } = resolveConfig("train", [{ source: "train()", values }]);
     for (const message of notices) tell({ type: "notice", message });
-    if (config.processes > 1) return trainOnRanks(config, stop.signal, tell);
+    if (config.processes > 1 && !config.dry_run) return trainOnRanks(config, stop.signal, tell);
     return runTraining(config, { signal: stop.signal, emit: (event) => tell(hostEventOf(event)) });
   }
   if (signal?.aborted) throw signal.reason;

@@ -93,6 +93,21 @@ function placed(rows: readonly Row[], file: string, least = 0): PlacedRow[] {
   }));
 }
 
+/** Each phase is a run of its own to a tracker, named like `self-play-r001-answerer-pre`. */
+function trackingOf({ settings, host }: Game, config: RunConfig, key: Key): Partial<RunConfig> {
+  const parts = key.map((part) => (typeof part === "number" ? `r${String(part).padStart(3, "0")}` : part));
+  const phase = parts.join("-").replaceAll("_", "-");
+  return {
+    run_name: `${config.run_name ?? settings.wandb_run_name_prefix}-${phase}`,
+    logging_dir: config.logging_dir && join(config.logging_dir, phase),
+    ...(settings.wandb_enabled && {
+      report_to: [...new Set([...config.report_to, "wandb"])],
+      project: "project" in host.phases.chosen ? config.project : settings.wandb_project,
+      wandb_entity: config.wandb_entity ?? (settings.wandb_entity || null),
+    }),
+  };
+}
+
 export function trainingRun(game: Game, { role, model, folder, file, rows, reward, key }: Training) {
   if (rows.length === 0) throw new CohortError("BAD_DATA", `${file} has no task to train the ${role} on.`);
   const config = (reward ? undefined : game.imitation?.[role]) ?? game.training[role];
@@ -101,6 +116,7 @@ export function trainingRun(game: Game, { role, model, folder, file, rows, rewar
   return {
     config: {
       ...run,
+      ...trackingOf(game, config, key),
       data: file,
       output_dir: folder,
       seed: seedFrom(config.seed, ...key),

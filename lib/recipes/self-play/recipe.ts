@@ -110,7 +110,6 @@ async function play(game: Game, initial: Models, exam: Exam, warmStarts: readonl
 async function run(command: "train" | "eval", config: RunConfig, host: RecipeHost): Promise<void> {
   const given = planOf(config, host);
   const plan = command === "eval" ? { ...given, settings: { ...given.settings, dry_run: false } } : given;
-  if (plan.settings.wandb_enabled) host.notice("wandb_enabled has no effect yet: nothing is uploaded.");
   const path = String(config.data);
   const { graph, tasks } = await readGraph(path);
   const state = stateOf(plan, graph, tasks);
