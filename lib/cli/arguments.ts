@@ -112,8 +112,7 @@ function helpText({ command, words, recipe, tool, own }: Subject, [firstWord, se
   const parser = createParser()
     .usage(`${usage}\n\n${summary}`)
     .epilogue("A flag overrides the config file. --top-k is also --top_k, and a switch is turned off as --no-chat.");
-  if (words === 0)
-    for (const [name, { summary }] of EVERY_COMMAND) parser.command(name, summary);
+  if (words === 0) for (const [name, { summary }] of EVERY_COMMAND) parser.command(name, summary);
   parser.options({
     config: { group: "General:", describe: "Read options from a JSON, YAML or TOML file, or a run's run_config.json." },
     help: { group: "General:", describe: "Show this help." },
@@ -201,8 +200,7 @@ function unmark(value: unknown): unknown {
 function strayWord(word: string, isFirst: boolean): Error {
   let advice = "options start with --, and a value with spaces needs quotes";
   if (EVERY_COMMAND.has(word)) advice = "a command comes first, before the options";
-  else if (isFirst && !word.startsWith("-"))
-    advice = `the commands are ${[...EVERY_COMMAND.keys()].join(", ")}`;
+  else if (isFirst && !word.startsWith("-")) advice = `the commands are ${[...EVERY_COMMAND.keys()].join(", ")}`;
   return badOption(`unexpected word ${show(word)} (${SOURCE}); ${advice}`);
 }
 

@@ -122,7 +122,8 @@ async function runAsRank(preparing: Promise<Job>, placement: Placement, display:
 async function runHere(job: Job, argv: string[], display: Display): Promise<unknown> {
   const { processes, max_restarts, dry_run } = job.config;
   const maxRestarts = job.command === "train" ? max_restarts : 0;
-  if (dry_run || (processes === 1 && maxRestarts === 0)) return workOf(job, stopOnSignals(display).signal, display)(ALONE, () => {});
+  if (dry_run || (processes === 1 && maxRestarts === 0))
+    return workOf(job, stopOnSignals(display).signal, display)(ALONE, () => {});
   return launchRanks({
     script: join(packageRoot, "bin", "train.js"),
     args: argv,

@@ -32,7 +32,6 @@ export type OcrSettings = ValuesOf<typeof ocrOptions>;
 
 const weight = { ...withSynonyms(nullable(number()), [true, 1], [false, null]), flag: "switch" as const };
 
-
 /** Either flag turns W&B on, beside the trackers that the same place names, unless that says none. */
 function wandbOptions({ wandb_project: project, wandb_run_name: name }: Row, core: Row): Row {
   if (!project && !name) return {};
