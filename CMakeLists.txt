@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.18)
 project(cohort LANGUAGES CXX)
 
 option(COHORT_WERROR "Treat warnings as errors" "$ENV{CI}")
+option(COHORT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -15,6 +16,12 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 if(COHORT_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
+endif()
+if(COHORT_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -D_GLIBCXX_ASSERTIONS")
+  # libtorch's classes have no type information that the vptr check could use.
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
 endif()
 include_directories("${PROJECT_SOURCE_DIR}")
 

@@ -2,6 +2,7 @@
 #include "bindings/cluster.h"
 #include "bindings/convert.h"
 #include "bindings/devices.h"
+#include "bindings/file_lock.h"
 #include "native/device.h"
 #include "native/engine_thread.h"
 #include "native/memory/host_arena.h"
@@ -36,6 +37,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
     return DefineClass(env, "Engine",
                        {InstanceMethod<&NativeEngine::open>("open"),
                         InstanceMethod<&NativeEngine::reserve>("reserve"),
+                        InstanceMethod<&NativeEngine::shrunkLimits>("shrunkLimits"),
                         InstanceMethod<&NativeEngine::broadcastWeights>("broadcastWeights"),
                         InstanceMethod<&NativeEngine::read>("read"),
                         InstanceMethod<&NativeEngine::write>("write"),
@@ -143,6 +145,12 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
 
   Napi::Value reserve(const Napi::CallbackInfo&) {
     return call([](Engine& engine) { return engine.reserve(); });
+  }
+
+  Napi::Value shrunkLimits(const Napi::CallbackInfo&) {
+    return call([](Engine& engine) {
+      return engine.passLimits().hasShrunk ? std::optional(engine.passLimits()) : std::nullopt;
+    });
   }
 
   Napi::Value broadcastWeights(const Napi::CallbackInfo& info) {
@@ -264,6 +272,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
 Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   exports.Set("Engine", NativeEngine::define(env));
   exportDevices(env, exports);
+  exportFileLock(env, exports);
   defineCluster(env, exports);
   return exports;
 }

@@ -103,6 +103,7 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
   options.sampler = {plan.integer("decodeRows"), plan.integer("cacheTokens"), plan.integer("passTokens"),
                      plan.integer("keptTokens")};
   options.passes = {plan.integer("passTokens"), plan.integer("headSlice"), plan.flag("recompute")};
+  options.passes.hostBytes = placement.integer("hostBytes");
   options.trains = placement.flag("trains");
   options.gatherForSampling = plan.flag("gatherForSampling");
   options.pictureTokens = plan.has("pictureTokens") ? plan.integer("pictureTokens") : 0;
@@ -216,6 +217,15 @@ Napi::Value toValue(Napi::Env env, const BatchLoss& loss) {
   object.Set("values", toTypedArray(env, loss.values));
   object.Set("tokens", static_cast<double>(loss.tokens));
   object.Set("reusedTokens", static_cast<double>(loss.reusedTokens));
+  return object;
+}
+
+Napi::Value toValue(Napi::Env env, const std::optional<PassLimits>& limits) {
+  if (!limits) return env.Undefined();
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("passTokens", static_cast<double>(limits->tokens));
+  object.Set("headSlice", static_cast<double>(limits->headSlice));
+  object.Set("recompute", limits->recompute);
   return object;
 }
 

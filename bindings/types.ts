@@ -102,6 +102,9 @@ export interface Placement {
   tf32: boolean;
 }
 
+/** What is left of the plan after a pass has run out of memory. */
+export type PassLimits = Pick<WorkPlan, "passTokens" | "headSlice" | "recompute">;
+
 export type HeldBytes = Record<"weights" | "masters" | "gradients" | "moments" | "reference" | "base", number>;
 
 export type Part = "weights" | "reference" | "gradients" | "firstMoments" | "secondMoments" | "base" | "merged";
@@ -265,10 +268,16 @@ export interface StepResult {
 /** Calls run in order on the engine's own thread. A caller's mistake is a TypeError or a RangeError. */
 export interface NativeEngine {
   /** Allocates the weights, and names the kernels in use. */
-  open(spec: TrainedSpec, plan: WorkPlan, placement: Placement, trainers: object | undefined): Promise<string>;
+  open(
+    spec: TrainedSpec,
+    plan: WorkPlan,
+    placement: Placement & { hostBytes: number },
+    trainers: object | undefined,
+  ): Promise<string>;
   startAdapter(start: { seed: number }): Promise<void>;
   startValueHead(start: { seed: number }): Promise<void>;
   reserve(): Promise<HeldBytes>;
+  shrunkLimits(): Promise<PassLimits | undefined>;
   broadcastWeights(everyone: object): Promise<void>;
   read(transfer: { part: Part; regions: Region[] }): Promise<void>;
   write(transfer: { part: Part; regions: Region[] }): Promise<void>;
@@ -299,4 +308,6 @@ export interface Addon extends DeviceInquiries {
     threads: number,
     listener: (event: Completion[] | Error) => void,
   ) => NativeEngine;
+  /** An exclusive flock. Some file systems have none. */
+  tryLock(descriptor: number): "locked" | "busy" | "unsupported";
 }

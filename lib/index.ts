@@ -18,6 +18,8 @@ export type {
 export type { TrainEvent } from "./hosting/events.js";
 export { type TrainOptions, train } from "./hosting/train.js";
 export { loadPolicy } from "./policy/policy.js";
+export { CohortError, type ErrorCode } from "./shared/errors.js";
+export type { ChatMessage, Prompt, ToolCall } from "./shared/messages.js";
 export type {
   AdvantageRow,
   CompletionRow,
@@ -33,8 +35,6 @@ export type {
   SampledToken,
   SampleOptions,
   StepOptions,
-} from "./policy/types.js";
-export type { GroupReward, ModelReward, RewardFunction, RewardInput, RewardResult } from "./rewards/types.js";
-export { CohortError, type ErrorCode } from "./shared/errors.js";
-export type { ChatMessage, Prompt, ToolCall } from "./shared/messages.js";
+} from "./shared/policy-types.js";
+export type { GroupReward, ModelReward, RewardFunction, RewardInput, RewardResult } from "./shared/reward-types.js";
 export type { TrainResult } from "./training/run.js";

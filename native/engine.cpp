@@ -1,8 +1,10 @@
 #include "native/engine.h"
 
+#include <cmath>
 #include <thread>
 
 #include "native/io/shared_base.h"
+#include "native/memory/host_arena.h"
 #include "native/model/lockstep.h"
 #include "native/model/value_head.h"
 #include "native/profile.h"
@@ -15,18 +17,19 @@ constexpr int64_t kDone = 0, kWaiting = 1, kForwarding = 2, kEncoding = 3;
 
 constexpr size_t indexOf(Part part) { return static_cast<size_t>(part); }
 
-const EngineOptions& validated(const EngineOptions& options) {
+EngineOptions prepared(EngineOptions options) {
   require(options.sampler.rows > 0 && options.passes.tokens > 0 && options.passes.headSlice > 0 &&
               options.pictureTokens >= 0,
           "the engine's limits must be above 0");
   require(options.placement.zeroStage >= 0 && options.placement.zeroStage <= 3, "the ZeRO stage must be 0 to 3");
+  if (auto& group = options.placement.group) group = std::make_shared<ReplayGroup>(group);
   return options;
 }
 
 }  // namespace
 
 Engine::Engine(const ModelSpec& spec, const EngineOptions& options)
-    : options_(validated(options)),
+    : options_(prepared(options)),
       trainedLayouts_(trainedLayoutOf(spec, ranks())),
       layouts_(spec.adapter ? trainedLayouts_ : layoutOf(spec, ranks())),
       kernels_(options.kernels ? options.kernels : kernelsFor(placement().device)),
@@ -185,6 +188,7 @@ bool Engine::keepStep(bool waitsForReplies) {
 }
 
 void Engine::submit(std::vector<SampleRequest> requests) {
+  for (SampleRequest& request : requests) request.keepsActivations &= !options_.passes.hasShrunk;
   scheduler_.submit(std::move(requests));
   if (rollout_) return;
   try {
@@ -234,19 +238,46 @@ Passes Engine::passesOver(Weights& weights, FeatureCache& features, double tempe
   return {decoder_, features, weights, placement().group.get(), options_.passes, temperature};
 }
 
-BatchScores Engine::score(const Batch& batch, double temperature, bool byReference) {
+Retries Engine::retries() { return {options_.passes, static_cast<ReplayGroup*>(placement().group.get()), device()}; }
+
+void Engine::releaseMemory() {
+  forgetResults(true);
+  trimHostArena();
+}
+
+void Engine::runForward(const Batch& batch, const std::function<void(const Batch&)>& work) {
   batch.validate(decoder_.spec());
-  Weights weights = byReference ? referenceWeights() : weightsOf(&weights_);
-  FeatureCache unkept(features_.tower(), 0);
-  return passesOver(weights, byReference ? referenceFeatures(unkept) : features_, temperature).score(batch);
+  for (Retries tries = retries(); !tries.attempt(batch, work, [this] { releaseMemory(); });) {
+  }
+}
+
+BatchScores Engine::score(const Batch& batch, double temperature, bool byReference) {
+  BatchScores scores;
+  runForward(batch, [&](const Batch& rows) {
+    Weights weights = byReference ? referenceWeights() : weightsOf(&weights_);
+    FeatureCache unkept(features_.tower(), 0);
+    scores = passesOver(weights, byReference ? referenceFeatures(unkept) : features_, temperature).score(rows);
+  });
+  return scores;
 }
 
 std::vector<float> Engine::divergences(const Batch& batch, double temperature) {
-  batch.validate(decoder_.spec());
-  Weights reference = referenceWeights(), weights = weightsOf(&weights_);
-  FeatureCache unkept(features_.tower(), 0);
-  return passesOver(weights, features_, temperature)
-      .divergences(batch, passesOver(reference, referenceFeatures(unkept), temperature));
+  std::vector<float> divergences;
+  runForward(batch, [&](const Batch& rows) {
+    Weights reference = referenceWeights(), weights = weightsOf(&weights_);
+    FeatureCache unkept(features_.tower(), 0);
+    divergences = passesOver(weights, features_, temperature)
+                      .divergences(rows, passesOver(reference, referenceFeatures(unkept), temperature));
+  });
+  return divergences;
+}
+
+BatchLoss Engine::addGradient(const Batch& batch, const GradientCall& call) {
+  Weights weights = weightsOf(&weights_);
+  Gradients gradients(part(Part::Gradients), placement());
+  return passesOver(weights, features_, call.temperature)
+      .forwardBackward(batch, call.targets, call.settings, gradients, scheduler_.kept(),
+                       [this] { scheduler_.forgetActivations(); });
 }
 
 BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
@@ -254,27 +285,55 @@ BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets
   require(!gradientsAreSummed_, "the ranks have summed their gradients, so a step has to come next");
   batch.validate(decoder_.spec());
   targets.validate(batch, settings, decoder_.spec());
-  Weights weights = weightsOf(&weights_);
-  Gradients gradients(part(Part::Gradients), placement());
-  const Passes passes = passesOver(weights, features_, temperature);
+  part(Part::Gradients);
+  gradientCalls_.push_back({batch, targets, settings, temperature});
+  BatchLoss loss;
+  try {
+    Retries tries = retries();
+    for (size_t next = gradientCalls_.size() - 1; next < gradientCalls_.size();) {
+      const GradientCall& call = gradientCalls_[next++];
+      const auto add = [&](const Batch& rows) { loss = addGradient(rows, call); };
+      if (tries.attempt(call.batch, add, [this] { releaseMemory(); })) continue;
+      zeroGradient();
+      next = 0;
+    }
+  } catch (...) {
+    // Half a pass's gradient must not reach the weights.
+    discardGradient();
+    throw;
+  }
   gradientsAreSummed_ = hasGroup() && placement().zeroStage < 2;
-  return passes.forwardBackward(batch, targets, settings, gradients, scheduler_.kept(),
-                                [this] { scheduler_.forgetActivations(); });
+  for (size_t row = 0; row < loss.statistics.size(); row += static_cast<size_t>(RowStatistic::Count)) {
+    lossIsFinite_ &= std::isfinite(loss.statistics[row + static_cast<size_t>(RowStatistic::Loss)]);
+  }
+  return loss;
+}
+
+void Engine::zeroGradient() {
+  const Buckets& gradients = part(Part::Gradients);
+  for (int64_t bucket = 0; bucket < gradients.count(); ++bucket) gradients.local(bucket).zero_();
 }
 
 void Engine::discardGradient() {
-  const Buckets& gradients = part(Part::Gradients);
-  for (int64_t bucket = 0; bucket < gradients.count(); ++bucket) gradients.local(bucket).zero_();
+  zeroGradient();
+  gradientCalls_.clear();
   gradientsAreSummed_ = false;
+  lossIsFinite_ = true;
 }
 
 StepResult Engine::step(const StepSettings& settings) {
   const Phase phase("optimizer");
   // Even if the step is not applied: a resumed run would not have them.
   forgetResults(false);
+  const bool isSpoilt = hasGroup() ? largestOverRanks(*placement().group, !lossIsFinite_, device()) : !lossIsFinite_;
+  if (isSpoilt) {
+    discardGradient();
+    return {std::numeric_limits<double>::quiet_NaN(), false};
+  }
   const StepResult result = adamwStep(
       {*kernels_, *hostKernels_}, placement().device,
       {part(Part::Weights), part(Part::Gradients), part(Part::FirstMoments), part(Part::SecondMoments)}, settings);
+  gradientCalls_.clear();
   gradientsAreSummed_ = false;
   if (result.applied) publishBuckets(std::ssize(*trainedLayouts_));
   return result;

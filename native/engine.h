@@ -4,7 +4,7 @@
 #pragma once
 
 #include "native/io/regions.h"
-#include "native/loss/passes.h"
+#include "native/loss/retries.h"
 #include "native/optim/adamw.h"
 #include "native/sampler/scheduler.h"
 
@@ -69,6 +69,8 @@ class Engine {
   /// After a failure.
   void abandonRollout();
 
+  /// These shrink when memory runs out in one of the next three calls, which then start over. See `Retries`.
+  const PassLimits& passLimits() const { return options_.passes; }
   /// An adapter that has no reference of its own has its base.
   BatchScores score(const Batch& batch, double temperature, bool byReference);
   /// See `Passes::divergences`; from the reference.
@@ -78,11 +80,19 @@ class Engine {
                             double temperature);
   /// Forgets what has gathered since the last step.
   void discardGradient();
+  /// Changes nothing if the gradient, or any rank's loss, is not finite.
   StepResult step(const StepSettings& settings);
   /// reference = (1 - share) * reference + share * weights
   void mixReference(double share);
 
  private:
+  struct GradientCall {
+    Batch batch;
+    LossTargets targets;
+    LossSettings settings;
+    double temperature;
+  };
+
   const Placement& placement() const { return options_.placement; }
   /// Zeros that are sharded from `shardedFrom` on.
   Buckets allocate(Layouts layouts, at::ScalarType dtype, int64_t shardedFrom, bool offloaded) const;
@@ -97,6 +107,12 @@ class Engine {
   /// A trained tower's features are the policy's, so the reference's go to `unkept`.
   FeatureCache& referenceFeatures(FeatureCache& unkept) { return decoder_.spec().trainsTower() ? unkept : features_; }
   Passes passesOver(Weights& weights, FeatureCache& features, double temperature) const;
+  Retries retries();
+  void runForward(const Batch& batch, const std::function<void(const Batch&)>& work);
+  BatchLoss addGradient(const Batch& batch, const GradientCall& call);
+  void zeroGradient();
+  /// After memory has run out.
+  void releaseMemory();
   bool offloadsWeights() const { return placement().offload && placement().zeroStage == 3; }
   bool mastersAreTheWeights() const { return weights_.local(0).scalar_type() == at::kFloat && !placement().offload; }
   int64_t ranks() const { return hasGroup() ? placement().group->size() : 1; }
@@ -120,7 +136,9 @@ class Engine {
   std::array<std::optional<Buckets>, 5> parts_;
   std::shared_ptr<const Buckets> base_;
   std::optional<Weights> rollout_;
-  bool gradientsAreSummed_ = false;
+  /// Since the last step. A pass that breaks off spoils the whole gradient, and these make it again.
+  std::vector<GradientCall> gradientCalls_;
+  bool gradientsAreSummed_ = false, lossIsFinite_ = true;
 };
 
 }  // namespace cohort

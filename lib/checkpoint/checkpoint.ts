@@ -1,6 +1,7 @@
 // One checkpoint folder: a model that loads as it is, plus what a resume needs.
-import { mkdir, readdir, readFile, rename, rm, stat } from "node:fs/promises";
-import { basename, dirname, join } from "node:path";
+
+import { mkdir, readFile, rename, rm } from "node:fs/promises";
+import { dirname, join } from "node:path";
 import type { Part, Region } from "../../bindings/types.js";
 import { readAdapter } from "../model/adapter-files.js";
 import {
@@ -14,7 +15,8 @@ import {
 import { readHeader } from "../model/safetensors.js";
 import { saveModel, writeTensorFile } from "../model/save.js";
 import { CohortError, messageOf } from "../shared/errors.js";
-import { syncToDisk, writeSynced } from "../shared/files.js";
+import { partialOf, syncToDisk, writeSynced } from "../shared/files.js";
+import { checkContents, checkSizes, listFiles } from "./checksums.js";
 import { type CheckpointState, decodeState, encodeState } from "./state.js";
 
 export const STATE_FILE = "state.msgpack";
@@ -45,9 +47,9 @@ export async function saveCheckpoint(
   model: ModelFolder,
   write: MovePart,
   parts: readonly SavedPart[],
-  state: Omit<CheckpointState, "files">,
+  state: Omit<CheckpointState, "files" | "checksums">,
 ): Promise<void> {
-  const partial = join(dirname(folder), `.${basename(folder)}.partial`);
+  const partial = partialOf(folder);
   try {
     await rm(partial, { recursive: true, force: true });
     await mkdir(join(partial, "resume"), { recursive: true });
@@ -57,11 +59,7 @@ export async function saveCheckpoint(
         write(part, regions),
       );
     }
-    const files: Record<string, number> = {};
-    for (const name of await readdir(partial, { recursive: true })) {
-      if (name.endsWith(".safetensors")) files[name] = (await stat(join(partial, name))).size;
-    }
-    await writeSynced(join(partial, STATE_FILE), encodeState({ ...state, files }));
+    await writeSynced(join(partial, STATE_FILE), encodeState({ ...state, ...(await listFiles(partial)) }));
     await syncToDisk(join(partial, "resume"));
     await syncToDisk(partial);
     await rename(partial, folder);
@@ -76,22 +74,22 @@ export async function saveCheckpoint(
   }
 }
 
-/** Reads the state, and checks that the tensors are all there. */
+/** Reads the state, and checks that the files are all there. */
 export async function openCheckpoint(folder: string): Promise<Checkpoint> {
   const path = join(folder, STATE_FILE);
   const bytes = await readFile(path).catch((cause) => {
     throw new CohortError("BAD_CHECKPOINT", `${folder} is not a Cohort checkpoint: ${messageOf(cause)}.`, { cause });
   });
   const state = decodeState(bytes, path);
-  for (const [name, size] of Object.entries(state.files)) {
-    const found = await stat(join(folder, name)).catch(() => undefined);
-    if (found?.size === size) continue;
-    throw new CohortError(
-      "BAD_CHECKPOINT",
-      `${join(folder, name)} ${found ? `has ${found.size} bytes, not ${size}` : "is missing"}.`,
-    );
-  }
+  await checkSizes(folder, state);
   return { folder, state };
+}
+
+/** Also reads every file through, for its checksum. One rank does that for all. */
+export async function openWholeCheckpoint(folder: string): Promise<Checkpoint> {
+  const checkpoint = await openCheckpoint(folder);
+  await checkContents(folder, checkpoint.state);
+  return checkpoint;
 }
 
 export function hasPart({ state }: Checkpoint, part: SavedPart): boolean {

@@ -15,9 +15,9 @@ import {
 } from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
 import { CohortError, codeOf, messageOf } from "../shared/errors.js";
-import { jsonText, writeSynced } from "../shared/files.js";
-import { dropLinesAfter } from "../tracking/json-lines.js";
-import { type Checkpoint, openCheckpoint } from "./checkpoint.js";
+import { cannotWrite, isPartial, jsonText, partialOf, syncToDisk, writeSynced } from "../shared/files.js";
+import { dropLinesAfter } from "../shared/json-lines.js";
+import { type Checkpoint, openWholeCheckpoint } from "./checkpoint.js";
 import { NewerCheckpointError } from "./state.js";
 
 const LOGS = { metrics: "metrics.jsonl", completions: "completions.jsonl", evalCompletions: "eval_completions.jsonl" };
@@ -27,6 +27,10 @@ export const FINISHED = "finished.json";
 export const SUPERSEDED = "superseded-";
 /** The folder in which --s3-save-path keeps its own state. */
 export const UPLOAD_STATE = ".s3";
+export const LOCK_FILE = ".lock";
+
+/** A folder that holds only such things is as good as empty. */
+export const isHousekeeping = (name: string) => name === UPLOAD_STATE || name === LOCK_FILE || isPartial(name);
 
 export class OutputFolder {
   /** `reserved` names entries that are a recipe's own, and that do not count as something in the folder. */
@@ -96,7 +100,7 @@ export class OutputFolder {
   async newestCheckpoint(onDamaged: (message: string) => void): Promise<Checkpoint | undefined> {
     for (const step of (await this.checkpointSteps()).reverse()) {
       try {
-        return await openCheckpoint(this.checkpoint(step));
+        return await openWholeCheckpoint(this.checkpoint(step));
       } catch (error) {
         if (!(error instanceof CohortError) || error instanceof NewerCheckpointError) throw error;
         onDamaged(`Passing over checkpoint-${step}: ${error.message}`);
@@ -139,8 +143,8 @@ export class OutputFolder {
       }
       for (const other of later) await rename(this.checkpoint(other), join(aside, `checkpoint-${other}`));
     }
-    for (const name of await this.entries()) {
-      if (name === FINISHED || /^\..*\.partial$/.test(name)) await rm(join(this.path, name), { recursive: true });
+    for (const name of await readdir(this.path)) {
+      if (name === FINISHED || isPartial(name)) await rm(join(this.path, name), { recursive: true, force: true });
     }
     // Without a checkpoint of its own, whatever the folder has logged belongs to an attempt that came to nothing.
     const kept = (await this.checkpointSteps()).length > 0 ? step : -1;
@@ -151,10 +155,18 @@ export class OutputFolder {
     return aside;
   }
 
+  /** After a power cut, a checkpoint must not be ahead of the logs. */
+  async syncLogs(): Promise<void> {
+    for (const name of Object.values(LOGS)) {
+      const path = join(this.path, name);
+      if (existsSync(path)) await syncToDisk(path).catch((cause) => Promise.reject(cannotWrite(path, cause)));
+    }
+  }
+
   async keepNewestCheckpoints(count: number): Promise<void> {
     for (const step of (await this.checkpointSteps()).slice(0, -count)) {
       // An upload must not find half of it under its name.
-      const doomed = join(this.path, `.checkpoint-${step}.partial`);
+      const doomed = partialOf(this.checkpoint(step));
       await rename(this.checkpoint(step), doomed);
       await rm(doomed, { recursive: true });
     }
@@ -162,7 +174,7 @@ export class OutputFolder {
 
   private async entries(): Promise<string[]> {
     try {
-      return (await readdir(this.path)).filter((name) => name !== UPLOAD_STATE && !this.reserved.includes(name));
+      return (await readdir(this.path)).filter((name) => !isHousekeeping(name) && !this.reserved.includes(name));
     } catch (error) {
       if (codeOf(error) === "ENOENT") return [];
       throw this.refusal(

@@ -1,19 +1,21 @@
 // What a checkpoint holds besides tensors. Changing it means a new version, and a migration from this one.
+import { crc32 } from "node:zlib";
 import { Packr } from "msgpackr";
 import { z } from "zod";
 import { CohortError, messageOf } from "../shared/errors.js";
 import { isRecord } from "../shared/values.js";
 
 /**
- * Version 2 added what episodes and pictures need, and version 3 PPO's state and early stops. All of that is optional,
- * so earlier versions are read as they are.
+ * Version 2 added what episodes and pictures need, version 3 PPO's state and early stops, and version 4 checksums.
+ * All of that is optional, so earlier versions are read as they are.
  */
-export const STATE_VERSION = 3;
+export const STATE_VERSION = 4;
 
 const count = z.int().nonnegative();
 const ints = z.custom<Int32Array>((value) => value instanceof Int32Array);
 const floats = z.custom<Float32Array>((value) => value instanceof Float32Array);
 const mask = z.custom<Uint8Array>((value) => value instanceof Uint8Array).optional();
+const fileName = z.string().refine((name) => !name.split(/[\\/]/).includes(".."));
 const anyNumber = z.custom<number>((value) => typeof value === "number");
 
 const bufferedRow = z.object({
@@ -109,8 +111,9 @@ const checkpointState = z.object({
     zeroStage: count,
     gatherForSampling: z.boolean(),
   }),
-  /** The size of each tensor file of the checkpoint. */
-  files: z.record(z.string(), count),
+  /** The size and the CRC-32 of each other file of the checkpoint. */
+  files: z.record(fileName, count),
+  checksums: z.record(fileName, count).default({}),
 });
 
 /** `sampledBy` matters only in the step that sampled the row, so it is not read back. */
@@ -122,8 +125,15 @@ export type CheckpointState = z.infer<typeof checkpointState>;
 // Without moreTypes, typed arrays come back as plain bytes.
 const codec = new Packr({ moreTypes: true, useRecords: false, variableMapSize: true });
 
-export function encodeState(state: CheckpointState): Uint8Array {
-  return codec.pack({ version: STATE_VERSION, ...state });
+/** From version 4 on the state is sealed in this, and every later version must be: it tells damage from a newer format. */
+const envelope = z.object({ version: count, checksum: count, body: z.instanceof(Uint8Array) });
+const FIRST_SEALED_VERSION = 4;
+
+const checksumOf = (version: number, body: Uint8Array) => crc32(body, crc32(String(version)));
+
+export function encodeState(state: CheckpointState, version = STATE_VERSION): Uint8Array {
+  const body = Buffer.from(codec.pack(state));
+  return codec.pack({ version, checksum: checksumOf(version, body), body });
 }
 
 /** Thrown for a checkpoint that is whole but too new, which must not be passed over for an older one. */
@@ -131,16 +141,24 @@ export class NewerCheckpointError extends CohortError {}
 
 export function decodeState(bytes: Uint8Array, path: string): CheckpointState {
   const damaged = (reason: string) => new CohortError("BAD_CHECKPOINT", `${path} is damaged: ${reason}.`);
-  let value: unknown;
-  try {
-    value = codec.unpack(bytes);
-  } catch (error) {
-    throw damaged(messageOf(error).slice(0, 80));
+  function unpack(packed: Uint8Array): unknown {
+    try {
+      return codec.unpack(packed);
+    } catch (error) {
+      throw damaged(messageOf(error).slice(0, 80));
+    }
   }
+  let value = unpack(bytes);
   if (!isRecord(value) || typeof value.version !== "number") throw damaged("it has no version");
-  if (value.version > STATE_VERSION) {
-    const versions = `format ${value.version}, and this version reads up to ${STATE_VERSION}`;
-    throw new NewerCheckpointError("BAD_CHECKPOINT", `${path} has ${versions}. Upgrade Cohort to resume it.`);
+  if (value.version >= FIRST_SEALED_VERSION || "body" in value) {
+    const sealed = envelope.safeParse(value).data;
+    if (!sealed || sealed.checksum !== checksumOf(sealed.version, sealed.body))
+      throw damaged("it does not match its checksum");
+    if (sealed.version > STATE_VERSION) {
+      const versions = `format ${sealed.version}, and this version reads up to ${STATE_VERSION}`;
+      throw new NewerCheckpointError("BAD_CHECKPOINT", `${path} has ${versions}. Upgrade Cohort to resume it.`);
+    }
+    value = unpack(sealed.body);
   }
   const { data, error } = checkpointState.safeParse(value);
   if (!data) throw damaged(`${error?.issues[0]?.path.join(".")} is missing or wrong`);

@@ -8,11 +8,11 @@ import { type DemoSetup, realSetup, tinySetup } from "../demo/setups.js";
 import { answerIn, type Question } from "../demo/task.js";
 import { HubUnreachableError, resolveModel } from "../hub/resolve.js";
 import { loadPolicy } from "../policy/policy.js";
+import { excerpt } from "../shared/terminal-text.js";
 import { at } from "../shared/values.js";
-import type { RunEvent } from "../training/events.js";
+import type { RunEvent } from "../tracking/events.js";
 import { runTraining } from "../training/run.js";
 import type { Display } from "./display.js";
-import { excerpt } from "./text.js";
 
 const EXAMPLES = 6;
 

@@ -1,13 +1,15 @@
 // Shows a run's events: on a terminal with one live line at the bottom, and otherwise as plain lines.
+
 import { createLogUpdate } from "log-update";
 import { mean } from "../objective/statistics.js";
+import { keyHider } from "../shared/secrets.js";
+import { excerpt, formatDuration, formatNumber, printable, progressBar } from "../shared/terminal-text.js";
 import { counted, formatBytes } from "../shared/units.js";
 import { sum } from "../shared/values.js";
-import type { RunEvent, RunSummary } from "../training/events.js";
+import type { RunEvent, RunSummary } from "../tracking/events.js";
 import { dryRunText } from "./dry-run-text.js";
 import { profileText } from "./profile-text.js";
 import { summaryText } from "./summary.js";
-import { excerpt, formatDuration, formatNumber, printable, progressBar } from "./text.js";
 
 type EventOf<Type> = Extract<RunEvent, { type: Type }>;
 
@@ -88,7 +90,7 @@ export class Display {
 
   private write(stream: NodeJS.WriteStream, text: string): void {
     this.live?.clear();
-    stream.write(`${printable(text)}\n`);
+    stream.write(`${printable(keyHider()(text))}\n`);
   }
 
   private showLive(activity: string): void {

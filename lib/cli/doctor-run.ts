@@ -1,7 +1,6 @@
 // Plans a run without starting it, on this machine or on GPUs that are only described.
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import { withDefaultProcesses } from "../cluster/launch-config.js";
 import { type Layer, modelRequestOf, type RunConfig, resolveConfig, trainerCount } from "../config/index.js";
 import { badOption } from "../config/setting.js";
 import { openDataset } from "../data/dataset.js";
@@ -12,6 +11,7 @@ import { remedies, shortfall } from "../policy/memory-advice.js";
 import { bestFit, type Fit } from "../policy/memory-fit.js";
 import { type Job, type PlanHardware, workloadOf } from "../policy/memory-job.js";
 import { loadTokenizer } from "../prompt/tokenizer.js";
+import { withDefaultProcesses } from "../training/launch-config.js";
 import { Resources } from "../training/resources.js";
 import { openJudges, openTask } from "../training/task.js";
 import type { DoctorFlags } from "./doctor-flags.js";

@@ -1,8 +1,8 @@
 import type { Score } from "../rewards/scorer.js";
+import { excerpt, formatNumber } from "../shared/terminal-text.js";
 import { counted } from "../shared/units.js";
-import type { DryRunReport } from "../training/dry-run.js";
+import type { DryRunReport } from "../tracking/dry-run-report.js";
 import { batchLine, labelled, modelLine } from "./summary.js";
-import { excerpt, formatNumber } from "./text.js";
 
 /** A picture is hundreds of the same token. */
 const withoutRepeats = (text: string) =>

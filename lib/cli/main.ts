@@ -1,7 +1,6 @@
 // The command: parses its arguments, runs, and turns the outcome into an exit status.
 import { join } from "node:path";
 import { clusterAddon } from "../cluster/addon.js";
-import { resolveLaunchConfig, restartedConfig } from "../cluster/launch-config.js";
 import { launchRanks } from "../cluster/launcher.js";
 import { type RankWork, takePart } from "../cluster/member.js";
 import {
@@ -18,8 +17,9 @@ import { type Placement, readPlacement } from "../cluster/placement.js";
 import { ALONE } from "../cluster/types.js";
 import type { RunConfig } from "../config/index.js";
 import { packageRoot } from "../shared/paths.js";
+import type { RunEvent } from "../tracking/events.js";
 import { evaluateModel } from "../training/evaluate-model.js";
-import type { RunEvent } from "../training/events.js";
+import { resolveLaunchConfig, restartedConfig } from "../training/launch-config.js";
 import { runTraining } from "../training/run.js";
 import { parseArguments } from "./arguments.js";
 import { runDemo } from "./demo.js";

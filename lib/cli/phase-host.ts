@@ -10,8 +10,9 @@ import { resolveModel } from "../hub/resolve.js";
 import { openModel } from "../model/open.js";
 import { loadTokenizer } from "../prompt/tokenizer.js";
 import type { CompletionRecord, Phase, PhaseHost, Place } from "../recipes/kit.js";
+import type { RunEvent } from "../tracking/events.js";
 import { evaluateModel } from "../training/evaluate-model.js";
-import type { RunEvent, RunHooks } from "../training/events.js";
+import type { RunHooks } from "../training/hooks.js";
 import { runTraining } from "../training/run.js";
 import { PhaseFolder } from "./phase-folder.js";
 

@@ -1,6 +1,6 @@
 import { counted } from "../shared/units.js";
 import { at } from "../shared/values.js";
-import type { ProfileReport } from "../training/events.js";
+import type { ProfileReport } from "../tracking/events.js";
 
 const percent = (share: number) => `${(100 * share).toFixed(1)}%`;
 

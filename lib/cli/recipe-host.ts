@@ -1,4 +1,5 @@
 // Runs a recipe. Every rank does, and what the recipe asks of its host they do together.
+
 import { existsSync } from "node:fs";
 import { mkdir } from "node:fs/promises";
 import { dirname, join } from "node:path";
@@ -13,10 +14,12 @@ import type { Dataset } from "../data/dataset.js";
 import { openListedRows } from "../data/object-rows.js";
 import type { PlacedRow, Recipe, RecipeCommand, RecipeHost } from "../recipes/kit.js";
 import { jsonText, writeSynced } from "../shared/files.js";
+import type { RunEvent } from "../tracking/events.js";
 import { dryRun } from "../training/dry-run.js";
 import { evaluateModel } from "../training/evaluate-model.js";
-import type { RecipeInputs, RunEvent, RunHooks } from "../training/events.js";
+import type { RecipeInputs, RunHooks } from "../training/hooks.js";
 import { openInputs, planFor, teamFor } from "../training/inputs.js";
+import { owningFolder } from "../training/own-folder.js";
 import { Resources } from "../training/resources.js";
 import { checkOutput } from "../training/resume.js";
 import { runTraining } from "../training/run.js";
@@ -61,10 +64,13 @@ export async function runRecipe(job: RecipeJob, given: RunHooks): Promise<void> 
   const { phased } = chosen.recipe;
   const hooks = phased ? withNoticesOnce(given) : given;
   const team = teamFor(config, false, hooks);
-  // A recipe of phases has a dry run of its own, and always goes on from what its folder holds.
-  if (command === "eval" || config.dry_run || chosen.own.dry_run) return hostRecipe(job, team, hooks);
-  const upload = phased ? { ...config, resume_from_checkpoint: true } : config;
-  await uploading(upload, team, hooks, (heard) => hostRecipe(job, team, heard));
+  if (config.dry_run) return hostRecipe(job, team, hooks);
+  await owningFolder(outputOf(command, config).folder, team, hooks, (owning) => {
+    // A recipe of phases has a dry run of its own, and always goes on from what its folder holds.
+    if (command === "eval" || chosen.own.dry_run) return hostRecipe(job, team, owning);
+    const upload = phased ? { ...config, resume_from_checkpoint: true } : config;
+    return uploading(upload, team, owning, (heard) => hostRecipe(job, team, heard));
+  });
 }
 
 async function hostRecipe({ chosen, command, config, print }: RecipeJob, team: Team, hooks: RunHooks): Promise<void> {

@@ -1,5 +1,5 @@
 import type { ClusterAddon } from "../../bindings/cluster-types.js";
 import type { Addon } from "../../bindings/types.js";
-import { addon } from "../policy/engine.js";
+import { addon } from "../shared/addon.js";
 
 export const clusterAddon = () => addon() as Addon & ClusterAddon;

@@ -1,4 +1,3 @@
-import { stat } from "node:fs/promises";
 import { extname } from "node:path";
 import { parse as parseTomlText, TomlError } from "smol-toml";
 import { isMap, isScalar, isSeq, type Node, parseDocument, visit, type YAMLError } from "yaml";
@@ -80,7 +79,7 @@ function parseToml(text: string): unknown {
 }
 
 function parserFor(path: string, text: string): (text: string) => unknown {
-  const extension = extname(path).toLowerCase();
+  const extension = extname(path.replace(/\.gz$/i, "")).toLowerCase();
   if (extension === ".json") return parseJson;
   if (extension === ".toml") return parseToml;
   if (extension === ".yaml" || extension === ".yml") return parseYaml;
@@ -89,10 +88,7 @@ function parserFor(path: string, text: string): (text: string) => unknown {
 }
 
 async function readValues(path: string): Promise<Record<string, unknown>> {
-  const stats = await stat(path);
-  if (!stats.isFile() && !stats.isFIFO()) throw new Error("it is not a file; name a JSON, YAML or TOML file");
-  if (stats.size > MAX_CONFIG_BYTES) throw new Error("it is larger than 1 MiB, the limit for a config file");
-  const text = (await readTextFile(path)).replace(/\r\n?/g, "\n");
+  const text = (await readTextFile(path, MAX_CONFIG_BYTES)).replace(/\r\n?/g, "\n");
   const values = parserFor(path, text)(text);
   if (!isRecord(values)) throw new Error("it does not hold option names with their values");
   return values;

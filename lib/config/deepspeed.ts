@@ -2,7 +2,7 @@
 import { readFileSync, statSync } from "node:fs";
 import { z } from "zod";
 import { codeOf, messageOf } from "../shared/errors.js";
-import { detectEncoding } from "../shared/text-file.js";
+import { decodeText } from "../shared/text-file.js";
 import { isRecord } from "../shared/values.js";
 import { MAX_CONFIG_BYTES, parseJson } from "./config-file.js";
 import { options } from "./schema.js";
@@ -37,9 +37,10 @@ function isFixed(value: unknown): boolean {
 }
 
 function readFile(path: string): unknown {
-  if (statSync(path).size > MAX_CONFIG_BYTES) throw new Error("it is larger than 1 MiB");
-  const bytes = readFileSync(path);
-  return parseJson(new TextDecoder(detectEncoding(bytes)).decode(bytes));
+  const status = statSync(path);
+  if (!status.isFile() && !status.isFIFO()) throw new Error("it is not a file");
+  if (status.size > MAX_CONFIG_BYTES) throw new Error("it is larger than 1 MiB");
+  return parseJson(decodeText(readFileSync(path), MAX_CONFIG_BYTES));
 }
 
 function readSettings(source: unknown, where: string): Record<string, unknown> {

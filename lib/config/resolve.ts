@@ -1,4 +1,5 @@
 import { isDeepStrictEqual } from "node:util";
+import { HIDDEN } from "../shared/secrets.js";
 import { checkCombination } from "./checks.js";
 import { applyDeepSpeed } from "./deepspeed.js";
 import { asksForServer, deriveValues, sizesOfPpo } from "./derived.js";
@@ -90,6 +91,10 @@ function requireInputs(command: Command, values: OptionValues, settings: Setting
     if (setting && description) {
       throw badOption(`${label(setting)}: ${description} was given in code and not saved; give ${flagOf(name)}`);
     }
+  }
+  for (const [name, setting] of settings) {
+    if (setting.replayed && JSON.stringify(setting.value).includes(HIDDEN))
+      throw badOption(`${label(setting)} held a secret, which was not saved; give ${flagOf(name)}`);
   }
   const { model, data, reward } = values;
   const lacksReward = reward.length === 0 && values.environment === null && values.algorithm !== "sft";

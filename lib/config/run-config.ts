@@ -1,6 +1,8 @@
 import { parse } from "node:path";
 import { isDeepStrictEqual } from "node:util";
-import type { RewardSource } from "../rewards/types.js";
+import { jsonText } from "../shared/files.js";
+import type { RewardSource } from "../shared/reward-types.js";
+import { hideSecrets } from "../shared/secrets.js";
 import { isRecord } from "../shared/values.js";
 import type { RowSource } from "./options/inputs.js";
 import { optionNames, options, type RunConfig } from "./schema.js";
@@ -23,7 +25,7 @@ export function isDescription(value: unknown): value is string {
   return typeof value === "string" && value.startsWith("<in memory: ");
 }
 
-/** The text of run_config.json. Given back as a config file, it resolves to the same config. */
+/** The text of run_config.json. Given back as a config file, it resolves to the same config, secrets aside. */
 export function runConfigJson(config: RunConfig, recipeSettings: Record<string, unknown> = {}): string {
   const saved = {
     format_version: FORMAT_VERSION,
@@ -33,7 +35,7 @@ export function runConfigJson(config: RunConfig, recipeSettings: Record<string, 
     eval_data: describeRows(config.eval_data),
     reward: config.reward.map(describeReward),
   };
-  return `${JSON.stringify(saved, null, 2)}\n`;
+  return jsonText(hideSecrets(JSON.parse(JSON.stringify(saved))));
 }
 
 /** What decides the weights, in a form that stays the same when files move or a batch is divided another way. */
@@ -65,7 +67,7 @@ function trainingFacts(saved: Record<string, unknown>, config: RunConfig): Map<s
 
 /** One line for each way in which `config` would train differently from the run that wrote `saved`. */
 export function trainingDifferences(saved: Record<string, unknown>, config: RunConfig): string[] {
-  const before = trainingFacts(saved, config);
+  const before = trainingFacts(hideSecrets(saved), config);
   const now = trainingFacts(JSON.parse(runConfigJson(config)), config);
   return [...now]
     .filter(([name, value]) => !isDeepStrictEqual(before.get(name), value))

@@ -1,5 +1,6 @@
 import { inspect } from "node:util";
 import { CohortError } from "../shared/errors.js";
+import { rememberKeysIn, withoutSecrets } from "../shared/secrets.js";
 import type { OptionName, OptionValues } from "./schema.js";
 import type { ValueType } from "./value-types.js";
 
@@ -47,14 +48,12 @@ const MAX_SHOWN_LENGTH = 100;
 
 /** A value for a message: one short line, without a hub token or a password that was put in the wrong place. */
 export function show(value: unknown): string {
+  rememberKeysIn(value);
   const whole =
     typeof value === "string"
       ? JSON.stringify(value)
       : inspect(value, { depth: 1, breakLength: Number.POSITIVE_INFINITY, compact: true, maxArrayLength: 8 });
-  const line = whole
-    .replace(/hf_[A-Za-z0-9]{16,}/g, "hf_***")
-    .replace(/:\/\/\S*@/g, "://***@")
-    .replace(/\s*\n\s*/g, " ");
+  const line = withoutSecrets(whole).replace(/\s*\n\s*/g, " ");
   return line.length > MAX_SHOWN_LENGTH ? `${line.slice(0, MAX_SHOWN_LENGTH)}...` : line;
 }
 

@@ -1,5 +1,6 @@
 import { homedir } from "node:os";
 import { z } from "zod";
+import { nestsDeeperThan } from "../shared/values.js";
 
 /** One kind of value: how it is read and checked, and what it is called in messages and in the reference. */
 export interface ValueType<T> {
@@ -99,11 +100,6 @@ export function choice<const T extends string>(...words: T[]): ValueType<T> {
 }
 
 const MAX_NESTING = 32;
-
-function nestsDeeperThan(levels: number, value: unknown): boolean {
-  if (typeof value !== "object" || value === null) return false;
-  return levels === 0 || Object.values(value).some((member) => nestsDeeperThan(levels - 1, member));
-}
 
 export function jsonObject<T>(schema: z.ZodType<T>, expected: string): ValueType<T> {
   // An object that holds itself, which a YAML alias can make, would overflow the stack in any walk over it.

@@ -3,20 +3,9 @@ import { type FileHandle, open, unlink } from "node:fs/promises";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { CohortError, messageOf } from "../shared/errors.js";
+import { readBytes } from "../shared/files.js";
 
 const chunkBytes = 2 ** 18;
-
-/** Up to `length` bytes from `start`; fewer only at the end of the file. */
-export async function readBytes(file: FileHandle, start: number, length: number): Promise<Buffer<ArrayBuffer>> {
-  const bytes = Buffer.allocUnsafeSlow(length);
-  let filled = 0;
-  while (filled < length) {
-    const { bytesRead } = await file.read(bytes, filled, Math.min(length - filled, 2 ** 30), start + filled);
-    if (bytesRead === 0) break;
-    filled += bytesRead;
-  }
-  return bytes.subarray(0, filled);
-}
 
 export async function* readChunks(file: FileHandle, start = 0): AsyncGenerator<Buffer> {
   for (let position = start; ; position += chunkBytes) {

@@ -1,10 +1,14 @@
 import type { FileHandle } from "node:fs/promises";
 import { parquetMetadataAsync, parquetReadObjects } from "hyparquet";
 import { compressors } from "hyparquet-compressors";
-import { messageOf } from "../shared/errors.js";
+import { CohortError, messageOf } from "../shared/errors.js";
+import { readBytes } from "../shared/files.js";
 import { isRecord } from "../shared/values.js";
-import { readBytes } from "./byte-file.js";
 import { badData } from "./errors.js";
+
+/** A group is decoded whole, on the JavaScript heap. */
+const MAX_GROUP_ROWS = 10_000_000;
+const MAX_GROUP_GIB = 2;
 
 /** Gives values the form they have when read from JSON: 64-bit integers as numbers, or as text where those would round. */
 function plain(value: unknown): unknown {
@@ -32,6 +36,10 @@ export async function* readParquetRows(handle: FileHandle, name: string): AsyncG
     const metadata = await parquetMetadataAsync(file);
     let rowStart = 0;
     for (const group of metadata.row_groups) {
+      if (group.num_rows > MAX_GROUP_ROWS || group.total_byte_size > MAX_GROUP_GIB * 2 ** 30) {
+        const limits = `${MAX_GROUP_ROWS / 1e6} million rows or ${MAX_GROUP_GIB} GiB`;
+        throw badData(name, `a row group has more than ${limits}. Write the file with a smaller row_group_size`);
+      }
       const rowEnd = rowStart + Number(group.num_rows);
       // Without `utf8: false`, columns of bytes, such as images, would be mangled into text.
       for (const row of await parquetReadObjects({ file, metadata, compressors, utf8: false, rowStart, rowEnd })) {
@@ -40,6 +48,7 @@ export async function* readParquetRows(handle: FileHandle, name: string): AsyncG
       rowStart = rowEnd;
     }
   } catch (error) {
+    if (error instanceof CohortError) throw error;
     throw badData(name, `the Parquet file cannot be read (${messageOf(error)}). Is it damaged or cut short?`, error);
   }
 }

@@ -2,8 +2,8 @@ import { createHash } from "node:crypto";
 import type { FileHandle } from "node:fs/promises";
 import { crc32 } from "node:zlib";
 import { CohortError } from "../shared/errors.js";
+import { readBytes } from "../shared/files.js";
 import { at, type Row } from "../shared/values.js";
-import { readBytes } from "./byte-file.js";
 import { badData } from "./errors.js";
 
 export interface Dataset {

@@ -3,8 +3,9 @@ import { extname } from "node:path";
 import { pipeline } from "node:stream";
 import { createGunzip } from "node:zlib";
 import { codeOf } from "../shared/errors.js";
+import { readBytes } from "../shared/files.js";
 import { detectEncoding } from "../shared/text-file.js";
-import { readBytes, readChunks, spool } from "./byte-file.js";
+import { readChunks, spool } from "./byte-file.js";
 import { badData } from "./errors.js";
 
 /** A data file in a form that can be read at any offset: Parquet, or text in UTF-8. */
@@ -14,6 +15,10 @@ export interface UnpackedFile {
   /** Where the text begins, after any byte-order mark. */
   start: number;
 }
+
+/** Text shrinks about fivefold. What shrinks this much is there to fill a disk. */
+const MAX_EXPANSION = 200;
+const ALWAYS_UNPACKED_BYTES = 256 * 2 ** 20;
 
 const foreignFormats: [signature: string, description: string][] = [
   ["PK\x03\x04", "a zip archive or an Excel workbook"],
@@ -41,9 +46,15 @@ async function openSeekable(path: string): Promise<FileHandle> {
 }
 
 async function* gunzip(file: FileHandle, path: string): AsyncGenerator<Buffer> {
+  let room = Math.max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * (await file.stat()).size);
   try {
     // An error anywhere in the pipeline reaches this loop through its last stream.
-    yield* pipeline(readChunks(file), createGunzip(), () => undefined);
+    for await (const chunk of pipeline(readChunks(file), createGunzip({ chunkSize: 2 ** 18 }), () => undefined)) {
+      room -= chunk.length;
+      if (room < 0)
+        throw badData(path, `it unpacks to over ${MAX_EXPANSION} times its size. If it is sound, gunzip it first`);
+      yield chunk;
+    }
   } catch (error) {
     if (!codeOf(error)?.startsWith("Z_")) throw error;
     throw badData(path, "the gzip data is damaged or cut short. Copy or download the file again", error);

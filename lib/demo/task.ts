@@ -1,7 +1,8 @@
 // The built-in task: name the median of three numbers. An untrained model already answers with a number, and is
 // mostly wrong, so whatever training gains is in being right.
-import type { RewardInput } from "../rewards/types.js";
+
 import { permutation } from "../shared/random.js";
+import type { RewardInput } from "../shared/reward-types.js";
 import { at } from "../shared/values.js";
 
 export type Question = { prompt: string; answer: number };

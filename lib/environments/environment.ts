@@ -1,10 +1,12 @@
 // Opens an environment file in a pool of workers. Whatever a call does to its worker, its episode goes on.
+
 import { existsSync, realpathSync, statSync } from "node:fs";
 import { parse, resolve } from "node:path";
 import { z } from "zod";
-import { argument } from "../policy/arguments.js";
+import { argument } from "../shared/argument.js";
 import { CohortError } from "../shared/errors.js";
 import type { ChatMessage, ToolCall } from "../shared/messages.js";
+import { rememberKeysIn } from "../shared/secrets.js";
 import type { Row } from "../shared/values.js";
 import { DeadlinePool } from "../workers/pool.js";
 import type { Outcome } from "../workers/protocol.js";
@@ -64,6 +66,7 @@ function steppedFrom({ observation, state, reward = 0, metrics = {}, done, faile
 export async function openEnvironment(source: string, given: EnvironmentOptions = {}): Promise<Environment> {
   const { name, path, timeout: usualTimeout, memoryLimitMiB } = find(argument("environment", z.string(), source));
   const { options, timeout = usualTimeout, workers } = argument("openEnvironment options", optionsSchema, given);
+  rememberKeysIn(options);
   const pool = new DeadlinePool<Request, Outcome<StepResult>, About>({
     module: compiledModule("environments/service.js"),
     settings: { path, options } satisfies Settings,

@@ -1,8 +1,10 @@
 // The module that environment workers run. It loads the user's file, and checks what that exports and returns.
+
 import { pathToFileURL } from "node:url";
 import { z } from "zod";
 import { messageOf } from "../shared/errors.js";
 import type { ToolCall, ToolSchema } from "../shared/messages.js";
+import { rememberKeysIn } from "../shared/secrets.js";
 import { isRecord, type Row } from "../shared/values.js";
 import { describeError, presentable } from "../workers/describe-error.js";
 import type { Outcome, Service } from "../workers/protocol.js";
@@ -100,6 +102,7 @@ function validatorOf(parameters: Record<string, unknown>): z.ZodType {
 }
 
 export async function start({ path, options }: Settings): Promise<Service<Request, Outcome<StepResult>, About>> {
+  rememberKeysIn(options);
   const file = await load(path);
   const tools = new Map(file.tools.map((tool) => [tool.name, { ...tool, validator: validatorOf(tool.parameters) }]));
 

@@ -1,5 +1,5 @@
 // What a host is told of a run. These are public, and the run's own events are not.
-import type { RunEvent } from "../training/events.js";
+import type { RunEvent } from "../tracking/events.js";
 
 /** Later releases may add kinds of event, and fields. A metric that has no value is NaN. */
 export type TrainEvent =

@@ -1,12 +1,12 @@
 // The program that each of a host's ranks runs.
 import { clusterAddon } from "../cluster/addon.js";
-import { restartedConfig } from "../cluster/launch-config.js";
 import { takePart } from "../cluster/member.js";
 import { failureOf, isStopSignal, STOP_SIGNALS, statusFor } from "../cluster/outcome.js";
 import { attachToParent } from "../cluster/parent.js";
 import { readPlacement } from "../cluster/placement.js";
 import type { RunConfig } from "../config/index.js";
-import type { RunEvent } from "../training/events.js";
+import type { RunEvent } from "../tracking/events.js";
+import { restartedConfig } from "../training/launch-config.js";
 import { runTraining } from "../training/run.js";
 import { hostEventOf } from "./events.js";
 import type { RankNews } from "./ranks.js";

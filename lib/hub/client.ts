@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import type { Dispatcher } from "undici";
 import { codeOf, messageOf } from "../shared/errors.js";
+import { proxyAwareAgent } from "../shared/http.js";
 import { NetworkError, RefusalError } from "./errors.js";
-import { proxyAwareAgent } from "./http.js";
 import type { HubSettings } from "./settings.js";
 
 const maxRedirects = 10;

@@ -3,10 +3,10 @@ import { availableParallelism } from "node:os";
 import type { Picture } from "../../bindings/types.js";
 import { ALONE, type Cluster } from "../cluster/types.js";
 import { CohortError } from "../shared/errors.js";
+import type { PicturePlan, PictureSource, Probe } from "../shared/picture-types.js";
 import { DeadlinePool } from "../workers/pool.js";
 import { compiledModule } from "../workers/worker-process.js";
 import type { PictureReply, PictureTask } from "./service.js";
-import type { PicturePlan, PictureSource, Probe } from "./types.js";
 
 const TIMEOUT_SECONDS = 300;
 const MAX_WORKERS = 8;

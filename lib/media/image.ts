@@ -1,6 +1,7 @@
 // Image files, as transformers reads them: upright by their EXIF tag, on white, and with no colour management.
+
+import type { Bitmap, PictureSource, Probe } from "../shared/picture-types.js";
 import { loadSharp } from "./parts.js";
-import type { Bitmap, PictureSource, Probe } from "./types.js";
 
 async function open({ file }: PictureSource) {
   // The size is checked from the header, with a message of ours.

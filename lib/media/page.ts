@@ -1,9 +1,9 @@
 // Pages of PDF files, drawn by PDFium.
 import { readFile } from "node:fs/promises";
 import type { PDFiumPage } from "@hyzyla/pdfium";
+import type { Bitmap, PictureSource, Probe } from "../shared/picture-types.js";
 import { counted } from "../shared/units.js";
 import { loadPdfium } from "./parts.js";
-import type { Bitmap, PictureSource, Probe } from "./types.js";
 
 async function withPage<T>({ file, page = 1 }: PictureSource, use: (page: PDFiumPage) => T | Promise<T>): Promise<T> {
   const document = await (await loadPdfium()).loadDocument(typeof file === "string" ? await readFile(file) : file);

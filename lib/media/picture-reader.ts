@@ -1,17 +1,17 @@
 // From a prompt with pictures to its token ids. Only the files' headers are read for that.
 import type { Cluster } from "../cluster/types.js";
 import type { Dataset } from "../data/dataset.js";
+import { type PictureSettings, planPicture } from "../model/picture-geometry.js";
 import type { Vision } from "../model/vision.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
 import { located, messageOf } from "../shared/errors.js";
 import type { ChatMessage, Prompt } from "../shared/messages.js";
+import type { PicturePlan, PictureSource } from "../shared/picture-types.js";
 import { isRecord, type Row, sum } from "../shared/values.js";
 import { BadPicture, type Decoders } from "./decoders.js";
-import { type PictureSettings, planPicture } from "./geometry.js";
 import { cellsIn, layOut } from "./placeholders.js";
 import { PromptPictures } from "./prompt-pictures.js";
 import { placePictures, sourcesInColumns } from "./sources.js";
-import type { PicturePlan, PictureSource } from "./types.js";
 
 export interface EncodedPrompt {
   ids: Int32Array;

@@ -1,9 +1,10 @@
 // Gives each picture its tokens in a prompt, and every token its time, row and column.
+
+import { frameIndexes, roundHalfToEven } from "../model/picture-geometry.js";
 import type { Vision } from "../model/vision.js";
 import { CohortError } from "../shared/errors.js";
+import type { PicturePlan } from "../shared/picture-types.js";
 import { at } from "../shared/values.js";
-import { frameIndexes, roundHalfToEven } from "./geometry.js";
-import type { PicturePlan } from "./types.js";
 
 export interface LaidOut {
   ids: Int32Array;

@@ -3,12 +3,12 @@ import { createHash } from "node:crypto";
 import { stat } from "node:fs/promises";
 import type { Picture } from "../../bindings/types.js";
 import { codeOf, messageOf } from "../shared/errors.js";
+import { MAX_SOURCE_PIXELS, type PicturePlan, type PictureSource, type Probe } from "../shared/picture-types.js";
 import type { Service } from "../workers/protocol.js";
 import { decodeImage, probeImage } from "./image.js";
 import { drawPage, probePage } from "./page.js";
 import { MissingPart } from "./parts.js";
 import { resize } from "./resize.js";
-import { MAX_SOURCE_PIXELS, type PicturePlan, type PictureSource, type Probe } from "./types.js";
 import { decodeVideo, probeVideo } from "./video.js";
 
 export type PictureTask = { source: PictureSource; pageSize: number } | PicturePlan;

@@ -3,9 +3,9 @@ import { resolve } from "node:path";
 import { badData } from "../data/errors.js";
 import { cellOf, hasColumn } from "../data/prompts.js";
 import type { ChatMessage } from "../shared/messages.js";
+import type { PictureSource } from "../shared/picture-types.js";
 import { counted } from "../shared/units.js";
 import { isRecord, type Row } from "../shared/values.js";
-import type { PictureSource } from "./types.js";
 
 type Kind = PictureSource["kind"];
 

@@ -3,11 +3,11 @@ import { spawn } from "node:child_process";
 import type { Readable } from "node:stream";
 import { text } from "node:stream/consumers";
 import { z } from "zod";
+import { frameIndexes } from "../model/picture-geometry.js";
+import { MAX_SOURCE_PIXELS, type PicturePlan, type PictureSource, type Probe } from "../shared/picture-types.js";
 import { at } from "../shared/values.js";
-import { frameIndexes } from "./geometry.js";
 import { ffmpegProgram, ffprobeProgram, loadFfmpeg } from "./parts.js";
 import { resize } from "./resize.js";
-import { MAX_SOURCE_PIXELS, type PicturePlan, type PictureSource, type Probe } from "./types.js";
 
 /** Playlists are left out: they name other files and hosts. */
 const CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,gif,ivf,h264,hevc,yuv4mpegpipe";

@@ -1,13 +1,19 @@
 // Reads and checks a Hugging Face model folder, without loading any weights.
 import { createHash } from "node:crypto";
 import { existsSync } from "node:fs";
-import { readdir, readFile } from "node:fs/promises";
+import { readdir } from "node:fs/promises";
 import { join } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import type { ModelSpec, Region } from "../../bindings/types.js";
 import { shardFiles, singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
-import { processorFiles, readModelJson, tokenizerFiles, toolTemplateFile } from "../prompt/tokenizer-files.js";
-import { CohortError, messageOf } from "../shared/errors.js";
+import {
+  processorFiles,
+  readModelBytes,
+  readModelJson,
+  tokenizerFiles,
+  toolTemplateFile,
+} from "../prompt/tokenizer-files.js";
+import { CohortError } from "../shared/errors.js";
 import { at, isRecord } from "../shared/values.js";
 import type { Adapter } from "./adapter.js";
 import { ConfigFields } from "./config-fields.js";
@@ -108,12 +114,8 @@ async function readEosTokens(folder: string, config: Record<string, unknown>, vo
 async function readSideFiles(folder: string): Promise<Map<string, Buffer>> {
   const files = new Map<string, Buffer>();
   for (const name of [...tokenizerFiles, toolTemplateFile, ...processorFiles, "generation_config.json"]) {
-    const path = join(folder, name);
-    if (!existsSync(path)) continue;
-    files.set(
-      name,
-      await readFile(path).catch((error) => Promise.reject(badModel(`Cannot read ${path}: ${messageOf(error)}.`))),
-    );
+    const bytes = await readModelBytes(folder, name);
+    if (bytes) files.set(name, bytes);
   }
   return files;
 }

@@ -1,13 +1,16 @@
 // Safetensors headers. The engine moves the tensors' bytes itself, so no tensor passes through JavaScript.
-import { type FileHandle, open } from "node:fs/promises";
+
+import { type FileHandle, open, stat } from "node:fs/promises";
 import { z } from "zod";
 import type { StoredType } from "../../bindings/types.js";
 import { CohortError, messageOf } from "../shared/errors.js";
+import { readBytes } from "../shared/files.js";
+import { checkJsonSize } from "../shared/json.js";
 import { isRecord } from "../shared/values.js";
 
 export const BYTES_PER_ELEMENT: Record<StoredType, number> = { F32: 4, BF16: 2, F16: 2 };
-/** The format's own limit. */
-const MAX_HEADER_BYTES = 100_000_000;
+/** Room for over 100,000 tensors. */
+const MAX_HEADER_MIB = 16;
 
 export interface StoredTensor {
   file: string;
@@ -29,19 +32,16 @@ export function isStoredType(dtype: string): dtype is StoredType {
   return Object.hasOwn(BYTES_PER_ELEMENT, dtype);
 }
 
-async function readBytes(handle: FileHandle, position: number, length: number): Promise<Buffer> {
-  const { buffer, bytesRead } = await handle.read(Buffer.alloc(length), 0, length, position);
-  return buffer.subarray(0, bytesRead);
-}
-
 async function parseHeader(handle: FileHandle, file: string): Promise<Map<string, StoredTensor>> {
   const fileSize = (await handle.stat()).size;
   const start = await readBytes(handle, 0, 8);
   if (start.toString("latin1") === "version ") throw new Error("it is a Git LFS pointer; run `git lfs pull`");
   const length = start.length === 8 ? Number(start.readBigUInt64LE()) : Number.POSITIVE_INFINITY;
-  if (length > Math.min(MAX_HEADER_BYTES, fileSize - 8))
-    throw new Error("it is cut short or is not a safetensors file");
-  const header: unknown = JSON.parse((await readBytes(handle, 8, length)).toString());
+  if (length > fileSize - 8) throw new Error("it is cut short or is not a safetensors file");
+  if (length > MAX_HEADER_MIB * 2 ** 20) throw new Error(`its header is larger than ${MAX_HEADER_MIB} MiB`);
+  const text = (await readBytes(handle, 8, length)).toString();
+  checkJsonSize(text);
+  const header: unknown = JSON.parse(text);
   if (!isRecord(header)) throw new Error("its header is not a JSON object");
 
   const tensors = new Map<string, StoredTensor>();
@@ -54,6 +54,7 @@ async function parseHeader(handle: FileHandle, file: string): Promise<Map<string
       shape,
       data_offsets: [first, end],
     } = entry;
+    if (first > end) throw new Error(`its entry for ${name} is malformed`);
     if (8 + length + end > fileSize) throw new Error(`it is cut short inside ${name}`);
     if (isStoredType(dtype) && end - first !== elementsOf(shape) * BYTES_PER_ELEMENT[dtype]) {
       throw new Error(`the size of ${name} does not match its shape`);
@@ -66,6 +67,7 @@ async function parseHeader(handle: FileHandle, file: string): Promise<Map<string
 export async function readHeader(file: string): Promise<Map<string, StoredTensor>> {
   let handle: FileHandle | undefined;
   try {
+    if (!(await stat(file)).isFile()) throw new Error("it is not a file");
     handle = await open(file);
     return await parseHeader(handle, file);
   } catch (cause) {

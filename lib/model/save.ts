@@ -5,7 +5,7 @@ import { basename, dirname, join } from "node:path";
 import type { Region, StoredType } from "../../bindings/types.js";
 import { adapterConfigFile, adapterWeightsFile, singleWeightsFile, weightsIndexFile } from "../hub/model-files.js";
 import { CohortError, messageOf } from "../shared/errors.js";
-import { jsonText, syncToDisk, writeSynced } from "../shared/files.js";
+import { jsonText, partialOf, syncToDisk, writeSynced } from "../shared/files.js";
 import { at, isRecord } from "../shared/values.js";
 import { adapterConfigOf } from "./adapter-files.js";
 import type { ModelFolder } from "./folder.js";
@@ -95,7 +95,7 @@ export async function saveModel(
   const stored = STORED_TYPES[dtype];
   const files = weightFiles(model, stored, shardBytes);
   const names = files.map(([name]) => name);
-  const partial = (name: string) => join(folder, `.${basename(name)}.partial`);
+  const partial = (name: string) => partialOf(join(folder, basename(name)));
   try {
     await mkdir(folder, { recursive: true });
     for (const [name, tensors] of files) await writeTensorFile(partial(name), tensors, stored, write);

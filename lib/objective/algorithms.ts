@@ -1,8 +1,8 @@
 // An algorithm is a rule for advantages and a choice of loss. The loop is the same for all.
 import type { LossSettings } from "../../bindings/types.js";
 import type { RunConfig } from "../config/index.js";
-import { clippedLoss } from "../policy/loss.js";
 import { type Advantages, groupRelative, leaveOneOut, normalizeThenSum } from "./advantages.js";
+import { clippedLoss } from "./loss.js";
 import type { LossType } from "./loss-weights.js";
 import { sova } from "./sova.js";
 

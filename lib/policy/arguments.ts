@@ -1,9 +1,8 @@
-// Checks and defaults for what callers pass to a policy. types.ts describes the same arguments.
+// Checks and defaults for what callers pass to a policy. shared/policy-types.ts describes the same arguments.
 import { z } from "zod";
 import { PPO_LEARNING_RATE, type PpoSettings, ppoStepOptions } from "../config/options/ppo.js";
-import { USUAL_SETTINGS } from "../media/geometry.js";
-import { CohortError } from "../shared/errors.js";
-import type { SampleOptions } from "./types.js";
+import { USUAL_SETTINGS } from "../model/picture-geometry.js";
+import type { SampleOptions } from "../shared/policy-types.js";
 
 export const MOST_ROWS = 2 ** 20;
 /** Smaller divisors act no differently, until the logits overflow and every row of the batch is lost. */
@@ -129,11 +128,3 @@ export const schemas = {
     merged: z.boolean().default(false),
   }),
 };
-
-export function argument<T>(name: string, schema: z.ZodType<T>, value: unknown): T {
-  const result = schema.safeParse(value);
-  if (result.success) return result.data;
-  const [issue] = result.error.issues;
-  const place = issue?.path.length ? `, at ${issue.path.join(".")}` : "";
-  throw new CohortError("BAD_OPTION", `${name}${place}: ${issue?.message}`);
-}

@@ -1,8 +1,8 @@
 // From the prompts that callers give, pictures and all, to what the engine takes.
 import { spellRow } from "../data/row-index.js";
 import { Decoders } from "../media/decoders.js";
-import { PAGE_SIZE, type PictureSettings } from "../media/geometry.js";
 import { type EncodedPrompt, encodeIllustrated, PictureReader, unillustrated } from "../media/picture-reader.js";
+import { PAGE_SIZE, type PictureSettings } from "../model/picture-geometry.js";
 import { CohortError } from "../shared/errors.js";
 import type { Prompt } from "../shared/messages.js";
 import { at } from "../shared/values.js";

@@ -1,12 +1,11 @@
 // The native engine behind promises, in token ids. Everything else reaches the addon through this class.
-import { loadAddon } from "../../bindings/load.js";
 import type {
-  Addon,
   Completion,
   HeldBytes,
   LossSettings,
   NativeEngine,
   Part,
+  PassLimits,
   Placement,
   Region,
   SamplingSettings,
@@ -18,13 +17,12 @@ import type {
   Visuals,
   WorkPlan,
 } from "../../bindings/types.js";
-import { setupCommand } from "../../scripts/setup/package-root.js";
 import { startingRegions } from "../model/adapter.js";
 import type { ModelFolder } from "../model/folder.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
+import { addon } from "../shared/addon.js";
 import { onAbortDuring } from "../shared/deferred.js";
 import { CohortError, messageOf } from "../shared/errors.js";
-import { packageRoot } from "../shared/paths.js";
 import {
   byRow,
   packRows,
@@ -35,6 +33,7 @@ import {
   unpackLosses,
   unpackScores,
 } from "./batch.js";
+import { mostTensorBytes } from "./host-limits.js";
 import { type Responder, RowsInFlight, type SampledRow, type TokenListener } from "./rows-in-flight.js";
 
 export type { SampledRow };
@@ -62,21 +61,6 @@ export interface SampleSettings extends SamplingSettings {
   moreStopTokens?: readonly number[];
   /** For rows that will be trained on before the weights change. It needs room in the plan. */
   keepsActivations?: boolean;
-}
-
-export function addon(): Addon {
-  try {
-    return loadAddon(packageRoot);
-  } catch (cause) {
-    const reason = messageOf(cause).split("\n")[0];
-    throw new CohortError(
-      "RUN_FAILED",
-      `The native engine did not load (${reason}). Run: ${setupCommand(packageRoot)}`,
-      {
-        cause,
-      },
-    );
-  }
 }
 
 function explained(cause: unknown): CohortError {
@@ -124,9 +108,12 @@ export class Engine {
     placement: Placement & { threads: number },
     trainers?: object,
   ): Promise<Engine> {
+    const hostBytes = mostTensorBytes();
     const engine = new Engine(model, tokenizer, placement.threads);
     try {
-      engine.kernels = await engine.call((native) => native.open(trainedSpecOf(model), plan, placement, trainers));
+      engine.kernels = await engine.call((native) =>
+        native.open(trainedSpecOf(model), plan, { ...placement, hostBytes }, trainers),
+      );
       return engine;
     } catch (error) {
       await engine.close();
@@ -254,6 +241,11 @@ export class Engine {
   /** Allocates all that training needs. */
   reserve(): Promise<HeldBytes> {
     return this.call((native) => native.reserve());
+  }
+
+  /** Undefined unless a pass has run out of memory, and was made again smaller. */
+  shrunkLimits(): Promise<PassLimits | undefined> {
+    return this.call((native) => native.shrunkLimits());
   }
 
   /** Copies rank 0's weights to the ranks of `everyone` that only sample. */

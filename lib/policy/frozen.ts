@@ -1,13 +1,15 @@
 // A model that a reward reads from: a judge that samples, or a classifier that scores.
 import type { WorkPlan } from "../../bindings/types.js";
-import { USUAL_SETTINGS } from "../media/geometry.js";
 import type { ModelFolder } from "../model/folder.js";
+import { USUAL_SETTINGS } from "../model/picture-geometry.js";
 import { isClassifier } from "../model/value-head.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
+import { argument } from "../shared/argument.js";
 import { CohortError } from "../shared/errors.js";
 import type { Prompt } from "../shared/messages.js";
+import type { FrozenModel } from "../shared/policy-types.js";
 import { at } from "../shared/values.js";
-import { argument, schemas } from "./arguments.js";
+import { schemas } from "./arguments.js";
 import type { TokenRow } from "./batch.js";
 import { PromptEncoder } from "./encoder.js";
 import { Engine } from "./engine.js";
@@ -18,7 +20,6 @@ import { bestFit } from "./memory-fit.js";
 import { OPEN_OPTIONS, towerWorkOf } from "./memory-job.js";
 import { runtimeBytes, wholeWeightBytes } from "./memory-sizes.js";
 import { Turns } from "./turns.js";
-import type { FrozenModel } from "./types.js";
 
 /** Of the device's memory, what a frozen model may work in besides its weights. */
 const WORKING_SHARE = 0.1;

@@ -1,9 +1,9 @@
 // Chooses a process's device, precision, threads and memory from the options and from what the machine has.
 import type { Devices } from "../../bindings/devices.js";
+import { addon } from "../shared/addon.js";
 import { CohortError } from "../shared/errors.js";
 import { counted } from "../shared/units.js";
 import { at } from "../shared/values.js";
-import { addon } from "./engine.js";
 import { driverShowsGpu, type HostLimits, hostLimits } from "./host-limits.js";
 
 export interface HardwareOptions {

@@ -2,6 +2,9 @@
 import { existsSync, readFileSync } from "node:fs";
 import { availableParallelism, totalmem } from "node:os";
 import { dirname, join } from "node:path";
+import { CohortError } from "../shared/errors.js";
+
+const USABLE_SHARE = 0.9;
 
 export interface HostLimits {
   cores: number;
@@ -35,6 +38,13 @@ export function hostLimits(): HostLimits {
     cores: Math.min(availableParallelism(), Math.ceil(cpuQuota())),
     memory: Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY),
   };
+}
+
+/** A pass that would take the host's tensors past this is made smaller, where the system would kill the process. */
+export function mostTensorBytes({ COHORT_MAX_TENSOR_MIB: given }: NodeJS.ProcessEnv = process.env): number {
+  if (!given) return Math.floor(USABLE_SHARE * hostLimits().memory);
+  if (/^[1-9]\d{0,8}$/.test(given)) return Number(given) * 2 ** 20;
+  throw new CohortError("BAD_OPTION", "COHORT_MAX_TENSOR_MIB must be a whole number of MiB above 0.");
 }
 
 export function driverShowsGpu(): boolean {

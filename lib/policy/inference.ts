@@ -1,13 +1,14 @@
 // The calls that change nothing, which a policy and a reward's frozen model have in common.
 import { randomInt } from "node:crypto";
+import { argument } from "../shared/argument.js";
 import { onAbortDuring } from "../shared/deferred.js";
 import { CohortError } from "../shared/errors.js";
-import { argument, MOST_ROWS, schemas } from "./arguments.js";
+import type { Policy, Sample, SampleOptions } from "../shared/policy-types.js";
+import { MOST_ROWS, schemas } from "./arguments.js";
 import type { PromptEncoder } from "./encoder.js";
 import type { Engine, SampledRow } from "./engine.js";
 import { TokenStream } from "./token-stream.js";
 import type { Turns } from "./turns.js";
-import type { Policy, Sample, SampleOptions } from "./types.js";
 
 export function inferenceOver(
   engine: Engine,

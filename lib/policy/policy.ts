@@ -1,24 +1,25 @@
 // The public face of the engine: text in, text out, and the verbs of a custom training loop.
 import type { Region } from "../../bindings/types.js";
 import { miniBatchSizeOf } from "../config/options/ppo.js";
-import { type PictureSettings, USUAL_SETTINGS } from "../media/geometry.js";
 import { openModel } from "../model/open.js";
+import { type PictureSettings, USUAL_SETTINGS } from "../model/picture-geometry.js";
 import { saveMerged, saveModel } from "../model/save.js";
+import { clippedLoss } from "../objective/loss.js";
 import { firstPpoState, type PpoState } from "../objective/ppo.js";
 import { loadTokenizer } from "../prompt/tokenizer.js";
+import { argument } from "../shared/argument.js";
 import { CohortError, withCode } from "../shared/errors.js";
+import type { Policy, PolicyOptions } from "../shared/policy-types.js";
 import { permutation, seedFrom } from "../shared/random.js";
 import { at, sum } from "../shared/values.js";
-import { argument, type PpoChoices, schemas } from "./arguments.js";
+import { type PpoChoices, schemas } from "./arguments.js";
 import { PromptEncoder } from "./encoder.js";
 import { Engine } from "./engine.js";
 import { chooseHardware } from "./hardware.js";
 import { inferenceOver } from "./inference.js";
-import { clippedLoss } from "./loss.js";
 import { planForPolicy } from "./policy-plan.js";
 import { type PpoPlan, takePpoStep } from "./ppo-step.js";
 import { Turns } from "./turns.js";
-import type { Policy, PolicyOptions } from "./types.js";
 
 interface Setup {
   cannotTrain: unknown;

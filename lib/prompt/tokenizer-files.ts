@@ -1,6 +1,8 @@
-import { join } from "node:path";
+import { realpath, stat } from "node:fs/promises";
+import { basename, dirname, join, sep } from "node:path";
 import { CohortError, codeOf, messageOf } from "../shared/errors.js";
-import { readTextFile } from "../shared/text-file.js";
+import { checkJsonSize } from "../shared/json.js";
+import { decodeText, readWholeFile } from "../shared/text-file.js";
 import { isRecord } from "../shared/values.js";
 
 /** Every file that a tokenizer may consist of, at the top of a model's folder. */
@@ -23,20 +25,40 @@ export const processorFiles = ["processor_config.json", "preprocessor_config.jso
 /** Where a model keeps a separate chat template for prompts with tools. */
 export const toolTemplateFile = "additional_chat_templates/tool_use.jinja";
 
-/** The text of one of a model's files, or undefined if the model does not have it. */
-export async function readModelText(folder: string, name: string): Promise<string | undefined> {
+const MAX_FILE_BYTES = 128 * 2 ** 20;
+
+/**
+ * A model's files are copied into every checkpoint, so a link must not bring in just any file of this machine. It may
+ * lead to a blob of the hub's cache, or to a namesake, as in a folder that was put together from other models.
+ */
+async function checkPlace(folder: string, path: string): Promise<void> {
+  const [home, target] = [await realpath(folder), await realpath(path)];
+  const isBlob = basename(dirname(target)) === "blobs" && /^([0-9a-f]{40}|[0-9a-f]{64})$/.test(basename(target));
+  if (!target.startsWith(home + sep) && !isBlob && basename(target) !== basename(path))
+    throw new Error(`it is a link to ${target}, outside the model's folder; put a copy in its place`);
+  if (!(await stat(target)).isFile()) throw new Error("it is not a file");
+}
+
+async function readModelFile<T>(folder: string, name: string, decode: (bytes: Buffer) => T): Promise<T | undefined> {
   const path = join(folder, name);
   try {
-    return await readTextFile(path);
+    await checkPlace(folder, path);
+    return decode(await readWholeFile(path, MAX_FILE_BYTES));
   } catch (error) {
     if (codeOf(error) === "ENOENT") return undefined;
     throw new CohortError("BAD_MODEL", `Cannot read ${path}: ${messageOf(error)}`, { cause: error });
   }
 }
 
+/** One of a model's files, or undefined if the model does not have it. */
+export const readModelBytes = (folder: string, name: string) => readModelFile(folder, name, (bytes) => bytes);
+export const readModelText = (folder: string, name: string) =>
+  readModelFile(folder, name, (bytes) => decodeText(bytes, MAX_FILE_BYTES));
+
 export function parseModelJson(text: string, path: string): Record<string, unknown> {
   let reason = "it does not hold an object";
   try {
+    checkJsonSize(text);
     const value: unknown = JSON.parse(text);
     if (isRecord(value)) return value;
   } catch (error) {

@@ -10,6 +10,9 @@ import { parseModelJson, readModelJson, readModelText } from "./tokenizer-files.
 
 export { tokenizerFiles } from "./tokenizer-files.js";
 
+/** About two million tokens. The tokenizer needs some hundred bytes for each one. */
+export const MAX_TEXT_BYTES = 8 * 2 ** 20;
+
 export interface Tokenizer {
   /**
    * A string gets the special tokens that the tokenizer adds to any text. Messages get only those that the chat
@@ -75,6 +78,8 @@ export async function loadTokenizer(folder: string): Promise<Tokenizer> {
   }
 
   async function encode(text: string, addSpecialTokens: boolean): Promise<Int32Array> {
+    if (Buffer.byteLength(text) > MAX_TEXT_BYTES)
+      throw new CohortError("BAD_DATA", `a text of over ${MAX_TEXT_BYTES / 2 ** 20} MiB is too long to be tokenized.`);
     try {
       return Int32Array.from((await native.encode(text, null, { addSpecialTokens })).getIds());
     } catch (cause) {

@@ -1,7 +1,7 @@
 // Reads the tool calls out of a turn's text. Nothing here runs any of it.
 import { messageOf } from "../shared/errors.js";
 import type { ToolCall } from "../shared/messages.js";
-import { isRecord } from "../shared/values.js";
+import { isRecord, nestsDeeperThan } from "../shared/values.js";
 
 /** "tagged" is JSON between <tool_call> tags, as Qwen writes it. "bare" is a turn that is all JSON, as Llama 3's is. */
 export type CallFormat = "tagged" | "bare";
@@ -16,6 +16,7 @@ export interface ParsedTurn {
 
 const TAGGED_CALL = /<tool_call>(.*?)(?:<\/tool_call>|$)/gs;
 const END_OF_THINKING = "</think>";
+const MAX_NESTING = 100;
 const SHAPE = 'a tool call is {"name": "...", "arguments": {...}}';
 
 const malformed = (error: string): ToolCall => ({ name: "", arguments: {}, error });
@@ -39,6 +40,7 @@ function readCall(json: string): ToolCall {
   }
   if (!isRecord(value) || typeof value.name !== "string") return malformed(SHAPE);
   const given = argumentsOf(value.arguments ?? value.parameters);
+  if (nestsDeeperThan(MAX_NESTING, given)) return malformed(`the arguments are nested more than ${MAX_NESTING} deep`);
   return given ? { name: value.name, arguments: given } : malformed(SHAPE);
 }
 

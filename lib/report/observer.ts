@@ -1,7 +1,7 @@
 // Keeps report.html fresh during a run. Nothing waits for it but the run's end, and it never fails the run.
 import { join } from "node:path";
 import { messageOf } from "../shared/errors.js";
-import type { ObserverOpener } from "../training/observers.js";
+import type { ObserverOpener } from "../tracking/observer.js";
 import { readRuns } from "./runs.js";
 import type { RunState } from "./types.js";
 import { REPORT_FILE, writeReport } from "./write.js";

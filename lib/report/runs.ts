@@ -8,7 +8,7 @@ import { readTextFile } from "../shared/text-file.js";
 import { at, isRecord, type Row } from "../shared/values.js";
 import { readGroups } from "./groups.js";
 import { readMetrics } from "./metrics.js";
-import { shownOptions } from "./secrets.js";
+import { shownOptions } from "./shown-options.js";
 import type { RunData } from "./types.js";
 
 const RUN_CONFIG = "run_config.json";

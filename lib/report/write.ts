@@ -2,10 +2,11 @@
 import { createHash, randomUUID } from "node:crypto";
 import { readFile, rename, rm, writeFile } from "node:fs/promises";
 import { createRequire } from "node:module";
-import { basename, dirname, join } from "node:path";
+import { join } from "node:path";
+import { partialOf } from "../shared/files.js";
 import { packageRoot } from "../shared/paths.js";
+import { keyHider } from "../shared/secrets.js";
 import { isRecord } from "../shared/values.js";
-import { secretHider } from "./secrets.js";
 import { STYLE } from "./style.js";
 import type { PageData, RunData } from "./types.js";
 
@@ -61,7 +62,7 @@ async function* pageText(data: PageData): AsyncGenerator<string> {
 <body>
 <noscript>This report needs JavaScript to draw itself.</noscript>
 <script type="application/json" id="data">`;
-  for (const piece of jsonPieces(data, secretHider())) {
+  for (const piece of jsonPieces(data, keyHider())) {
     text += piece;
     if (text.length < WRITE_CHARACTERS) continue;
     yield text;
@@ -72,8 +73,7 @@ async function* pageText(data: PageData): AsyncGenerator<string> {
 
 /** A reader sees the old page or the new one, never a part. */
 export async function writeReport(path: string, runs: RunData[]): Promise<void> {
-  // A run that resumes clears away names of this form.
-  const partial = join(dirname(path), `.${basename(path)}.${randomUUID()}.partial`);
+  const partial = partialOf(`${path}.${randomUUID()}`);
   try {
     await writeFile(partial, pageText({ writtenAt: new Date().toISOString(), runs }));
     await rename(partial, path);

@@ -1,9 +1,9 @@
 // Calls a reward's code and checks what it returns, alike in a worker and in the caller's process.
 import { inspect } from "node:util";
+import type { RewardFunction, RewardInput } from "../shared/reward-types.js";
 import { at, isRecord } from "../shared/values.js";
 import { describeError, presentable } from "../workers/describe-error.js";
 import type { Reward, Score } from "./reward.js";
-import type { RewardFunction, RewardInput } from "./types.js";
 
 const MAX_METRICS = 100;
 const MAX_METRIC_NAME = 100;

@@ -1,10 +1,10 @@
 import { CohortError } from "../shared/errors.js";
+import type { RewardInput } from "../shared/reward-types.js";
 import { DeadlinePool } from "../workers/pool.js";
 import { compiledModule } from "../workers/worker-process.js";
 import { failed } from "./invoke.js";
 import type { Reward, Score, ScorerOptions, WantedModel } from "./reward.js";
 import type { AboutReward, RewardSettings } from "./service.js";
-import type { RewardInput } from "./types.js";
 import { answerCall, type ModelCall } from "./with-model.js";
 
 /** A reward that runs in workers of its own, so that it cannot disturb another. `label` begins its load errors. */

@@ -1,6 +1,6 @@
-import type { FrozenModel } from "../policy/types.js";
+import type { FrozenModel } from "../shared/policy-types.js";
+import type { RewardInput } from "../shared/reward-types.js";
 import type { Row } from "../shared/values.js";
-import type { RewardInput } from "./types.js";
 
 export interface Score {
   value: number | null;

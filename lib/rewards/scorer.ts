@@ -1,8 +1,8 @@
 import { CohortError } from "../shared/errors.js";
+import type { RewardInput, RewardSource } from "../shared/reward-types.js";
 import { at, type Row } from "../shared/values.js";
 import type { Reward, Score, ScorerOptions, WantedModel } from "./reward.js";
 import { type FoundReward, findRewards } from "./sources.js";
-import type { RewardInput, RewardSource } from "./types.js";
 
 export type { Score, ScorerOptions };
 

@@ -1,11 +1,11 @@
 // The module that reward workers run.
 import { pathToFileURL } from "node:url";
+import type { RewardInput } from "../shared/reward-types.js";
 import { askParent } from "../workers/ask.js";
 import type { Service } from "../workers/protocol.js";
 import { importUserFile } from "../workers/user-file.js";
 import { invoke, perCompletion, type RewardCode } from "./invoke.js";
 import type { Score } from "./reward.js";
-import type { RewardInput } from "./types.js";
 import { remoteModel } from "./with-model.js";
 
 export type RewardSettings = { name: string; path: string } | { name: string; pattern: RegExp };

@@ -2,13 +2,13 @@ import { existsSync, realpathSync, statSync } from "node:fs";
 import { basename, parse, resolve } from "node:path";
 import { closest } from "fastest-levenshtein";
 import { CohortError } from "../shared/errors.js";
+import type { GroupReward, RewardSource } from "../shared/reward-types.js";
 import { USER_FILE_EXTENSIONS } from "../workers/user-file.js";
 import { compiledModule } from "../workers/worker-process.js";
 import { BUILT_IN } from "./builtin/index.js";
 import { localReward, perCompletion } from "./invoke.js";
 import { pooledReward } from "./pooled.js";
 import type { Reward, ScorerOptions } from "./reward.js";
-import type { GroupReward, RewardSource } from "./types.js";
 import { classifierReward, modelReward } from "./with-model.js";
 
 /** A reward that has been found and named, with nothing started yet. */

@@ -1,9 +1,10 @@
 // Rewards that need a model: the built-in one for classifiers, and how a reward file's calls reach its model.
-import type { FrozenModel } from "../policy/types.js";
+
 import type { Prompt } from "../shared/messages.js";
+import type { FrozenModel } from "../shared/policy-types.js";
+import type { ModelReward, RewardInput } from "../shared/reward-types.js";
 import { localReward } from "./invoke.js";
 import type { Reward, WantedModel } from "./reward.js";
-import type { ModelReward, RewardInput } from "./types.js";
 
 export interface ModelCall {
   method: keyof FrozenModel;

@@ -5,7 +5,7 @@ import type { Dataset } from "../data/dataset.js";
 import { promptOf } from "../data/prompts.js";
 import { type EncodedPrompt, encodeIllustrated, type PictureReader, unillustrated } from "../media/picture-reader.js";
 import { type RowCheck, skipsRow } from "../media/row-check.js";
-import type { Tokenizer } from "../prompt/tokenizer.js";
+import { MAX_TEXT_BYTES, type Tokenizer } from "../prompt/tokenizer.js";
 import type { Scorer } from "../rewards/scorer.js";
 import { CohortError, located } from "../shared/errors.js";
 import type { Prompt } from "../shared/messages.js";
@@ -88,6 +88,7 @@ function tooLong({ config, spec }: Context, tokens: number): string | undefined 
 /** Or 0 for a prompt that is sure to fit. */
 async function tokensToCheck(context: Context, { bytes, cells, encode }: ReadPrompt): Promise<number> {
   if (cells >= context.spec.context) return cells;
+  if (bytes > MAX_TEXT_BYTES) return Number.POSITIVE_INFINITY;
   // A token covers at least one byte, so most prompts are known to fit without being tokenized.
   return cells > 0 || tooLong(context, bytes + SPECIAL_TOKEN_MARGIN) ? (await encode()).ids.length : 0;
 }
@@ -113,7 +114,8 @@ async function checkRows(context: Context, dataset: Dataset, limit: number | nul
     } else {
       const smaller = read.cells > 0 ? ` Its pictures take ${read.cells}, and --max-pixels makes them smaller.` : "";
       const advice = `A prompt is never cut; --overlong-prompts skip leaves such rows out.${smaller}`;
-      throw new CohortError("BAD_DATA", `${where}: a prompt of ${tokens} tokens ${problem}. ${advice}`);
+      const size = Number.isFinite(tokens) ? `${tokens} tokens` : `over ${MAX_TEXT_BYTES / 2 ** 20} MiB`;
+      throw new CohortError("BAD_DATA", `${where}: a prompt of ${size} ${problem}. ${advice}`);
     }
   }
   if (longest) return { ...found, longest: (await longest.encode()).ids.length };

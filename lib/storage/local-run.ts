@@ -1,9 +1,9 @@
 // The output folder as the uploads see it: what in it belongs in the bucket, and which run of the bucket it is.
-import { link, mkdir, readdir, readFile, rename, rm } from "node:fs/promises";
+import { link, mkdir, readdir, readFile, rm } from "node:fs/promises";
 import { dirname, join, posix } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import { z } from "zod";
-import { SUPERSEDED, UPLOAD_STATE } from "../checkpoint/output-folder.js";
+import { isHousekeeping, SUPERSEDED, UPLOAD_STATE } from "../checkpoint/output-folder.js";
 import { codeOf } from "../shared/errors.js";
 import { jsonText, writeSynced } from "../shared/files.js";
 import { isCheckpointName, isPlainName, MANIFEST, type Manifest } from "./manifest.js";
@@ -33,7 +33,7 @@ export function isCurrent(identity: Identity, { run, writer, revision }: Manifes
 const LEFT_OUT = [MANIFEST, "wandb"];
 
 export const isUploaded = (name: string) =>
-  isPlainName(name) && !LEFT_OUT.includes(name) && !name.endsWith(".partial") && !name.startsWith(SUPERSEDED);
+  isPlainName(name) && !LEFT_OUT.includes(name) && !name.startsWith(SUPERSEDED);
 
 async function walk(root: string, folder = "", found: Contents = { files: [], checkpoints: [] }): Promise<Contents> {
   for (const entry of await readdir(join(root, folder), { withFileTypes: true })) {
@@ -54,7 +54,7 @@ export class LocalRun {
   }
 
   async isEmpty(): Promise<boolean> {
-    return (await readdir(this.path).catch(() => [])).every((name) => name === UPLOAD_STATE);
+    return (await readdir(this.path).catch(() => [])).every(isHousekeeping);
   }
 
   /** As they were at one moment, although the run may be moving files. */
@@ -76,8 +76,7 @@ export class LocalRun {
 
   async setIdentity(identity: Identity): Promise<void> {
     await mkdir(this.state, { recursive: true });
-    await writeSynced(join(this.state, "run.partial"), jsonText(identity));
-    await rename(join(this.state, "run.partial"), join(this.state, "run.json"));
+    await writeSynced(join(this.state, "run.json"), jsonText(identity));
   }
 
   /**

@@ -76,7 +76,7 @@ export class ExampleReader {
     const hasPictures = this.pictures !== undefined && pictureColumnOf(row) !== undefined;
     if (form === "text" && hasPictures)
       throw badData(where, "a row with pictures needs a prompt and a completion, or messages");
-    if (form === "text") return this.readText("", textIn(row, dataset_text_field, where));
+    if (form === "text") return this.readText("", textIn(row, dataset_text_field, where), where);
     if (form !== "completion") {
       const messages = promptIn(form.chatColumn, true) as ChatMessage[];
       if (form.chatColumn === "messages" || messages.at(-1)?.role === "assistant")
@@ -88,7 +88,7 @@ export class ExampleReader {
     }
     const completion = hasColumn(row, completion_column) ? chatIn(row, completion_column, where) : undefined;
     const prompt = promptIn(prompt_column, chat || hasPictures || completion !== undefined);
-    if (typeof prompt === "string") return this.readText(prompt, textIn(row, completion_column, where));
+    if (typeof prompt === "string") return this.readText(prompt, textIn(row, completion_column, where), where);
     return this.readChat(
       row,
       where,
@@ -114,11 +114,10 @@ export class ExampleReader {
     );
   }
 
-  private async readText(prompt: string, completion: string): Promise<Example> {
-    const [start, whole] = await Promise.all([
-      this.tokenizer.encodePrompt(prompt),
-      this.tokenizer.encodePrompt(prompt + completion),
-    ]);
+  private async readText(prompt: string, completion: string, where: string): Promise<Example> {
+    const [start, whole] = await located(where, () =>
+      Promise.all([this.tokenizer.encodePrompt(prompt), this.tokenizer.encodePrompt(prompt + completion)]),
+    );
     // A token that spans the join is the completion's.
     let shared = 0;
     while (shared < start.length && start[shared] === whole[shared]) shared++;

@@ -1,4 +1,4 @@
-import type { ObserverOpener } from "../training/observers.js";
+import type { ObserverOpener } from "./observer.js";
 import { atStep, WarningWatch } from "./warnings.js";
 
 export const openWarnings: ObserverOpener = async ({ config, warn }) => {

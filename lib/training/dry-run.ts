@@ -1,4 +1,5 @@
 // --dry-run: all that can be checked of a run without its weights. It writes nothing, and needs one process only.
+
 import { openCheckpoint } from "../checkpoint/checkpoint.js";
 import { OutputFolder } from "../checkpoint/output-folder.js";
 import { type RunConfig, usesReference } from "../config/index.js";
@@ -8,36 +9,15 @@ import { chooseHardware } from "../policy/hardware.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
 import { located } from "../shared/errors.js";
 import { at } from "../shared/values.js";
-import type { RunHooks } from "./events.js";
+import type { DryRun } from "../tracking/dry-run-report.js";
+import type { RunHooks } from "./hooks.js";
 import { openRows, planFor, type Rows } from "./inputs.js";
 import { Resources } from "./resources.js";
 import { checkDiskSpace, checkResume, findCheckpoint } from "./resume.js";
 import { checkRewardModel } from "./reward-models.js";
-import { checkSamples, type ScoredSample, scoreSamples } from "./sample-scores.js";
+import { checkSamples, scoreSamples } from "./sample-scores.js";
 import { rewardModelsOf, type Task } from "./task.js";
 import { Timeline } from "./timeline.js";
-
-export interface DryRun {
-  /** The rows that the run would use. */
-  rows: number;
-  /** Absent for an evaluation. */
-  steps?: number;
-  /** The first row as the model would read it, special tokens included. In supervised training, the whole example. */
-  prompt: string;
-  promptTokens: number;
-  /** What the rewards give to made-up completions of that row. */
-  samples: { completion: string; rewards: Record<string, number | null> }[];
-}
-
-export interface DryRunReport extends Omit<DryRun, "samples"> {
-  config: RunConfig;
-  model: Pick<ModelShape, "family" | "parameters">;
-  dataName: string;
-  longestTokens: number;
-  /** In supervised training, the stretches of the example that carry loss. */
-  trainedText?: string[];
-  samples: ScoredSample[];
-}
 
 async function firstText(task: Task, { decodeWhole }: Tokenizer) {
   if (task.kind === "rewards") {

@@ -1,13 +1,16 @@
 // The eval command: one evaluation of a model, with no training.
+
 import { join } from "node:path";
 import { OutputFolder } from "../checkpoint/output-folder.js";
+import type { Team } from "../cluster/team.js";
 import { type RunConfig, runConfigJson } from "../config/index.js";
 import { CohortError } from "../shared/errors.js";
 import { jsonText, writeSynced } from "../shared/files.js";
 import { dryRun } from "./dry-run.js";
-import type { RunHooks } from "./events.js";
+import type { RunHooks } from "./hooks.js";
 import { openInputs, planFor, summarize, teamFor } from "./inputs.js";
 import { evaluatorOf } from "./method.js";
+import { owningFolder } from "./own-folder.js";
 import { withProfile } from "./profiler.js";
 import { Resources } from "./resources.js";
 import { loadRewardModels } from "./reward-models.js";
@@ -15,8 +18,12 @@ import { TeamModel } from "./team-model.js";
 
 export async function evaluateModel(config: RunConfig, hooks: RunHooks): Promise<void> {
   if (config.dry_run) return void (await dryRun(config, false, hooks));
-  const { emit } = hooks;
   const team = teamFor(config, false, hooks);
+  return owningFolder(config.output_dir, team, hooks, (owning) => evaluateAs(team, config, owning));
+}
+
+async function evaluateAs(team: Team, config: RunConfig, hooks: RunHooks): Promise<void> {
+  const { emit } = hooks;
   const output = new OutputFolder(config.output_dir);
   await team.fromLeader(() => output.check(false, "Choose another folder"));
   await using resources = new Resources();

@@ -6,11 +6,11 @@ import { failuresIn, faultNotices } from "../rollout/failures.js";
 import { groupOf, type RolloutContext, startSampling } from "../rollout/groups.js";
 import { type Metrics, type Outcome, outcomeMetrics, outcomeOf } from "../rollout/metrics.js";
 import type { PromptSet } from "../rollout/prompt-set.js";
+import { appendLines } from "../shared/json-lines.js";
 import { at, sum } from "../shared/values.js";
 import { type CompletionRecord, completionRecords } from "../tracking/completions.js";
-import { appendLines } from "../tracking/json-lines.js";
 import { sumCounts, type Tally, withRates } from "../tracking/tally.js";
-import type { RunHooks } from "./events.js";
+import type { RunHooks } from "./hooks.js";
 
 /** Enough to keep the decode batch full, and few enough to hold in memory. */
 const COMPLETIONS_AT_ONCE = 1024;

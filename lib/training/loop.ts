@@ -1,4 +1,5 @@
 // The one training loop: step, log, evaluate, save.
+import type { WorkPlan } from "../../bindings/types.js";
 import type { OutputFolder } from "../checkpoint/output-folder.js";
 import type { Progress } from "../checkpoint/state.js";
 import type { RunConfig } from "../config/index.js";
@@ -6,7 +7,8 @@ import { failuresIn, faultNotices } from "../rollout/failures.js";
 import { drawsOf } from "../rollout/groups.js";
 import { type Metrics, outcomeOf } from "../rollout/metrics.js";
 import { CohortError } from "../shared/errors.js";
-import { appendLines } from "../tracking/json-lines.js";
+import { appendLines } from "../shared/json-lines.js";
+import { counted } from "../shared/units.js";
 import { forWindow, sumCounts, sumsIn, withRates } from "../tracking/tally.js";
 import { type MetricWindow, meansOf, withMetrics } from "../tracking/window.js";
 import { drawRecords } from "./draws.js";
@@ -22,6 +24,11 @@ export interface LoopContext extends UpdateContext, Profiled {
 
 /** A reward whose every call fails for this many steps running is broken, not unlucky. */
 const FAILED_STEPS_TO_STOP = 3;
+
+function shrunkNotice({ passTokens, recompute }: WorkPlan): string {
+  const size = `${counted(passTokens, "token")}${recompute ? ", with recomputation" : ""}`;
+  return `a pass ran out of memory, and was done again. From here a pass takes ${size}; the maths is the same.`;
+}
 
 export class TrainingLoop {
   /** The last line of metrics.jsonl that this loop wrote. */
@@ -55,7 +62,7 @@ export class TrainingLoop {
   }
 
   private async advance(): Promise<void> {
-    const { config, timeline, emit, method } = this.context;
+    const { config, timeline, emit, method, model } = this.context;
     const started = performance.now();
     const report = await method.step(this.progress, (activity) => emit({ type: "activity", activity }));
     const seconds = (performance.now() - started) / 1000;
@@ -75,7 +82,8 @@ export class TrainingLoop {
       metrics,
     });
     const notice = (message: string) => emit({ type: "notice", message: `Step ${step}: ${message}` });
-    if (!report.applied) notice("the gradient is not finite, so the weights were left as they were.");
+    if (!report.applied) notice("the loss or its gradient is not finite, so the weights were left as they were.");
+    if (await model.updatePlan()) notice(shrunkNotice(model.plan));
     if (report.notice) notice(report.notice);
     const failures = failuresIn(outcomes, method.rewardNames);
     for (const { message } of failures) notice(message);

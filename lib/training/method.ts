@@ -3,7 +3,7 @@ import type { Progress } from "../checkpoint/state.js";
 import { algorithmFor } from "../objective/algorithms.js";
 import type { Metrics } from "../rollout/metrics.js";
 import { evaluate } from "./evaluation.js";
-import type { RunHooks, Watcher } from "./events.js";
+import type { RunHooks, Watcher } from "./hooks.js";
 import type { Inputs } from "./inputs.js";
 import { ppoStep } from "./ppo.js";
 import { trainStep } from "./step.js";

@@ -4,28 +4,11 @@ import type { Team } from "../cluster/team.js";
 import type { RunConfig } from "../config/index.js";
 import { openReport } from "../report/observer.js";
 import { messageOf } from "../shared/errors.js";
+import type { RunEvent } from "../tracking/events.js";
+import type { ObserverOpener, RunEnd, RunObserver } from "../tracking/observer.js";
 import { openTrackers } from "../tracking/trackers/index.js";
 import { openWarnings } from "../tracking/warnings-observer.js";
-import type { RunEvent, RunHooks } from "./events.js";
-
-export type RunEnd = "finished" | "stopped" | "failed";
-
-export interface RunObserver {
-  /** Returns at once. Nothing may be written to the output folder before the `start` event. */
-  hear(event: RunEvent): void;
-  /** Finishes what is queued. A rejection fails a run that had not failed already. */
-  close(end: RunEnd): Promise<void>;
-}
-
-export interface ObserverContext {
-  config: RunConfig;
-  notice(message: string): void;
-  warn(message: string): void;
-  signal: AbortSignal | undefined;
-}
-
-/** Runs before the output folder, the data or the model is looked at, and may refuse the run. */
-export type ObserverOpener = (context: ObserverContext) => Promise<RunObserver | undefined>;
+import type { RunHooks } from "./hooks.js";
 
 const OPENERS: readonly ObserverOpener[] = [openWarnings, openReport, openTrackers];
 

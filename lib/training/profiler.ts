@@ -5,8 +5,9 @@ import type { Team } from "../cluster/team.js";
 import type { Engine } from "../policy/engine.js";
 import { jsonText, writeSynced } from "../shared/files.js";
 import { at, sum } from "../shared/values.js";
+import type { ProfileReport, RankProfile, RunEvent } from "../tracking/events.js";
 import { type Slice, TraceFile } from "../tracking/trace-file.js";
-import type { ProfileReport, RankProfile, RunEvent, RunHooks } from "./events.js";
+import type { RunHooks } from "./hooks.js";
 
 const OUTSIDE = "outside the engine";
 const now = () => (performance.timeOrigin + performance.now()) / 1000;

@@ -2,7 +2,7 @@
 import { existsSync } from "node:fs";
 import { isDeepStrictEqual } from "node:util";
 import type { WorkPlan } from "../../bindings/types.js";
-import { type Checkpoint, hasPart, modelIn, type SavedPart } from "../checkpoint/checkpoint.js";
+import { type Checkpoint, hasPart, modelIn, openWholeCheckpoint, type SavedPart } from "../checkpoint/checkpoint.js";
 import type { OutputFolder } from "../checkpoint/output-folder.js";
 import type { CheckpointState } from "../checkpoint/state.js";
 import { type RunConfig, trainingDifferences, usesReference } from "../config/index.js";
@@ -13,7 +13,7 @@ import { BYTES_PER_ELEMENT } from "../model/safetensors.js";
 import { STORED_TYPES } from "../model/save.js";
 import { CohortError } from "../shared/errors.js";
 import { counted, formatBytes } from "../shared/units.js";
-import type { RunHooks } from "./events.js";
+import type { RunHooks } from "./hooks.js";
 import type { Timeline } from "./timeline.js";
 
 /** What a resume needs besides the weights. A reference that never moves is read from --model again. */
@@ -37,9 +37,10 @@ export async function findCheckpoint(
   await checkOutput(config, output);
   if (typeof wanted === "string") {
     await output.checkCanGoOnFrom(wanted);
-    return wanted;
+    return (await openWholeCheckpoint(wanted)).folder;
   }
-  return wanted ? (await output.newestCheckpoint((message) => emit({ type: "notice", message })))?.folder : undefined;
+  const warn = (message: string) => emit({ type: "notice", message, isWarning: true });
+  return wanted ? (await output.newestCheckpoint(warn))?.folder : undefined;
 }
 
 /** The last step of a run that has nothing left to do. Refuses to go on where that would overwrite a trained model. */

@@ -8,7 +8,7 @@ import type { Hardware } from "../policy/hardware.js";
 import { loadTokenizer } from "../prompt/tokenizer.js";
 import type { WantedModel } from "../rewards/reward.js";
 import { CohortError } from "../shared/errors.js";
-import type { RunHooks } from "./events.js";
+import type { RunHooks } from "./hooks.js";
 import type { Inputs } from "./inputs.js";
 import type { Resources } from "./resources.js";
 

@@ -17,12 +17,14 @@ import { fingerprintOf, type ModelFolder } from "../model/folder.js";
 import { saveMerged, saveModel } from "../model/save.js";
 import { jsonText, writeSynced } from "../shared/files.js";
 import { at } from "../shared/values.js";
-import { type DryRun, dryRun } from "./dry-run.js";
-import type { RunHooks } from "./events.js";
+import type { DryRun } from "../tracking/dry-run-report.js";
+import { dryRun } from "./dry-run.js";
+import type { RunHooks } from "./hooks.js";
 import { openInputs, planFor, summarize, teamFor } from "./inputs.js";
 import { TrainingLoop } from "./loop.js";
 import { methodOf } from "./method.js";
 import { observed } from "./observers.js";
+import { owningFolder } from "./own-folder.js";
 import { withProfile } from "./profiler.js";
 import { Resources } from "./resources.js";
 import { alreadyFinished, checkDiskSpace, checkResume, findCheckpoint, resumedPlan, resumeParts } from "./resume.js";
@@ -59,8 +61,8 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
   const team = teamFor(config, true, hooks);
   if (config.dry_run)
     return { outputDir: config.output_dir, step: 0, metrics: {}, dryRun: await dryRun(config, true, hooks) };
-  return uploading(config, team, hooks, (outer) =>
-    observed(config, team, outer, (heard) => trainAs(team, config, heard)),
+  return owningFolder(config.output_dir, team, hooks, (owning) =>
+    uploading(config, team, owning, (outer) => observed(config, team, outer, (heard) => trainAs(team, config, heard))),
   );
 }
 
@@ -111,7 +113,8 @@ async function trainAs(team: Team, config: RunConfig, hooks: RunHooks): Promise<
     const folder = output.checkpoint(progress.step);
     const parts = config.save_only_model ? [] : resumeParts(config);
     await model.save(async (write) => {
-      await saveCheckpoint(folder, base, write, parts, { progress, config: runConfig, fingerprints, plan });
+      await output.syncLogs();
+      await saveCheckpoint(folder, base, write, parts, { progress, config: runConfig, fingerprints, plan: model.plan });
       if (config.save_total_limit !== null) await output.keepNewestCheckpoints(config.save_total_limit);
     });
     emit({ type: "saved", what: "checkpoint", folder });

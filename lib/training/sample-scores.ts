@@ -1,21 +1,17 @@
 // Calls a run's rewards on made-up completions of its first row, for a dry run.
+
 import type { RunConfig } from "../config/index.js";
 import { cellOf, hasColumn } from "../data/prompts.js";
 import type { Environment } from "../environments/types.js";
 import type { Tokenizer } from "../prompt/tokenizer.js";
 import type { Score } from "../rewards/scorer.js";
-import type { RewardInput } from "../rewards/types.js";
 import type { PromptRow } from "../rollout/prompt-set.js";
 import { untilAborted } from "../shared/deferred.js";
 import { CohortError } from "../shared/errors.js";
+import type { RewardInput } from "../shared/reward-types.js";
 import { at } from "../shared/values.js";
+import type { ScoredSample } from "../tracking/dry-run-report.js";
 import type { Task } from "./task.js";
-
-export interface ScoredSample {
-  completion: string;
-  /** A reward that needs a model has no score. */
-  scores: [reward: string, score: Score | undefined][];
-}
 
 /** One that should be right, if the row has an answer, and one that should be wrong. */
 function completionsFor({ answer_column: column }: RunConfig, { row }: PromptRow): string[] {

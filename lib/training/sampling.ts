@@ -6,7 +6,7 @@ import { decodeAhead, decodedPrompts } from "../rollout/decoding.js";
 import { type Group, groupOf, type Rollout, type RolloutContext, startSampling } from "../rollout/groups.js";
 import type { PromptRow, PromptSet } from "../rollout/prompt-set.js";
 import { at } from "../shared/values.js";
-import type { Watcher } from "./events.js";
+import type { Watcher } from "./hooks.js";
 import type { UpdateContext } from "./update.js";
 
 export interface SamplingContext extends RolloutContext, UpdateContext {

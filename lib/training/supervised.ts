@@ -1,12 +1,12 @@
 // Supervised training's step and evaluation. The loss is a mean over all the tokens of a step that carry one.
 import type { Progress } from "../checkpoint/state.js";
+import { LIKELIHOOD_LOSS } from "../objective/loss.js";
 import { scoredLength } from "../policy/batch.js";
-import { LIKELIHOOD_LOSS } from "../policy/loss.js";
 import type { Metrics } from "../rollout/metrics.js";
 import { sum } from "../shared/values.js";
 import type { ExampleSet } from "../supervised/example-set.js";
 import { withSharedStart } from "../supervised/shared-start.js";
-import type { RunHooks } from "./events.js";
+import type { RunHooks } from "./hooks.js";
 import type { TeamModel } from "./team-model.js";
 import { applyUpdate, dropoutSeedOf, type StepReport, type UpdateContext } from "./update.js";
 

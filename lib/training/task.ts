@@ -14,7 +14,7 @@ import { openPromptSet, type PromptSet } from "../rollout/prompt-set.js";
 import { CohortError } from "../shared/errors.js";
 import { counted } from "../shared/units.js";
 import { type ExampleSet, openExampleSet } from "../supervised/example-set.js";
-import type { RunHooks } from "./events.js";
+import type { RunHooks } from "./hooks.js";
 import type { Resources } from "./resources.js";
 
 export interface Judges {

@@ -1,4 +1,5 @@
 // The model as the whole team holds it. Every rank calls these with the same arguments and gets the same results.
+import { isDeepStrictEqual } from "node:util";
 import type {
   HeldBytes,
   LossSettings,
@@ -30,7 +31,8 @@ export class TeamModel {
     private readonly team: Team,
     /** Trainers and dedicated samplers together, if there are any of those. */
     private readonly everyone: TensorGroup | undefined,
-    private readonly reusesActivations: boolean,
+    /** It changes only when a pass runs out of memory. */
+    public plan: WorkPlan,
   ) {}
 
   /** The weights are zero until they are read. */
@@ -52,12 +54,7 @@ export class TeamModel {
       float32Head: config.cast_lm_head_to_fp32,
       tf32: config.tf32 ?? false,
     };
-    return new TeamModel(
-      await Engine.open(model, tokenizer, plan, placement, group),
-      team,
-      everyone,
-      plan.keptTokens > 0,
-    );
+    return new TeamModel(await Engine.open(model, tokenizer, plan, placement, group), team, everyone, plan);
   }
 
   /** For what only training needs: a dedicated sampler holds nothing but the weights. */
@@ -87,7 +84,7 @@ export class TeamModel {
   }
 
   forwardBackward(rows: readonly (TrainingRow & Homed)[], loss: LossSettings, dropoutSeed = 0): Promise<RowLoss[]> {
-    const balance = this.balanceFor(rows, this.reusesActivations);
+    const balance = this.balanceFor(rows, this.plan.keptTokens > 0);
     return this.divide(rows, loss.tokenWeightSpan > 0 ? keepingGroups(balance) : balance, (share) =>
       this.engine.forwardBackward(share, loss, dropoutSeed),
     );
@@ -114,6 +111,14 @@ export class TeamModel {
       result.filter((entry) => entry !== undefined),
       0,
     );
+  }
+
+  /** Takes note of passes that the engine has had to make smaller. True if it has since the last call. */
+  async updatePlan(): Promise<boolean> {
+    const limits = await this.engine.shrunkLimits();
+    const before = this.plan;
+    if (limits) this.plan = { ...before, ...limits, keptTokens: 0 };
+    return !isDeepStrictEqual(this.plan, before);
   }
 
   async mixReference(share: number): Promise<void> {

@@ -4,7 +4,8 @@ import type { Team } from "../cluster/team.js";
 import type { RunConfig } from "../config/index.js";
 import { CohortError } from "../shared/errors.js";
 import { Uploader } from "../storage/uploader.js";
-import type { RunEvent, RunHooks } from "./events.js";
+import type { RunEvent } from "../tracking/events.js";
+import type { RunHooks } from "./hooks.js";
 
 type Work<Result> = (hooks: RunHooks) => Promise<Result>;
 

@@ -1,21 +1,10 @@
 import { inspect } from "node:util";
+import { withoutSecrets } from "../shared/secrets.js";
 
 const MAX_LENGTH = 500;
-const SECRET_NAME = /KEY|TOKEN|SECRET|PASSWORD/i;
-const MIN_SECRET_LENGTH = 8;
-
-/** Puts the variable's name in place of each key that the environment holds. */
-export function withoutKeys(text: string): string {
-  let safe = text;
-  for (const [name, value = ""] of Object.entries(process.env)) {
-    if (SECRET_NAME.test(name) && value.length >= MIN_SECRET_LENGTH) safe = safe.replaceAll(value, `<${name}>`);
-  }
-  return safe;
-}
-
-/** Makes text from users' code fit for a message: one short line, without the environment's keys. */
+/** Makes text from users' code fit for a message: one short line, without secrets. */
 export function presentable(text: string): string {
-  const safe = withoutKeys(text);
+  const safe = withoutSecrets(text);
   const line = safe.slice(0, MAX_LENGTH).replace(/[\s\p{Cc}]+/gu, " ");
   return safe.length > MAX_LENGTH ? `${line}...` : line.trim();
 }

@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { Tinypool } from "tinypool";
 import { messageOf } from "../shared/errors.js";
 import { packageRoot } from "../shared/paths.js";
+import { keyHider } from "../shared/secrets.js";
 import { isRecord } from "../shared/values.js";
 import type { Answer, CallReply, CallRequest, Outcome, Started, StartRequest } from "./protocol.js";
 
@@ -142,7 +143,10 @@ export class WorkerProcess<Input, Output, About> {
       const stream = this.#child[name]?.unpipe();
       stream?.resume().on("data", (chunk: Buffer) => {
         const room = SHOWN_OUTPUT_BYTES - this.#outputBytes;
-        if (room > 0) process.stderr.write(chunk.length > room ? `${chunk.subarray(0, room)}...\n` : chunk);
+        if (room > 0) {
+          const text = keyHider()(chunk.toString());
+          process.stderr.write(text.length > room ? `${text.slice(0, room)}...\n` : text);
+        }
         this.#outputBytes += chunk.length;
         if (this.#outputBytes > MAX_OUTPUT_MIB * 2 ** 20) this.kill(`printed more than ${MAX_OUTPUT_MIB} MiB`);
       });

@@ -42,8 +42,9 @@ Span spanOf(const Region& region, const Buckets& buckets) {
   require(region.bucket >= 0 && region.bucket < buckets.count(), "a tensor names a layer that the model lacks");
   const BucketLayout::Entry* entry = buckets.layout(region.bucket).find(region.slot);
   require(entry != nullptr, "a tensor names a parameter that the model lacks");
-  require(region.rows.start >= 0 && region.rows.length > 0 && region.rows.end() <= entry->shape[0],
+  require(region.rows.start >= 0 && region.rows.length > 0 && region.rows.length <= entry->shape[0] - region.rows.start,
           "a tensor does not fit its parameter");
+  require(region.offset >= 0 && region.offset <= int64_t{1} << 60, "a tensor lies outside its file");
   const int64_t columns = entry->shape.size() == 2 ? entry->shape[1] : 1;
   return {entry->offset + region.rows.start * columns, region.rows.length * columns};
 }

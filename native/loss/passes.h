@@ -18,6 +18,10 @@ struct PassLimits {
   std::shared_ptr<std::atomic<bool>> interrupted = std::make_shared<std::atomic<bool>>();
   /// Called before each pass but a call's first, when no activations are held.
   std::function<void()> betweenPasses = [] {};
+  /// A pass is out of memory once the process's tensors on the host would take more than this; 0 for no limit.
+  int64_t hostBytes = 0;
+  /// Memory has run out, so these are no longer the planned limits.
+  bool hasShrunk = false;
 };
 
 /// The numbers that go with a batch in training.

@@ -20,6 +20,8 @@ constexpr int64_t kHugePage = 2 << 20;
 // Address space only: a page counts as memory once it is touched.
 constexpr int64_t kSegment = int64_t{1} << 30;
 
+thread_local int64_t mostBytes = 0;
+
 int64_t roundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 class HostArena final : public c10::Allocator {
@@ -55,6 +57,8 @@ class HostArena final : public c10::Allocator {
  private:
   void* take(int64_t bytes) {
     const std::lock_guard lock(mutex_);
+    TORCH_CHECK_WITH(OutOfMemoryError, mostBytes == 0 || used_ + bytes <= mostBytes, "out of memory: tensors may take ",
+                     mostBytes >> 20, " MiB");
     std::optional<int64_t> address = free_.take(bytes);
     if (!address) {
       grow(roundUp(std::max(bytes, kSegment), kHugePage));
@@ -100,6 +104,10 @@ void installHostArena() {
   static std::once_flag once;
   std::call_once(once, [] { c10::SetCPUAllocator(&HostArena::instance(), /*priority=*/1); });
 }
+
+HostArenaLimit::HostArenaLimit(int64_t bytes) : before_(std::exchange(mostBytes, bytes)) {}
+
+HostArenaLimit::~HostArenaLimit() { mostBytes = before_; }
 
 void trimHostArena() { HostArena::instance().trim(); }
 

@@ -45,6 +45,8 @@ void Scheduler::validate(const SampleRequest& request) const {
   if (request.visuals) request.visuals->validate(decoder_.spec(), std::ssize(request.prompt));
   require(request.members.length > 0 && request.maxTokens > 0 && request.turnTokens >= 0,
           "a request needs at least one row and one token");
+  require(request.members.start >= 0 && request.members.start < 1 << 30 && request.members.length < 1 << 30,
+          "a request's rows are out of range");
   require(request.maxTokens <= decoder_.spec().context - std::ssize(request.prompt),
           "prompt and completion do not fit the model's context");
   require(std::isfinite(temperature) && temperature >= 0 && topK >= 0 && topP >= 0 && topP <= 1 && minP >= 0 &&

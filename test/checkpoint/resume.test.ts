@@ -5,7 +5,7 @@ import { afterEach, describe, expect, it, vi } from "vitest";
 import { OutputFolder } from "../../lib/checkpoint/output-folder.js";
 import { decodeState, encodeState } from "../../lib/checkpoint/state.js";
 import { Engine } from "../../lib/policy/engine.js";
-import { dropLinesAfter } from "../../lib/tracking/json-lines.js";
+import { dropLinesAfter } from "../../lib/shared/json-lines.js";
 import { changedModel, fixture } from "../support/models.js";
 import { residue, run } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
@@ -208,7 +208,7 @@ describe("a run is refused", () => {
     const folder = await interrupted({ save_only_model: true });
     await expect(resume(folder)).rejects.toThrow(/no optimizer state/);
     const path = join(folder, "checkpoint-3/state.msgpack");
-    await writeFile(path, encodeState({ ...decodeState(await readFile(path), path), version: 99 }));
+    await writeFile(path, encodeState(decodeState(await readFile(path), path), 99));
     await expect(resume(folder)).rejects.toThrow(/format 99.*Upgrade/);
   });
 

@@ -1,8 +1,8 @@
 import { mkdir } from "node:fs/promises";
 import { join } from "node:path";
 import { expect, it } from "vitest";
-import { resolveLaunchConfig, restartedConfig } from "../../lib/cluster/launch-config.js";
 import { readPlacement } from "../../lib/cluster/placement.js";
+import { resolveLaunchConfig, restartedConfig } from "../../lib/training/launch-config.js";
 import { scratchFolder } from "../support/scratch.js";
 
 const TORCH = { RANK: "5", WORLD_SIZE: "8", MASTER_ADDR: "head" };

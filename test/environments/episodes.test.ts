@@ -2,7 +2,7 @@
 import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { expect, it } from "vitest";
-import { clippedLoss } from "../../lib/policy/loss.js";
+import { clippedLoss } from "../../lib/objective/loss.js";
 import { fixture, openEngine, readJson } from "../support/models.js";
 import { command, flagsOf, resultsIn, run, SMALL_RUN, supervise } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";

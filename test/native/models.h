@@ -1,6 +1,8 @@
 // Small random models for the native tests.
 #pragma once
 
+#include <mutex>
+
 #include "native/engine.h"
 
 namespace cohort::test {
@@ -48,9 +50,14 @@ inline void fillAtRandom(const Buckets& masters) {
 /// Every call gives the same weights. An adapter's base is the model that there would be without it.
 inline std::unique_ptr<Engine> randomEngine(const ModelSpec& spec, const EngineOptions& options = {}) {
   auto engine = std::make_unique<Engine>(spec, options);
-  at::manual_seed(5);
-  if (spec.adapter) fillAtRandom(engine->part(Part::Base));
-  fillAtRandom(engine->part(Part::Weights));
+  {
+    // Ranks are threads here, and share libtorch's generator.
+    static std::mutex drawing;
+    const std::lock_guard lock(drawing);
+    at::manual_seed(5);
+    if (spec.adapter) fillAtRandom(engine->part(Part::Base));
+    fillAtRandom(engine->part(Part::Weights));
+  }
   engine->publishWeights();
   return engine;
 }

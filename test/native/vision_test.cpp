@@ -2,8 +2,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include "native/kernels/cuda/cuda_kernels.h"
-#include "test/native/check.h"
-#include "test/native/models.h"
+#include "test/native/scarce.h"
 #include "test/native/stand_in.h"
 
 namespace cohort::test {
@@ -68,6 +67,14 @@ std::unique_ptr<Engine> withRoomFor(int64_t pictureTokens, bool trained) {
 }
 
 Tensor gradientOf(Engine& engine) { return flatten(engine.part(Part::Gradients)).cpu(); }
+
+TEST("ranks stay in step when one runs out of memory with pictures") {
+  const Batch batch = sample(*withRoomFor(0, true));
+  checkRanksSurvive(visionSpec(true), 17, [&](Engine& engine, int) {
+    train(engine, batch);
+    return gradientOf(engine);
+  });
+}
 
 TEST("a picture is encoded once while its tower stays the same, and again once it has no room") {
   for (const bool trained : {false, true}) {

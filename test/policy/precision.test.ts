@@ -1,6 +1,6 @@
 import { join } from "node:path";
 import { describe, expect, it } from "vitest";
-import { clippedLoss } from "../../lib/policy/loss.js";
+import { clippedLoss } from "../../lib/objective/loss.js";
 import { fixture, openEngine, readJson } from "../support/models.js";
 import { run, SMALL_RUN } from "../support/runs.js";
 import { distance, largestGap, partOf, readTensors } from "../support/tensors.js";

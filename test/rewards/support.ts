@@ -1,6 +1,6 @@
 import { onTestFinished } from "vitest";
 import { openScorer, type Score, type Scorer, type ScorerOptions } from "../../lib/rewards/scorer.js";
-import type { RewardInput, RewardSource } from "../../lib/rewards/types.js";
+import type { RewardInput, RewardSource } from "../../lib/shared/reward-types.js";
 
 export async function open(sources: RewardSource[], options: Partial<ScorerOptions> = {}): Promise<Scorer> {
   const scorer = await openScorer(sources, {

@@ -1,8 +1,8 @@
 import { expect, it, onTestFinished, vi } from "vitest";
 import { parseArguments } from "../../lib/cli/arguments.js";
 import { resolveConfig, runConfigJson } from "../../lib/config/index.js";
+import { hideSecrets } from "../../lib/shared/secrets.js";
 import { completionsTable } from "../../lib/tracking/trackers/completions-table.js";
-import { hideSecrets } from "../../lib/tracking/trackers/settings.js";
 import { refusal, resolve } from "../config/resolving.js";
 
 async function resolved(line) {
@@ -59,8 +59,14 @@ it("hides secrets in the options, and nothing else", () => {
   const judge = { apiKey: "a", headers: [{ Authorization: "b" }], password: 1234, max_tokens: 5, auth: null };
   const texts = ["postgres://me:p@ss@db/x", "https://h/x?sig=c d", "use from-the-environment", `hf_${"a".repeat(30)}`];
   expect(hideSecrets({ judge, texts })).toEqual({
-    judge: { apiKey: "***", headers: [{ Authorization: "***" }], password: "***", max_tokens: 5, auth: null },
-    texts: ["postgres://***@db/x", "https://h/x?*** d", "use <JUDGE_API_KEY>", "***"],
+    judge: {
+      apiKey: "<hidden>",
+      headers: [{ Authorization: "<hidden>" }],
+      password: "<hidden>",
+      max_tokens: 5,
+      auth: null,
+    },
+    texts: ["postgres://<hidden>@db/x", "https://h/x?sig=<hidden> d", "use <hidden>", "<hidden>"],
   });
 });
 

@@ -3,9 +3,9 @@ import { writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { onTestFinished } from "vitest";
 import { Decoders } from "../../lib/media/decoders.js";
-import { PAGE_SIZE, USUAL_SETTINGS } from "../../lib/media/geometry.js";
 import { checkParts } from "../../lib/media/parts.js";
 import { encodeIllustrated, PictureReader } from "../../lib/media/picture-reader.js";
+import { PAGE_SIZE, USUAL_SETTINGS } from "../../lib/model/picture-geometry.js";
 import { fixture } from "../support/models.js";
 import { scratchFolder } from "../support/scratch.js";
 

@@ -7,7 +7,7 @@ import { beforeEach, describe, expect, it } from "vitest";
 import { cacheFolder } from "../../bench/peer/python.js";
 import { loadPolicy } from "../../lib/index.js";
 import { openModelFolder, towerParametersOf } from "../../lib/model/folder.js";
-import { clippedLoss } from "../../lib/policy/loss.js";
+import { clippedLoss } from "../../lib/objective/loss.js";
 import { GREEDY, openEngine, readJson } from "../support/models.js";
 import { askOracle } from "../support/oracle.js";
 import { scratchFolder } from "../support/scratch.js";

@@ -1,5 +1,5 @@
 import { z } from "zod";
-import type { RewardSource } from "../../rewards/types.js";
+import type { RewardSource } from "../../shared/reward-types.js";
 import { isRecord } from "../../shared/values.js";
 import { mathsOption, option } from "../option.js";
 import {

@@ -1,20 +1,12 @@
-import { mkdir, readFile, rename } from "node:fs/promises";
+import { mkdir, readFile } from "node:fs/promises";
 import { dirname } from "node:path";
 import type { z } from "zod";
 import { CohortError } from "../../index.js";
-import { codeOf, jsonText, messageOf, writeSynced } from "../kit.js";
+import { cannotWrite, codeOf, jsonText, messageOf, writeSynced } from "../kit.js";
 
-export const UNFINISHED = ".partial";
-
-/** A restart trusts what it finds, so a file gets its name only once it is whole. */
 export async function writeJson(path: string, value: unknown): Promise<void> {
-  try {
-    await mkdir(dirname(path), { recursive: true });
-    await writeSynced(path + UNFINISHED, jsonText(value));
-    await rename(path + UNFINISHED, path);
-  } catch (error) {
-    throw new CohortError("RUN_FAILED", `cannot write ${path}: ${messageOf(error)}`);
-  }
+  await mkdir(dirname(path), { recursive: true }).catch((error) => Promise.reject(cannotWrite(path, error)));
+  await writeSynced(path, jsonText(value));
 }
 
 /** A file that this recipe has written, or undefined if it is not there. */

@@ -1,6 +1,19 @@
 // Reads a graph and its base tasks, in any of Trace Net's three layouts.
 import { CohortError } from "../../index.js";
-import { codeOf, isRecord, messageOf, parseJson, type Row, readTextFile, show } from "../kit.js";
+import {
+  cellOf,
+  checkJsonSize,
+  codeOf,
+  hasColumn,
+  isRecord,
+  listColumns,
+  messageOf,
+  parseDataJson,
+  parseJson,
+  type Row,
+  readTextFile,
+  show,
+} from "../kit.js";
 import { distinct, type Edge, Graph } from "./graph.js";
 import type { Difficulty, Task } from "./task.js";
 
@@ -11,12 +24,16 @@ const DIFFICULTIES = new Map<string, Difficulty>([
   ["high", "hard"],
   ["hard", "hard"],
 ]);
+const MAX_EXPLAINED_LENGTH = 2 ** 22;
 const TASKS_PER_LEVEL = 10;
 
 const fault = (message: string) => new CohortError("BAD_DATA", message);
 
+const fieldOf = (row: Row, key: string, where: string) => (hasColumn(row, key) ? cellOf(row, key, where) : undefined);
+
 function textAt(row: Row, key: string, where: string): string {
-  const value = row[key];
+  const value = fieldOf(row, key, where);
+  if (value === undefined && !(key in row)) throw fault(`${where}: there is no "${key}". ${listColumns(row)}.`);
   const text = typeof value === "string" || typeof value === "number" ? String(value).trim() : "";
   if (text === "") throw fault(`${where}: expected text in "${key}", got ${show(value)}.`);
   return text;
@@ -35,8 +52,9 @@ function edgeOf(row: Row, where: string): Edge {
   return { src: textAt(row, "src", where), rel: textAt(row, "rel", where), dst: textAt(row, "dst", where) };
 }
 
-function difficultyOf({ metadata }: Row, where: string, index: number): Difficulty {
-  const given = isRecord(metadata) && metadata.difficulty ? textAt(metadata, "difficulty", where) : "";
+function difficultyOf(row: Row, where: string, index: number): Difficulty {
+  const metadata = fieldOf(row, "metadata", where);
+  const given = isRecord(metadata) && hasColumn(metadata, "difficulty") ? textAt(metadata, "difficulty", where) : "";
   if (given === "") return (["easy", "medium"] as const)[Math.floor(index / TASKS_PER_LEVEL)] ?? "hard";
   const difficulty = DIFFICULTIES.get(given.toLowerCase());
   if (difficulty) return difficulty;
@@ -45,11 +63,11 @@ function difficultyOf({ metadata }: Row, where: string, index: number): Difficul
 
 function taskOf(row: Row, where: string, index: number): Task {
   return {
-    task_id: row.task_id ? textAt(row, "task_id", where) : `seed_task_${index}`,
-    task_type: row.task_type ? textAt(row, "task_type", where) : "seeded",
+    task_id: fieldOf(row, "task_id", where) ? textAt(row, "task_id", where) : `seed_task_${index}`,
+    task_type: fieldOf(row, "task_type", where) ? textAt(row, "task_type", where) : "seeded",
     question: textAt(row, "question", where),
     answer: textAt(row, "answer", where),
-    supporting_edges: distinct(readList(row.supporting_edges, `${where}.supporting_edges`, edgeOf)),
+    supporting_edges: distinct(readList(fieldOf(row, "supporting_edges", where), `${where}.supporting_edges`, edgeOf)),
     metadata: { difficulty: difficultyOf(row, where, index), source: "base" },
   };
 }
@@ -63,10 +81,13 @@ const LAYOUTS = [
 
 /** The reader of config files says where a fault is, but is too slow for a large graph. */
 function parsed(text: string): unknown {
+  checkJsonSize(text);
   try {
-    return JSON.parse(text);
+    return parseDataJson(text);
   } catch {
-    return parseJson(text);
+    if (/^\s*\{.*\}\s*\n\s*\{/.test(text))
+      throw new Error("it has an object on each line, and a graph is one JSON object");
+    return text.length > MAX_EXPLAINED_LENGTH ? JSON.parse(text) : parseJson(text);
   }
 }
 
@@ -82,7 +103,7 @@ async function contentsOf(path: string): Promise<unknown> {
 export async function readGraph(path: string): Promise<{ graph: Graph; tasks: Task[] }> {
   const contents = await contentsOf(path);
   const valueAt = (keys: string) =>
-    keys.split(".").reduce((value, key) => (isRecord(value) ? value[key] : undefined), contents);
+    keys.split(".").reduce((value, key) => (isRecord(value) ? fieldOf(value, key, path) : undefined), contents);
   const read = <T>(keys: string, item: (row: Row, where: string, index: number) => T) =>
     readList(valueAt(keys), `${path}, ${keys}`, item);
   for (const [nodeKeys, edgeKeys, taskKeys] of LAYOUTS) {
@@ -91,5 +112,6 @@ export async function readGraph(path: string): Promise<{ graph: Graph; tasks: Ta
     const nodes = read(nodeKeys, (row, where) => textAt(row, "node_id", where));
     return { graph: new Graph(edges, nodes), tasks: read(taskKeys, taskOf) };
   }
-  throw fault(`${path} has no edges under any of ${LAYOUTS.map(([, edges]) => edges).join(", ")}.`);
+  const found = isRecord(contents) ? ` Its keys are ${show(Object.keys(contents))}.` : "";
+  throw fault(`${path} has no edges under any of ${LAYOUTS.map(([, edges]) => edges).join(", ")}.${found}`);
 }

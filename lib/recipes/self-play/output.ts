@@ -6,8 +6,17 @@ import { join, normalize } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import { z } from "zod";
 import { CohortError } from "../../index.js";
-import { codeOf, isRecord, messageOf, type Row, runConfigJson, show, trainingDifferences } from "../kit.js";
-import { readSaved, UNFINISHED, writeJson } from "./files.js";
+import {
+  codeOf,
+  isHousekeeping,
+  isRecord,
+  messageOf,
+  type Row,
+  runConfigJson,
+  show,
+  trainingDifferences,
+} from "../kit.js";
+import { readSaved, writeJson } from "./files.js";
 import type { Graph } from "./graph.js";
 import { byRole, type Plan } from "./plan.js";
 import { ROLES } from "./settings.js";
@@ -99,7 +108,7 @@ export async function checkFolder(folder: string, state: State, plan: Plan): Pro
       codeOf(error) === "ENOTDIR" ? "is a file, or lies under one" : `cannot be read (${messageOf(error)})`,
     );
   });
-  if (entries.every((name) => name === STATE + UNFINISHED)) return false;
+  if (entries.every(isHousekeeping)) return false;
   const saved = await readSaved(join(folder, STATE), stateSchema);
   if (!saved) throw refusal(folder, `is not empty and holds no ${STATE}, so it is not a self-play run's folder`);
   const found = differences(saved, state, plan);

@@ -1,8 +1,8 @@
 import { CohortError, messageOf } from "../../shared/errors.js";
+import type { RewardInput } from "../../shared/reward-types.js";
 import { localReward, perCompletion } from "../invoke.js";
 import { pooledReward } from "../pooled.js";
 import type { Reward, ScorerOptions } from "../reward.js";
-import type { RewardInput } from "../types.js";
 import { isWellFormatted } from "./format.js";
 import { afterThinking, findMarks } from "./marks.js";
 import { finalAnswer, referenceAnswer } from "./math.js";

@@ -1,3 +1,4 @@
+import { keyHider } from "../../shared/secrets.js";
 import { isRecord } from "../../shared/values.js";
 import type { CompletionRecord } from "../completions.js";
 
@@ -31,13 +32,14 @@ function shortened(text: string): string {
 /** One step's completions that were trained on. */
 export function completionsTable(records: readonly CompletionRecord[]): Table {
   const shown = records.filter(({ dropped }) => !dropped).slice(0, MOST_ROWS);
+  const hideKeys = keyHider();
   const names = Object.keys(shown[0]?.rewards ?? {});
   return {
     columns: ["step", "prompt", "completion", ...names.map((name) => `rewards/${name}`), "reward", "advantage"],
     rows: shown.map(({ step, prompt, completion, rewards, reward, advantage }) => [
       step,
-      shortened(promptText(prompt)),
-      shortened(completion),
+      shortened(hideKeys(promptText(prompt))),
+      shortened(hideKeys(completion)),
       ...names.map((name) => rewards[name] ?? null),
       reward,
       advantage ?? null,

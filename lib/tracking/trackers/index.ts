@@ -1,5 +1,5 @@
 import { TRACKER_NAMES, type TrackerName } from "../../config/options/tracking.js";
-import type { ObserverOpener } from "../../training/observers.js";
+import type { ObserverOpener } from "../observer.js";
 import { MlflowTracker } from "./mlflow.js";
 import { Relay } from "./relay.js";
 import { TensorBoardTracker } from "./tensorboard.js";

@@ -1,7 +1,7 @@
 // metrics.jsonl is every tracker's queue: a backlog takes no memory, and outlasts both an outage and a resume.
 import { existsSync, statSync } from "node:fs";
+import { wholeLines } from "../../shared/json-lines.js";
 import { isRecord } from "../../shared/values.js";
-import { wholeLines } from "../json-lines.js";
 import type { MetricLine } from "./tracker.js";
 
 const LINES_AT_ONCE = 64;

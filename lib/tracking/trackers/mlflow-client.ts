@@ -1,9 +1,10 @@
 // MLflow's REST API, reached as its own client's environment variables say.
 import { readFile } from "node:fs/promises";
 import { unescape as decoded } from "node:querystring";
-import { type Dispatcher, EnvHttpProxyAgent, request } from "undici";
+import type { Dispatcher } from "undici";
 import { z } from "zod";
 import { readBoolean, readJson } from "../../config/value-types.js";
+import { proxyAwareAgent } from "../../shared/http.js";
 import { NotSetUp } from "./tracker.js";
 
 const TIMEOUT_MS = 30_000;
@@ -58,7 +59,7 @@ export class MlflowClient {
     const tls = { ca, rejectUnauthorized: readBoolean(env.MLFLOW_TRACKING_INSECURE_TLS) !== true };
     // Without the signal, a socket that is still connecting would outlast `close`.
     const socket = { timeout: TIMEOUT_MS, signal: this.#closing.signal };
-    this.#dispatcher = new EnvHttpProxyAgent({
+    this.#dispatcher = proxyAwareAgent({
       connect: { ...tls, ...socket },
       requestTls: tls,
       proxyTls: socket,
@@ -80,8 +81,10 @@ export class MlflowClient {
 
   /** With a body it is a POST. Redirects are not followed, so the token goes to this server only. */
   async call<T>(route: string, body: object | undefined, answer: z.ZodType<T>): Promise<T> {
-    const response = await request(`${this.address}/api/2.0/mlflow/${route}`, {
-      dispatcher: this.#dispatcher,
+    const { origin, pathname, search } = new URL(`${this.address}/api/2.0/mlflow/${route}`);
+    const response = await this.#dispatcher.request({
+      origin,
+      path: pathname + search,
       method: body ? "POST" : "GET",
       headers: { "user-agent": "cohort-rl", "content-type": "application/json", authorization: this.#authorization },
       body: body && JSON.stringify(body),

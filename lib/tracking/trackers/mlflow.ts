@@ -5,7 +5,7 @@ import { DEFAULT_PROJECT } from "../../config/options/tracking.js";
 import { readJson } from "../../config/value-types.js";
 import { jsonText, writeSynced } from "../../shared/files.js";
 import { chunks, isRecord } from "../../shared/values.js";
-import type { RunEnd } from "../../training/observers.js";
+import type { RunEnd } from "../observer.js";
 import { MlflowClient } from "./mlflow-client.js";
 import { type MetricLine, NotSetUp, type RunStart, type Tracker, type TrackerContext } from "./tracker.js";
 

@@ -1,19 +1,27 @@
 // Carries a run to one tracker in the background. Training never waits for it; only the run's end does, briefly.
+
+import { readFile } from "node:fs/promises";
+import { join } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
-import { OutputFolder } from "../../checkpoint/output-folder.js";
+import { OutputFolder, RUN_CONFIG } from "../../checkpoint/output-folder.js";
 import { defer, onAbortDuring, untilAborted } from "../../shared/deferred.js";
 import { codeOf, messageOf } from "../../shared/errors.js";
-import type { RunEvent } from "../../training/events.js";
-import type { ObserverContext, RunEnd, RunObserver } from "../../training/observers.js";
 import { presentable } from "../../workers/describe-error.js";
+import type { RunEvent } from "../events.js";
+import type { ObserverContext, RunEnd, RunObserver } from "../observer.js";
 import { MetricFeed } from "./metric-feed.js";
-import { readSettings, withoutPasswords } from "./settings.js";
 import { NotSetUp, type RunStart, type Tracker } from "./tracker.js";
 
 const FIRST_PAUSE_MS = 1000;
 const LONGEST_PAUSE_MS = 60_000;
 /** For a tracker that answers, but too slowly to catch up. */
 const LONGEST_END_MS = 60_000;
+
+/** From the file, which has a recipe's own options too, and no secrets. */
+async function readSettings(outputDir: string): Promise<Record<string, unknown>> {
+  const { format_version: _, ...settings } = JSON.parse(await readFile(join(outputDir, RUN_CONFIG), "utf8"));
+  return settings;
+}
 
 export class Relay implements RunObserver {
   private readonly started = defer<{ feed: MetricFeed; firstStep: number }>();
@@ -103,7 +111,7 @@ export class Relay implements RunObserver {
 
   private complain(error: unknown): void {
     const { title, remedy } = this.tracker;
-    const reason = presentable(withoutPasswords(messageOf(error) || codeOf(error) || "the connection failed"));
+    const reason = presentable(messageOf(error) || codeOf(error) || "the connection failed");
     const outlook = this.end
       ? `It may lack some of this run${remedy ? `; ${remedy}` : ""}`
       : "Training goes on, and it is tried again";

@@ -1,6 +1,6 @@
 import type { RunConfig } from "../../config/index.js";
-import type { RunEnd } from "../../training/observers.js";
 import type { CompletionRecord } from "../completions.js";
+import type { RunEnd } from "../observer.js";
 
 /** A line of metrics.jsonl, less the metrics that have no value. */
 export interface MetricLine {

@@ -1,8 +1,8 @@
 import { resolve } from "node:path";
 import { DEFAULT_PROJECT } from "../../config/options/tracking.js";
 import { sum } from "../../shared/values.js";
-import type { RunEnd } from "../../training/observers.js";
 import type { CompletionRecord } from "../completions.js";
+import type { RunEnd } from "../observer.js";
 import { completionsTable, type Table } from "./completions-table.js";
 import { chartName, type MetricLine, type RunStart, type Tracker, type TrackerContext } from "./tracker.js";
 import { WandbProcess } from "./wandb-process.js";

@@ -1,6 +1,6 @@
-import type { FrozenModel } from "../policy/types.js";
-import type { ChatMessage, Prompt } from "../shared/messages.js";
-import type { Row } from "../shared/values.js";
+import type { ChatMessage, Prompt } from "./messages.js";
+import type { FrozenModel } from "./policy-types.js";
+import type { Row } from "./values.js";
 
 export interface RewardInput {
   prompt: Prompt;

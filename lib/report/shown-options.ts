@@ -1,4 +1,4 @@
-// A report gets passed around, so it holds no more of the options than it needs, and no key that this process knows.
+// A report gets passed around, so it holds no more of the options than it needs.
 import { isOptionName, options } from "../config/schema.js";
 import type { Row } from "../shared/values.js";
 import type { RunData } from "./types.js";
@@ -9,9 +9,6 @@ const ALSO_SHOWN = new Set([
   ...["max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps"],
   ...["generation_batch_size", "lora_r", "lora_alpha", "dtype", "device", "processes", "zero_stage"],
 ]);
-const SECRET_NAME = /TOKEN|SECRET|PASSWORD|CREDENTIAL|(^|_)(API)?KEY(_|$)/i;
-/** A shorter value, such as "true", would be found in innocent text. */
-const SHORTEST_SECRET = 12;
 
 const isPlain = (value: unknown) => ["string", "number", "boolean"].includes(typeof value);
 const withoutLogin = (text: string) => text.replace(/(\w:\/\/)(?:[^/\s]*@)?([^?\s]*)(?:\?\S*)?/g, "$1$2");
@@ -23,12 +20,4 @@ export function shownOptions(config: Row): RunData["options"] {
     const isShown = ALSO_SHOWN.has(name) || (isOptionName(name) && options[name].changesMaths);
     return isShown && values.length > 0 && values.every(isPlain) ? [[name, withoutLogin(values.join(", "))]] : [];
   });
-}
-
-/** A tool may have printed its environment into an episode. */
-export function secretHider(): (text: string) => string {
-  const secrets = Object.entries(process.env).flatMap(([name, value = ""]) =>
-    SECRET_NAME.test(name) && value.length >= SHORTEST_SECRET ? [value] : [],
-  );
-  return (text) => secrets.reduce((rest, secret) => rest.replaceAll(secret, "[hidden]"), text);
 }

@@ -1,6 +1,7 @@
 // The size that a picture is brought to, and the frames that are taken from a video.
-import type { PixelRange, Vision } from "../model/vision.js";
-import type { PicturePlan, PictureSource, Probe } from "./types.js";
+
+import type { PicturePlan, PictureSource, Probe } from "../shared/picture-types.js";
+import type { PixelRange, Vision } from "./vision.js";
 
 /** Null leaves each to the model. */
 export interface PictureSettings {

@@ -1,15 +1,11 @@
 // What a run tells whoever is watching. Nothing under lib/training prints.
 import type { HeldBytes, WorkPlan } from "../../bindings/types.js";
-import type { Cluster } from "../cluster/types.js";
 import type { RunConfig } from "../config/index.js";
-import type { Dataset } from "../data/dataset.js";
 import type { DownloadProgress } from "../hub/resolve.js";
 import type { Adapter } from "../model/adapter.js";
-import type { RewardSource } from "../rewards/types.js";
 import type { Metrics } from "../rollout/metrics.js";
-import type { CompletionRecord } from "../tracking/completions.js";
-import type { Tally } from "../tracking/tally.js";
-import type { DryRunReport } from "./dry-run.js";
+import type { CompletionRecord } from "./completions.js";
+import type { DryRunReport } from "./dry-run-report.js";
 
 export interface RunSummary {
   config: RunConfig;
@@ -66,34 +62,3 @@ export type RunEvent =
   | { type: "dry run"; report: DryRunReport }
   | ({ type: "profile" } & ProfileReport)
   | { type: "saved"; what: "checkpoint" | "model" | "adapter" | "merged model" | "evaluation" | "run"; folder: string };
-
-export interface RunHooks {
-  emit(event: RunEvent): void;
-  /** Aborting saves the last whole step, and then the run rejects with the signal's reason. */
-  signal?: AbortSignal;
-  /** The other ranks, which run the same call. */
-  cluster?: Cluster;
-  recipe?: RecipeInputs;
-  /** Present once the output folder is being uploaded. Waits for what a run that ends short has saved. */
-  settleUploads?(): Promise<void>;
-}
-
-/** Every rank hears all of a step's scored completions before its update. "stop" ends the run there, as finished. */
-export type Watcher = (records: CompletionRecord[]) => Promise<"stop" | undefined>;
-
-/** What a recipe has made of the options. The options stay as the user gave them, so that run_config.json repeats the run. */
-export interface RecipeInputs {
-  /** The recipe's name and own options, for run_config.json. */
-  settings: Record<string, unknown>;
-  /** Folders of its earlier stages, in the output folder. */
-  stages: readonly string[];
-  /** In place of those that the options name. */
-  model?: string;
-  data: Dataset;
-  evalData?: Dataset;
-  /** Code that stands for these names among the rewards. */
-  rewards?: ReadonlyMap<string, RewardSource>;
-  needsVision?: boolean;
-  tally?: Tally;
-  watch?: Watcher;
-}

@@ -1,12 +1,12 @@
 // The options of a run, given how it was launched.
 import { OutputFolder } from "../checkpoint/output-folder.js";
+import type { Placement } from "../cluster/placement.js";
 import { type Layer, type RunConfig, resolveConfig } from "../config/index.js";
 import { mergeLayers } from "../config/layers.js";
 import { hardwareOptions } from "../config/options/hardware.js";
 import { options } from "../config/schema.js";
 import { badOption, label, parseSetting } from "../config/setting.js";
 import { defaultProcesses } from "../policy/hardware.js";
-import type { Placement } from "./placement.js";
 
 type Resolved = ReturnType<typeof resolveConfig>;
 

@@ -1,4 +1,4 @@
-import type { Prompt } from "../shared/messages.js";
+import type { Prompt } from "./messages.js";
 
 export interface PolicyOptions {
   /** Branch, tag or commit of a hub model. */

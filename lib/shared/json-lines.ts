@@ -1,15 +1,19 @@
 import { createReadStream, existsSync } from "node:fs";
 import { appendFile, truncate } from "node:fs/promises";
-import { chunks, isRecord } from "../shared/values.js";
+import { cannotWrite } from "./files.js";
+import { keyHider } from "./secrets.js";
+import { chunks, isRecord } from "./values.js";
 
 /** A whole step's completions can be more than one string holds. */
 const LINES_AT_ONCE = 256;
 const NEWLINE = 0x0a;
 
-/** NaN becomes null. */
+/** NaN becomes null. A tool may have printed its environment into an episode, so keys are hidden. */
 export async function appendLines(path: string, records: readonly object[]): Promise<void> {
+  const hideKeys = keyHider((key) => JSON.stringify(key).slice(1, -1));
   for (const some of chunks(records, LINES_AT_ONCE)) {
-    await appendFile(path, some.map((record) => `${JSON.stringify(record)}\n`).join(""));
+    const text = hideKeys(some.map((record) => `${JSON.stringify(record)}\n`).join(""));
+    await appendFile(path, text).catch((cause) => Promise.reject(cannotWrite(path, cause)));
   }
 }
 

@@ -1,0 +1,29 @@
+// Running out of memory in a pass, on any rank, makes all of them try again with smaller passes.
+#pragma once
+
+#include "native/distributed/replay_group.h"
+#include "native/loss/passes.h"
+
+namespace cohort {
+
+/// Serves one call of the engine.
+class Retries {
+ public:
+  /// Shrinks `limits` for good, unless it gives up. `group` may be null.
+  Retries(PassLimits& limits, ReplayGroup* group, at::Device device);
+
+  /// Runs `work` on `batch`. False, on every rank, if it has to be done again. Throws if no smaller pass is left.
+  /// `release` frees what it can after a failure, and a rank that has failed then keeps step by `work` on no rows.
+  bool attempt(const Batch& batch, const std::function<void(const Batch&)>& work, const std::function<void()>& release);
+
+ private:
+  void shrink(int64_t failedTokens);
+
+  PassLimits& limits_;
+  const PassLimits first_;
+  ReplayGroup* group_;
+  at::Device device_;
+  int64_t failures_ = 0;
+};
+
+}  // namespace cohort

@@ -1,0 +1,62 @@
+import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { expect, it } from "vitest";
+import { fixture } from "../support/models.js";
+import { command } from "../support/runs.js";
+import { faultyRun, PROCESS_COUNTS, RESUME } from "./support.js";
+
+const env = { HF_TOKEN: `hf_${"q".repeat(30)}`, JUDGE_API_KEY: "sk-of-the-environment" };
+const options = {
+  api_key: "sk-of-the-options",
+  url: "https://me:open-sesame@judge.test/?sig=signed-by-me",
+  answer_key: "gold",
+};
+const SECRETS = [...Object.values(env), options.api_key];
+
+it.for(PROCESS_COUNTS)("keeps keys out of every file and message of a run, on %i", async (processes) => {
+  const chat = {
+    model: fixture("sft/model"),
+    chat: true,
+    max_completion_length: 200,
+    max_turn_length: 4,
+    max_steps: 2,
+  };
+  const leak = `console.log(process.env.JUDGE_API_KEY); if (once("threw")) throw new Error("401 for " + process.env.HF_TOKEN)`;
+  const run = await faultyRun(
+    processes,
+    { ...chat, save_steps: 1, log_completions: true, report_to: "tensorboard" },
+    leak,
+  );
+  const environment = join(run.scratch, "leaky.js");
+  writeFileSync(
+    environment,
+    `export function step({ turn, options }) {
+       console.log(options.api_key);
+       if (turn > 1) throw new Error("refused " + options.api_key + " at " + options.url);
+       return { observation: process.env.JUDGE_API_KEY + " " + options.api_key };
+     }`,
+  );
+  const given = ["--environment", environment, "--environment-options", JSON.stringify(options)];
+  const { status, stdout, stderr } = await run.go(given, env);
+  expect(status).toBe(0);
+  expect(JSON.stringify(run.completions())).toContain("<hidden> <hidden>");
+  const paths = readdirSync(run.folder, { recursive: true }).map((name) => join(run.folder, name));
+  const files = paths.filter((path) => statSync(path).isFile()).map((path) => [path, readFileSync(path, "latin1")]);
+  const leaks = [["output", stdout + stderr], ...files].flatMap(([name, text]) =>
+    [...SECRETS, "open-sesame", "signed-by-me"]
+      .filter((secret) => text.includes(secret))
+      .map((secret) => [name, secret]),
+  );
+  expect(leaks).toEqual([]);
+
+  const saved = join(run.folder, "run_config.json");
+  expect(JSON.parse(readFileSync(saved, "utf8")).environment_options).toMatchObject({ answer_key: "gold" });
+  expect(await command(["--config", saved, RESUME], env)).toMatchObject({
+    status: 2,
+    stderr: expect.stringContaining("held a secret, which was not saved; give --environment-options"),
+  });
+  const rotated = JSON.stringify({ ...options, api_key: "sk-that-is-a-new-one" });
+  expect(
+    await command(["--config", saved, RESUME, "--max-steps=3", "--environment-options", rotated], env),
+  ).toMatchObject({ status: 0 });
+});
