@@ -1,54 +1,43 @@
 import type { FileHandle } from "node:fs/promises";
-import { parquetMetadataAsync, parquetReadObjects } from "hyparquet";
-import { compressors } from "hyparquet-compressors";
-import { CohortError, messageOf } from "../shared/errors.js";
+import { CohortError } from "../shared/errors.js";
 import { readBytes } from "../shared/files.js";
-import { isRecord } from "../shared/values.js";
+import { DeadlinePool } from "../workers/pool.js";
+import { compiledModule } from "../workers/worker-process.js";
 import { badData } from "./errors.js";
+import type { ParquetReply } from "./parquet-service.js";
 
-/** A group is decoded whole, on the JavaScript heap. */
-const MAX_GROUP_ROWS = 10_000_000;
-const MAX_GROUP_GIB = 2;
+/** For one row group: so many seconds and MiB, and more for each MiB of the file. */
+const SECONDS = { least: 10, perMiB: 5 };
+const MEMORY_MIB = { least: 2048, perMiB: 100, most: 16_384 };
 
-/** Gives values the form they have when read from JSON: 64-bit integers as numbers, or as text where those would round. */
-function plain(value: unknown): unknown {
-  if (value === undefined) return null;
-  if (typeof value === "bigint") return Number.isSafeInteger(Number(value)) ? Number(value) : String(value);
-  if (value instanceof Date) return value.toJSON();
-  if (Array.isArray(value)) return value.map(plain);
-  if (!isRecord(value) || value instanceof Uint8Array) return value;
-  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, plain(item)]));
-}
-
-/** Yields the rows of a Parquet file, holding one row group in memory at a time. */
+/** Yields the rows of a Parquet file. A damaged one can make the decoder spin or fill memory, so that is in a worker. */
 export async function* readParquetRows(handle: FileHandle, name: string): AsyncGenerator<unknown> {
   const { size } = await handle.stat();
-  const file = {
-    byteLength: size,
-    async slice(start: number, end = size): Promise<ArrayBuffer> {
-      if (!(start >= 0 && start <= end && end <= size)) throw new Error("it points outside itself");
+  const mebibytes = Math.floor(size / 2 ** 20);
+  const pool = new DeadlinePool<null, ParquetReply, null>({
+    module: compiledModule("data/parquet-service.js"),
+    settings: size,
+    workers: 1,
+    timeoutSeconds: SECONDS.least + SECONDS.perMiB * mebibytes,
+    memoryLimitMiB: Math.min(MEMORY_MIB.most, MEMORY_MIB.least + MEMORY_MIB.perMiB * mebibytes),
+    async answer(range) {
+      const [start, end] = range as [number, number];
       const bytes = await readBytes(handle, start, end - start);
       if (bytes.length < end - start) throw new Error("it shrank while being read");
-      return bytes.buffer;
+      return bytes;
     },
-  };
+  });
   try {
-    const metadata = await parquetMetadataAsync(file);
-    let rowStart = 0;
-    for (const group of metadata.row_groups) {
-      if (group.num_rows > MAX_GROUP_ROWS || group.total_byte_size > MAX_GROUP_GIB * 2 ** 30) {
-        const limits = `${MAX_GROUP_ROWS / 1e6} million rows or ${MAX_GROUP_GIB} GiB`;
-        throw badData(name, `a row group has more than ${limits}. Write the file with a smaller row_group_size`);
-      }
-      const rowEnd = rowStart + Number(group.num_rows);
-      // Without `utf8: false`, columns of bytes, such as images, would be mangled into text.
-      for (const row of await parquetReadObjects({ file, metadata, compressors, utf8: false, rowStart, rowEnd })) {
-        yield plain(row);
-      }
-      rowStart = rowEnd;
+    const opened = await pool.open();
+    if (!opened.ok) throw new CohortError("RUN_FAILED", `The decoder for ${name} ${opened.reason}.`);
+    for (;;) {
+      const outcome = await pool.run(null);
+      if (!outcome.ok) throw badData(name, `the Parquet decoder ${outcome.reason}. Is the file damaged?`);
+      if ("fault" in outcome.value) throw badData(name, outcome.value.fault);
+      if (outcome.value.rows.length === 0) return;
+      yield* outcome.value.rows;
     }
-  } catch (error) {
-    if (error instanceof CohortError) throw error;
-    throw badData(name, `the Parquet file cannot be read (${messageOf(error)}). Is it damaged or cut short?`, error);
+  } finally {
+    await pool.close();
   }
 }

@@ -1,4 +1,4 @@
-import { realpath, stat } from "node:fs/promises";
+import { lstat, realpath, stat } from "node:fs/promises";
 import { basename, dirname, join, sep } from "node:path";
 import { CohortError, codeOf, messageOf } from "../shared/errors.js";
 import { checkJsonSize } from "../shared/json.js";
@@ -32,11 +32,12 @@ const MAX_FILE_BYTES = 128 * 2 ** 20;
  * lead to a blob of the hub's cache, or to a namesake, as in a folder that was put together from other models.
  */
 async function checkPlace(folder: string, path: string): Promise<void> {
+  if (!(await stat(path)).isFile()) throw new Error("it is not a file");
+  if (!(await lstat(path)).isSymbolicLink()) return;
   const [home, target] = [await realpath(folder), await realpath(path)];
   const isBlob = basename(dirname(target)) === "blobs" && /^([0-9a-f]{40}|[0-9a-f]{64})$/.test(basename(target));
   if (!target.startsWith(home + sep) && !isBlob && basename(target) !== basename(path))
     throw new Error(`it is a link to ${target}, outside the model's folder; put a copy in its place`);
-  if (!(await stat(target)).isFile()) throw new Error("it is not a file");
 }
 
 async function readModelFile<T>(folder: string, name: string, decode: (bytes: Buffer) => T): Promise<T | undefined> {

@@ -5,7 +5,6 @@ import { join } from "node:path";
 import { promisify } from "node:util";
 import { describe, expect, it } from "vitest";
 import { optionNames } from "../../lib/config/schema.js";
-import * as library from "../../lib/index.js";
 import { packageRoot } from "../../lib/shared/paths.js";
 import { fixture, readJson, readLines } from "../support/models.js";
 import { scratchFolder } from "../support/scratch.js";
@@ -46,10 +45,4 @@ describe.for(readdirSync(fixture("formats")).filter((name) => /^v\d+$/.test(name
     const { format_version, ...options } = readJson(stored, "run_config.json");
     expect(optionNames).toEqual(expect.arrayContaining(Object.keys(options)));
   });
-});
-
-it("keeps the library's exports", () => {
-  expect(Object.keys(library)).toEqual(
-    expect.arrayContaining(["CohortError", "loadPolicy", "openEnvironment", "train"]),
-  );
 });

@@ -62,7 +62,7 @@ describe.for(PROCESS_COUNTS)("on %i", (processes) => {
     const elsewhere = [RESUME, join(run.folder, "checkpoint-2"), "--output-dir", join(run.scratch, "other")];
     expect(await run.go([...elsewhere, "--data", rows, "--epsilon=0.1"])).toMatchObject({
       status: 2,
-      stderr: expect.stringContaining("epsilon was 0.2 and is now 0.1; --data holds other rows"),
+      stderr: expect.stringMatching(/epsilon was 0.2 and is now 0.1;.* --data holds other rows/),
     });
     expect(existsSync(join(run.scratch, "other"))).toBe(false);
     const others = 3 - processes;
@@ -85,7 +85,7 @@ describe.for(PROCESS_COUNTS)("on %i", (processes) => {
     await expect.poll(() => existsSync(join(run.folder, ".lock")), { timeout: 30_000, interval: 5 }).toBe(true);
     const refusal = {
       status: 2,
-      stderr: expect.stringMatching(/^error: --output-dir .* is in use by a run that is still going/),
+      stderr: expect.stringMatching(/^error: .*--output-dir .* is in use by a run that is still going/),
     };
     expect(await Promise.all([run.go(), run.go([RESUME])])).toMatchObject([refusal, refusal]);
     writeFileSync(join(run.scratch, "go"), "");

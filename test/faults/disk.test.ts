@@ -30,7 +30,7 @@ describe.skipIf(!canMount).for(PROCESS_COUNTS)("on %i", (processes) => {
     ["a log", 0, /Could not write .*completions\.jsonl \(ENOSPC/],
     [
       "a checkpoint",
-      400_000,
+      150_000,
       /Could not save .*checkpoint-4: .*(No space left|ENOSPC).* Earlier checkpoints are intact/,
     ],
   ])("a disk that fills under %s leaves the last checkpoint", async ([, room, message]) => {
@@ -48,7 +48,7 @@ describe.skipIf(!canMount).for(PROCESS_COUNTS)("on %i", (processes) => {
     await openWholeCheckpoint(join(output_dir, "checkpoint-2"));
 
     rmSync(filler);
-    expect(await run.go([RESUME])).toMatchObject({ status: 0 });
+    expect(await run.go([RESUME])).toMatchObject({ status: 0, stderr: "" });
     const { weights, metrics } = resultsIn(output_dir);
     expect(weights().equals(await unbrokenWeights(processes))).toBe(true);
     expect(metrics().map(({ step }) => step)).toEqual([1, 2, 3, 4]);
@@ -60,7 +60,7 @@ describe.skipIf(!canMount).for(PROCESS_COUNTS)("on %i", (processes) => {
     await run.go(["--max-steps=2"]);
     const log = readFileSync(join(output_dir, "metrics.jsonl"), "utf8");
     await mount("-o remount,ro,bind");
-    const refusal = expect.stringMatching(/^error: --output-dir .* cannot be written \(EROFS.*\n$/);
+    const refusal = expect.stringMatching(/^error: .*--output-dir .* cannot be written \(EROFS.*\n$/);
     expect(await run.go([RESUME])).toMatchObject({ status: 2, stderr: refusal });
     expect(readFileSync(join(output_dir, "metrics.jsonl"), "utf8")).toBe(log);
     await openWholeCheckpoint(join(output_dir, "checkpoint-2"));

@@ -25,11 +25,11 @@ describe.for(PROCESS_COUNTS)("on %i", (processes) => {
     expect(await passTokensIn(run.folder)).toBeLessThan(await passTokensIn(roomy));
   });
 
-  it("leaves the weights as they were in a step whose loss overflows in one group", async () => {
+  it("leaves the weights as they were in a step whose gradient overflows in one group", async () => {
     const run = await faultyRun(
       processes,
       { scale_rewards: "none", save_steps: 1, shuffle_dataset: false, zero_stage: 2, max_steps: 3 },
-      "if (input.row.overflows) return 1e300 * input.completionIds[0]",
+      "if (input.row.overflows) return 1e30 * input.completionIds[0]",
     );
     const rows = readFileSync(fixture("trl/rows.jsonl"), "utf8").trim().split("\n");
     const data = join(run.scratch, "rows.jsonl");

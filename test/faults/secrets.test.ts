@@ -17,8 +17,6 @@ it.for(PROCESS_COUNTS)("keeps keys out of every file and message of a run, on %i
   const chat = {
     model: fixture("sft/model"),
     chat: true,
-    max_completion_length: 200,
-    max_turn_length: 4,
     max_steps: 2,
   };
   const leak = `console.log(process.env.JUDGE_API_KEY); if (once("threw")) throw new Error("401 for " + process.env.HF_TOKEN)`;
@@ -30,10 +28,10 @@ it.for(PROCESS_COUNTS)("keeps keys out of every file and message of a run, on %i
   const environment = join(run.scratch, "leaky.js");
   writeFileSync(
     environment,
-    `export function step({ turn, options }) {
+    `export const start = ({ options }) => ({ observation: process.env.JUDGE_API_KEY + " " + options.api_key });
+     export function step({ options }) {
        console.log(options.api_key);
-       if (turn > 1) throw new Error("refused " + options.api_key + " at " + options.url);
-       return { observation: process.env.JUDGE_API_KEY + " " + options.api_key };
+       throw new Error("refused " + options.api_key + " at " + options.url);
      }`,
   );
   const given = ["--environment", environment, "--environment-options", JSON.stringify(options)];

@@ -1,0 +1,58 @@
+// Decodes a Parquet file in a worker, a row group at a time. Its bytes come from the parent.
+import { parquetMetadataAsync, parquetReadObjects } from "hyparquet";
+import { compressors } from "hyparquet-compressors";
+import { messageOf } from "../shared/errors.js";
+import { chunks, isRecord } from "../shared/values.js";
+import { askParent } from "../workers/ask.js";
+import type { Service } from "../workers/protocol.js";
+
+/** No rows mean the end of the file. */
+export type ParquetReply = { rows: unknown[] } | { fault: string };
+
+const ROWS_AT_ONCE = 64;
+
+/** A group is decoded whole, on the JavaScript heap. */
+const MAX_GROUP_ROWS = 10_000_000;
+const MAX_GROUP_GIB = 2;
+
+/** Gives values the form they have when read from JSON: 64-bit integers as numbers, or as text where those would round. */
+function plain(value: unknown): unknown {
+  if (value === undefined) return null;
+  if (typeof value === "bigint") return Number.isSafeInteger(Number(value)) ? Number(value) : String(value);
+  if (value instanceof Date) return value.toJSON();
+  if (Array.isArray(value)) return value.map(plain);
+  if (!isRecord(value) || value instanceof Uint8Array) return value;
+  return Object.fromEntries(Object.entries(value).map(([key, item]) => [key, plain(item)]));
+}
+
+async function* repliesFor(size: number): AsyncGenerator<ParquetReply> {
+  const file = {
+    byteLength: size,
+    async slice(start: number, end = size): Promise<ArrayBuffer> {
+      if (!(start >= 0 && start <= end && end <= size)) throw new Error("it points outside itself");
+      return new Uint8Array((await askParent([start, end])) as Uint8Array).buffer;
+    },
+  };
+  try {
+    const metadata = await parquetMetadataAsync(file);
+    let rowStart = 0;
+    for (const group of metadata.row_groups) {
+      if (group.num_rows > MAX_GROUP_ROWS || group.total_byte_size > MAX_GROUP_GIB * 2 ** 30) {
+        const limits = `${MAX_GROUP_ROWS / 1e6} million rows or ${MAX_GROUP_GIB} GiB`;
+        return yield { fault: `a row group has more than ${limits}. Write the file with a smaller row_group_size` };
+      }
+      const rowEnd = rowStart + Number(group.num_rows);
+      // Without `utf8: false`, columns of bytes, such as images, would be mangled into text.
+      const rows = await parquetReadObjects({ file, metadata, compressors, utf8: false, rowStart, rowEnd });
+      for (const some of chunks(rows, ROWS_AT_ONCE)) yield { rows: some.map(plain) };
+      rowStart = rowEnd;
+    }
+  } catch (error) {
+    yield { fault: `the Parquet file cannot be read (${messageOf(error)}). Is it damaged or cut short?` };
+  }
+}
+
+export function start(size: number): Service<null, ParquetReply, null> {
+  const replies = repliesFor(size);
+  return { about: null, concurrency: 1, handle: async () => (await replies.next()).value ?? { rows: [] } };
+}

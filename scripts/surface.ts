@@ -1,0 +1,64 @@
+// Lists what programs and scripts can rely on. Run as a script, it adds what is new to test/fixtures/released.json.
+import { existsSync, readFileSync, writeFileSync } from "node:fs";
+import { join } from "node:path";
+import { fileURLToPath } from "node:url";
+import { doctorOptions } from "../lib/cli/doctor-flags.js";
+import { ownOptionsOf } from "../lib/cli/recipe-options.js";
+import { folds } from "../lib/config/folded-options.js";
+import { flagOf } from "../lib/config/names.js";
+import type { Option } from "../lib/config/option.js";
+import { options } from "../lib/config/schema.js";
+import { ignoredGroups } from "../lib/config/trl-only.js";
+import { RECIPES } from "../lib/recipes/index.js";
+import { jsonText } from "../lib/shared/files.js";
+import { packageRoot } from "../lib/shared/paths.js";
+
+export const RELEASED_FILE = join(packageRoot, "test/fixtures/released.json");
+
+const sourceOf = (module: string) => readFileSync(join(packageRoot, "lib", module.replace(/js$/, "ts")), "utf8");
+
+function membersOf(name: string, source: string): string[] {
+  const body = new RegExp(`^export interface ${name}\\b.*\\{\\n([^]*?)^\\}`, "m").exec(source)?.[1] ?? "";
+  return [...body.matchAll(/^ {2}(?:readonly )?(\w+)/gm)].map(([, member]) => `type ${name}.${member}`);
+}
+
+function exportsOfIndex(): string[] {
+  return [...sourceOf("index.js").matchAll(/^export (type )?\{([^}]*)\} from "(.*)"/gm)].flatMap(
+    ([, allAreTypes, names = "", module = ""]) =>
+      [...names.matchAll(/(type )?(\w+)/g)].flatMap(([, isType, name = ""]) =>
+        allAreTypes || isType ? [`type ${name}`, ...membersOf(name, sourceOf(module))] : [name],
+      ),
+  );
+}
+
+/** A flag with a fixed set of values is listed with each. */
+function flagsOf(table: Record<string, Pick<Option, "type" | "aliases">>): string[] {
+  return Object.entries(table).flatMap(([name, { type, aliases = [] }]) => [
+    ...[name, ...aliases].map(flagOf),
+    ...(type.choices ?? []).map((choice) => `${flagOf(name)}=${choice}`),
+  ]);
+}
+
+/** By command. Every command that trains or evaluates also takes the flags of `train`. */
+export function surface(): Record<string, string[]> {
+  const recipes = [...RECIPES].flatMap(([name, recipe]) => [
+    [name, [...flagsOf(ownOptionsOf(recipe)), ...Object.keys(recipe.aliases).map(flagOf)]],
+    ...Object.entries(recipe.tools ?? {}).map(([tool, { options }]) => [`${name} ${tool}`, flagsOf(options)]),
+  ]);
+  return {
+    exports: exportsOfIndex(),
+    train: flagsOf({ ...options, ...Object.fromEntries(folds) }),
+    "train, accepted for TRL's sake": ignoredGroups.flatMap((group) => Object.keys(group.options).map(flagOf)),
+    doctor: flagsOf(doctorOptions),
+    ...Object.fromEntries(recipes),
+  };
+}
+
+if (process.argv[1] === fileURLToPath(import.meta.url)) {
+  const released: Record<string, string[]> = existsSync(RELEASED_FILE)
+    ? JSON.parse(readFileSync(RELEASED_FILE, "utf8"))
+    : {};
+  for (const [part, names] of Object.entries(surface()))
+    released[part] = [...new Set([...(released[part] ?? []), ...names])].sort();
+  writeFileSync(RELEASED_FILE, jsonText(released));
+}

@@ -1,0 +1,66 @@
+// Imports point one way: docs/architecture.md says what each folder is for.
+import { readdirSync, readFileSync } from "node:fs";
+import { dirname, join } from "node:path";
+import { expect, it } from "vitest";
+
+/** A folder may import those of earlier rows, types included. */
+const LAYERS = [
+  ["scripts"],
+  ["bindings"],
+  ["shared"],
+  ["prompt", "workers"],
+  ["data", "hub", "rewards", "environments"],
+  ["model"],
+  ["config", "checkpoint", "demo"],
+  ["cluster", "objective", "storage"],
+  ["media"],
+  ["policy"],
+  ["rollout", "supervised"],
+  ["tracking"],
+  ["report"],
+  ["training"],
+  ["hosting"],
+  ["index.js"],
+  ["recipes"],
+  ["cli"],
+];
+
+const filesIn = (folder, ending) =>
+  readdirSync(folder, { recursive: true }).flatMap((name) => (ending.test(name) ? [join(folder, name)] : []));
+const linksIn = (files, pattern, resolve) =>
+  files.flatMap((file) =>
+    [...readFileSync(file, "utf8").matchAll(pattern)].map(([, path]) => [file, resolve(file, path)]),
+  );
+
+const imports = linksIn(
+  [...filesIn("lib", /\.ts$/), ...filesIn("bindings", /\.ts$/), ...filesIn("scripts/setup", /\.js$/)],
+  /(?:from |import |import\()"(\.[^"]+)"/g,
+  (file, path) => join(dirname(file), path),
+);
+const folderOf = (path) =>
+  path
+    .replace(/^lib\//, "")
+    .replace(/^index\.ts$/, "index.js")
+    .split("/")[0];
+const layerOf = (path) => LAYERS.findIndex((folders) => folders.includes(folderOf(path)));
+
+it("imports only from lower layers", () => {
+  expect(imports.length).toBeGreaterThan(1000);
+  expect(imports.flat().filter((path) => layerOf(path) < 0)).toEqual([]);
+  expect(imports.filter(([from, to]) => folderOf(from) !== folderOf(to) && layerOf(to) >= layerOf(from))).toEqual([]);
+});
+
+it("gives a recipe only the public API and the kit", () => {
+  const recipeOf = (path) => /^lib\/recipes\/([^/]+)\//.exec(path)?.[1];
+  const isAllowed = ([from, to]) =>
+    recipeOf(to) === recipeOf(from) || ["lib/index.js", "lib/recipes/kit.js"].includes(to);
+  expect(imports.filter((link) => recipeOf(link[0]) && !isAllowed(link))).toEqual([]);
+});
+
+it("keeps Node out of the engine, and the engine out of its kernels", () => {
+  const includes = linksIn(filesIn("native", /\.(cpp|h|cu)$/), /#include ["<](.*)[">]/g, (_, path) => path);
+  expect(includes.length).toBeGreaterThan(100);
+  expect(includes.filter(([, to]) => /^(bindings\/|napi|node|uv\.h|v8)/.test(to))).toEqual([]);
+  const isAbove = (path) => /^native\/(engine|(model|sampler|loss|optim|io|vision|distributed)\/)/.test(path);
+  expect(includes.filter(([from, to]) => from.startsWith("native/kernels/") && isAbove(to))).toEqual([]);
+});
