@@ -9,7 +9,7 @@ import { isRecord } from "../shared/values.js";
  * Version 2 added what episodes and pictures need, version 3 PPO's state and early stops, and version 4 checksums.
  * All of that is optional, so earlier versions are read as they are.
  */
-export const STATE_VERSION = 4;
+const STATE_VERSION = 4;
 
 const count = z.int().nonnegative();
 const ints = z.custom<Int32Array>((value) => value instanceof Int32Array);

@@ -8,7 +8,7 @@ export interface DemoSetup {
   defaults: Record<string, unknown>;
 }
 
-export const DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
+const DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 const SHARED = { reward: [correct], save_strategy: "no" };
 

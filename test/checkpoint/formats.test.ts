@@ -1,12 +1,14 @@
 // What users stored, and the programs that they wrote, keep working. Add to these fixtures; never remake them.
+
 import { execFile } from "node:child_process";
-import { readdirSync } from "node:fs";
+import { cpSync, readdirSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { describe, expect, it } from "vitest";
 import { optionNames } from "../../lib/config/schema.js";
 import { packageRoot } from "../../lib/shared/paths.js";
 import { fixture, readJson, readLines } from "../support/models.js";
+import { command } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
 import { distance, readTensors } from "../support/tensors.js";
 
@@ -20,6 +22,7 @@ const weightsIn = (...folder) =>
 
 // Each run was made by the command with its own run_config.json. Checkpoint 1 holds a sampled batch in use, and
 // checkpoint 2 groups sampled ahead. Version 2 trains an adapter, on episodes. Version 3 is PPO, with a value head.
+// Version 4 has checksums.
 describe.for(readdirSync(fixture("formats")).filter((name) => /^v\d+$/.test(name)))("a run of format %s", (version) => {
   const stored = fixture("formats", version);
 
@@ -45,4 +48,25 @@ describe.for(readdirSync(fixture("formats")).filter((name) => /^v\d+$/.test(name
     const { format_version, ...options } = readJson(stored, "run_config.json");
     expect(optionNames).toEqual(expect.arrayContaining(Object.keys(options)));
   });
+});
+
+async function continued(recipe, sample, ...flags) {
+  const folder = await scratchFolder();
+  cpSync(fixture("formats", sample), folder, { recursive: true });
+  const config = join(folder, "run_config.json");
+  const { status, stderr } = await command([recipe, "--config", config, "--output-dir", folder, ...flags]);
+  expect(status, stderr).toBe(0);
+  return folder;
+}
+
+it("goes on with a search for formulas of format 1", async () => {
+  const folder = await continued("symbolic-regression", "symbolic-v1", "--resume-from-checkpoint", "--max-steps=2");
+  const log = readLines(folder, "expressions.jsonl");
+  expect(log.slice(0, 4)).toEqual(readLines(fixture("formats/symbolic-v1"), "expressions.jsonl"));
+  expect(log.map(({ sample }) => sample)).toEqual([1, 2, 3, 4, 5, 6, 7, 8]);
+});
+
+it("goes on in a self-play folder of format 1", async () => {
+  const folder = await continued("self-play", "self-play-v1", "--rounds=2");
+  expect(readJson(folder, "self_play_summary.json").rounds).toHaveLength(2);
 });

@@ -203,9 +203,9 @@ describe("the graph file", () => {
   });
 
   it.for([
-    [{ graph: { edges: [edges[0], { src: "a", dst: "b" }] } }, /file.json, graph.edges\[1\]: expected text in "rel"/],
+    [{ graph: { edges: [edges[0], { src: "a", dst: "b" }] } }, /file.json, graph.edges\[1\]: there is no "rel"/],
     [{ graph: { edges: "a r b" } }, /graph.edges: expected a list/],
-    [{ graph: { edges }, questions: [{ question: "?" }] }, /questions\[0\]: expected text in "answer"/],
+    [{ graph: { edges }, questions: [{ question: "?" }] }, /questions\[0\]: there is no "answer"/],
     [{ graph: { edges }, questions: [{ ...task, metadata: { difficulty: "x" } }] }, /expected a difficulty/],
     [{ seeding: { seeded_edges: [] } }, /file.json has no edges under any of graph.edges/],
     ['{"graph": ', /cannot read the graph .*file.json: it is not valid JSON/],

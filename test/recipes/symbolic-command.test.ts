@@ -36,7 +36,7 @@ async function start(words, options) {
   const { command, recipe, config, notices } = await configOf(words, { ...options, output_dir: folder });
   const printed = [];
   const emit = (event) => event.type === "notice" && notices.push(event.message);
-  await runRecipe(recipe, command, config, { emit }, (text) => printed.push(text));
+  await runRecipe({ chosen: recipe, command, config, print: (text) => printed.push(text) }, { emit });
   return {
     folder,
     notices,

@@ -58,7 +58,7 @@ describe.skipIf(!executablePath)("the page", () => {
 
     await chart.locator(".u-over").click({ position: { x: 3, y: 30 } });
     expect(await texts(".group h3")).toEqual([expect.stringContaining("Step 1, group 0")]);
-    expect((await texts(".completion .turn .faint")).slice(0, 3)).toEqual(["assistant", "user", "assistant"]);
+    expect((await texts(".completion .turn .faint")).slice(0, 3)).toEqual(["assistant", "tool", "assistant"]);
 
     await page.getByText("more metrics").click();
     await page.getByRole("heading", { name: "ppo/loss/value" }).waitFor();

@@ -1,11 +1,13 @@
 // Trackers that are down, slow or missing. Nothing here needs Python.
+
 import { existsSync, readdirSync, readFileSync } from "node:fs";
-import { writeFile } from "node:fs/promises";
+import { cp, writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { json } from "node:stream/consumers";
 import { expect, it, vi } from "vitest";
 import { Relay } from "../../lib/tracking/trackers/relay.js";
 import { WandbTracker } from "../../lib/tracking/trackers/wandb.js";
+import { fixture } from "../support/models.js";
 import { command, flagsOf, resultsIn, run, SMALL_RUN } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
 import { isolateTrackers, pretendRun, serve, setEnvironment, unusedAddress } from "./trackers-support.js";
@@ -44,6 +46,19 @@ async function fakePython(source) {
   return program;
 }
 
+it("finds the MLflow run that a file of format 1 names", async () => {
+  const paths = [];
+  const { address } = await serve((request, response) => {
+    paths.push(request.url);
+    response.end(JSON.stringify({ run: { info: { run_id: "r", experiment_id: "0" } } }));
+  });
+  setEnvironment({ MLFLOW_TRACKING_URI: address });
+  const output_dir = await scratchFolder();
+  await cp(fixture("formats/trackers-v1"), output_dir, { recursive: true });
+  await (await pretendRun({ report_to: "mlflow", output_dir }, { firstStep: 1 })).close();
+  expect(paths[0]).toBe("/api/2.0/mlflow/runs/get?run_id=r");
+});
+
 it("trains the same, with one notice for each, when no tracker works", async () => {
   const file = join(await scratchFolder(), "a file");
   await writeFile(file, "");
@@ -65,7 +80,7 @@ it("ends by itself, from rank 0 alone, when a server never answers", async () =>
   let requests = 0;
   setEnvironment({ MLFLOW_TRACKING_URI: (await serve(() => requests++)).address });
   const output_dir = await scratchFolder();
-  const options = { ...SMALL_RUN, reward: "math", answer_column: "prompt", threads: 1, processes: 2, output_dir };
+  const options = { ...SMALL_RUN, reward: "format", threads: 1, processes: 2, output_dir };
   const { status, stdout, stderr } = await command(flagsOf({ ...options, report_to: ["mlflow", "tensorboard"] }));
   expect((stdout + stderr).match(/Reporting to .*/g), stderr).toEqual([expect.stringContaining("no answer in 5 s")]);
   expect([status, requests, readdirSync(join(output_dir, "runs")).length]).toEqual([0, 1, 1]);

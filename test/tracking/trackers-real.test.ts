@@ -1,12 +1,15 @@
 // Against TensorBoard's reader, the wandb client and an MLflow server.
+
 import { execFileSync, spawn } from "node:child_process";
 import { once } from "node:events";
-import { readFileSync } from "node:fs";
+import { cpSync, readFileSync } from "node:fs";
 import { writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { expect, it, onTestFinished, vi } from "vitest";
 import { chartName } from "../../lib/tracking/trackers/tracker.js";
+import { readJson } from "../support/models.js";
 import { run, SMALL_RUN } from "../support/runs.js";
+import { scratchFolder } from "../support/scratch.js";
 import {
   heldBy,
   isolateTrackers,
@@ -142,6 +145,15 @@ it("an MLflow server shows a resumed run once, and gets what it missed while it 
   }
   const times = await get("metrics/get-history", { run_id: info.run_id, metric_key: "step_time" });
   expect(times.metrics.map(({ step }) => step)).toEqual([1, 2, 3, 4]);
+});
+
+it("goes on with the W&B run that a file of format 1 names", async ({ skip }) => {
+  useRealClients(skip);
+  const output_dir = await scratchFolder();
+  cpSync(fixture("formats/trackers-v1"), output_dir, { recursive: true });
+  const { id } = readJson(output_dir, "wandb_run.json");
+  await (await pretendRun({ report_to: "wandb", output_dir }, { firstStep: 1 })).close();
+  expect(await heldBy("wandb", join(output_dir, "wandb"))).toMatchObject([{ run: { id } }]);
 });
 
 it("says how to log in to W&B", async ({ skip }) => {

@@ -109,7 +109,7 @@ it("takes a recipe as far as its warm start, with its tools and its environment'
     warm_start: true,
   });
   expect([status, stderr]).toEqual([0, ""]);
-  expect(stdout).toMatch(/"name": "describe".*\n {4}sql-agent: -?\d/s);
+  expect(stdout).toMatch(/describe sample query answer.*\n {4}sql-agent: -?\d/s);
 });
 
 it("is refused by the demo, which would otherwise load a model", async () => {

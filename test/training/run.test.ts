@@ -171,7 +171,7 @@ describe("a step with nothing to learn", () => {
 
   it("reports a gradient that is not finite, and keeps it out of the weights", async () => {
     const { folder, metrics, notices } = await run({ reward: (input) => residue(input) * 1e37, scale_rewards: "none" });
-    expect(notices).toContainEqual(expect.stringContaining("Step 1: the gradient is not finite"));
+    expect(notices).toContainEqual(expect.stringContaining("Step 1: the loss or its gradient is not finite"));
     expect(metrics()[2].skipped_updates).toBe(3);
     expect(tensorsOf(folder)).toEqual(tensorsOf(SMALL_RUN.model));
   });

@@ -12,7 +12,7 @@ const LARGEST_ANSWER_BYTES = 16 << 20;
 
 const refusal = z.object({ error_code: z.string(), message: z.string().default("") });
 
-export class MlflowRefusal extends Error {
+class MlflowRefusal extends Error {
   constructor(
     status: number,
     readonly errorCode?: string,

@@ -3,7 +3,7 @@ import { excerpt } from "../../kit.js";
 import { type Arithmetic, binary, constantsOf, type Expression, FUNCTIONS, SQUARE } from "./tree.js";
 
 /** Together with the fit's own limit, these bound the work that one formula can cause. */
-export const LIMITS = { characters: 1000, nesting: 32, constants: 16 };
+const LIMITS = { characters: 1000, nesting: 32, constants: 16 };
 
 const TOKEN = /\*\*|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[A-Za-z_]\w*|\S/gu;
 

@@ -9,7 +9,7 @@ export type Example = { prompt: string; completion: string };
 
 /** A prompt is three times as long as a formula. Rows of one step that share it have it computed once. */
 export const FORMULAS_PER_PROMPT = 16;
-export const USUAL_INPUTS = 10;
+const USUAL_INPUTS = 10;
 
 /** The last entry stands for any wider table. */
 const INPUTS: Weights<number> = [
