@@ -2,8 +2,8 @@ import { existsSync, readdirSync, readFileSync } from "node:fs";
 import { dirname, join } from "node:path";
 import { expect, it } from "vitest";
 
-const pages = ["README.md", ...readdirSync("docs").map((name) => join("docs", name))].filter((name) =>
-  name.endsWith(".md"),
+const pages = ["README.md", "CONTRIBUTING.md", ...readdirSync("docs").map((name) => join("docs", name))].filter(
+  (name) => name.endsWith(".md"),
 );
 const proseOf = (page) => readFileSync(page, "utf8").replace(/^```.*?^```/gms, "");
 const anchorsOf = (page) =>

@@ -1,4 +1,5 @@
 // Past a limit of docs/limits.md the refusal is one clear line, from a process with little memory and processor time.
+
 import { execFileSync } from "node:child_process";
 import { readFileSync, rmSync, symlinkSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
@@ -9,6 +10,7 @@ import { parseTurn } from "../../lib/prompt/tool-calls.js";
 import { COHORT, start } from "../cluster/support.js";
 import { changedModel, fixture, readJson } from "../support/models.js";
 import { flagsOf, SMALL_RUN } from "../support/runs.js";
+import { scratchFolder } from "../support/scratch.js";
 
 const MIB = 2 ** 20;
 const CAPS = { NODE_OPTIONS: "--max-old-space-size=512" };
@@ -141,4 +143,14 @@ it("takes a tool call that is nested too deep for a malformed one", () => {
   expect(parseTurn(text, "tagged").calls).toEqual([
     { name: "", arguments: {}, error: expect.stringContaining("100 deep") },
   ]);
+});
+
+it("trains on a file that is larger than its heap", async () => {
+  const folder = await scratchFolder();
+  const data = join(folder, "rows.jsonl");
+  const row = `${JSON.stringify({ prompt: "One more word:", notes: "n".repeat(10_000) })}\n`;
+  writeFileSync(data, Buffer.alloc(20_000 * row.length, row));
+  const flags = flagsOf({ ...SMALL_RUN, data, reward: "format", output_dir: join(folder, "out") });
+  const { status, stdout } = await start([...COHORT, ...flags], { NODE_OPTIONS: "--max-old-space-size=96" }).ended;
+  expect([status, stdout]).toEqual([0, expect.stringContaining("20,000 rows")]);
 });

@@ -7,7 +7,7 @@ import { writeFile } from "node:fs/promises";
 import { join } from "node:path";
 import { expect, it, onTestFinished, vi } from "vitest";
 import { chartName } from "../../lib/tracking/trackers/tracker.js";
-import { readJson } from "../support/models.js";
+import { fixture, readJson } from "../support/models.js";
 import { run, SMALL_RUN } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
 import {

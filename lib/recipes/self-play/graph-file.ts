@@ -35,7 +35,7 @@ function textAt(row: Row, key: string, where: string): string {
   const value = fieldOf(row, key, where);
   if (value === undefined && !(key in row)) throw fault(`${where}: there is no "${key}". ${listColumns(row)}.`);
   const text = typeof value === "string" || typeof value === "number" ? String(value).trim() : "";
-  if (text === "") throw fault(`${where}: expected text in "${key}", got ${show(value)}.`);
+  if (text === "") throw fault(`${where}: expected text in "${key}", got ${show(value ?? row[key])}.`);
   return text;
 }
 
