@@ -17,9 +17,22 @@
 namespace cohort {
 namespace {
 
+/// Our declarations of Gloo's classes have spare room, so libtorch's own `delete` would name the wrong size, which
+/// allocators such as tcmalloc believe. So the last reference to one is ours, and this ends it.
+template <typename Base>
+std::shared_ptr<Base> freedByUs(c10::intrusive_ptr<Base> object, std::shared_ptr<void> outliving = {}) {
+  return {object.release(), [outliving](Base* owned) {
+            owned->~Base();
+            ::operator delete(owned);
+          }};
+}
+
 BackendPointer openGloo(const Meeting& meeting, const StorePointer& store, int size) {
   using Gloo = c10d::ProcessGroupGloo;
-  auto options = c10::make_intrusive<Gloo::Options>(meeting.libtorchTimeout());
+  auto made = c10::make_intrusive<Gloo::Options>(meeting.libtorchTimeout());
+  const auto heldOptions = freedByUs<c10d::Backend::Options>(std::move(made));
+  // Declared second, so that it lets go first if anything below throws.
+  auto options = c10::intrusive_ptr<Gloo::Options>::reclaim_copy(static_cast<Gloo::Options*>(heldOptions.get()));
   if (!options->looksRight()) throw std::runtime_error("this libtorch's Gloo is not one that Cohort knows");
   options->threads = 1;
   for (const std::string& name : meeting.interfaces) {
@@ -28,7 +41,8 @@ BackendPointer openGloo(const Meeting& meeting, const StorePointer& store, int s
   if (meeting.interfaces.empty()) {
     options->devices.push_back(Gloo::createDeviceForHostname(meeting.ownAddress, /*lazyInit=*/false));
   }
-  return c10::make_intrusive<Gloo>(store, meeting.rank, size, std::move(options));
+  return freedByUs<c10d::Backend>(c10::make_intrusive<Gloo>(store, meeting.rank, size, std::move(options)),
+                                  heldOptions);
 }
 
 #if defined(COHORT_CUDA)
@@ -41,7 +55,7 @@ BackendPointer openNccl(const Meeting& meeting, const StorePointer& store, int s
   backend->setBoundDeviceId(device);
   // With NCCL_RUNTIME_CONNECT=0, NCCL takes its buffers now, before the model takes the rest.
   backend->eagerConnectSingleDevice(device);
-  return backend;
+  return {backend.get(), [backend](c10d::Backend*) mutable { backend.reset(); }};
 }
 #endif
 

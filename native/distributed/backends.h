@@ -9,7 +9,7 @@
 namespace cohort {
 
 using StorePointer = c10::intrusive_ptr<c10d::Store>;
-using BackendPointer = c10::intrusive_ptr<c10d::Backend>;
+using BackendPointer = std::shared_ptr<c10d::Backend>;
 
 /// Connects to the store, and first starts it if this rank has the listener.
 StorePointer openStore(const Meeting& meeting);

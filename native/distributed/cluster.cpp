@@ -103,7 +103,7 @@ std::shared_ptr<Group> Cluster::addGroup(int count, at::Device device) {
     });
     if (device.is_cuda()) {
       // NCCL's watchdog notes a failure about a minute before it aborts the process.
-      const auto hasFailed = [weak = c10::weak_intrusive_ptr<c10d::Backend>(backend)] {
+      const auto hasFailed = [weak = std::weak_ptr(backend)] {
         const BackendPointer alive = weak.lock();
         return alive && alive->getError() != c10d::ErrorType::SUCCESS;
       };
