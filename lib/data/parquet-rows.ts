@@ -14,7 +14,7 @@ const MEMORY_MIB = { least: 2048, perMiB: 100, most: 16_384 };
 export async function* readParquetRows(handle: FileHandle, name: string): AsyncGenerator<unknown> {
   const { size } = await handle.stat();
   const mebibytes = Math.floor(size / 2 ** 20);
-  const pool = new DeadlinePool<null, ParquetReply, null>({
+  const pool = new DeadlinePool<number, ParquetReply, null>({
     module: compiledModule("data/parquet-service.js"),
     settings: size,
     workers: 1,
@@ -30,8 +30,8 @@ export async function* readParquetRows(handle: FileHandle, name: string): AsyncG
   try {
     const opened = await pool.open();
     if (!opened.ok) throw new CohortError("RUN_FAILED", `The decoder for ${name} ${opened.reason}.`);
-    for (;;) {
-      const outcome = await pool.run(null);
+    for (let call = 0; ; call++) {
+      const outcome = await pool.run(call);
       if (!outcome.ok) throw badData(name, `the Parquet decoder ${outcome.reason}. Is the file damaged?`);
       if ("fault" in outcome.value) throw badData(name, outcome.value.fault);
       if (outcome.value.rows.length === 0) return;

@@ -52,7 +52,13 @@ async function* repliesFor(size: number): AsyncGenerator<ParquetReply> {
   }
 }
 
-export function start(size: number): Service<null, ParquetReply, null> {
+/** Calls are numbered from 0, since a worker that took the place of a lost one would give the first rows again. */
+export function start(size: number): Service<number, ParquetReply, null> {
   const replies = repliesFor(size);
-  return { about: null, concurrency: 1, handle: async () => (await replies.next()).value ?? { rows: [] } };
+  let calls = 0;
+  async function handle(call: number): Promise<ParquetReply> {
+    if (call !== calls++) return { fault: "its decoder was killed part of the way through" };
+    return (await replies.next()).value ?? { rows: [] };
+  }
+  return { about: null, concurrency: 1, handle };
 }

@@ -1,5 +1,5 @@
 import { lstat, realpath, stat } from "node:fs/promises";
-import { basename, dirname, join, sep } from "node:path";
+import { basename, join, sep } from "node:path";
 import { CohortError, codeOf, messageOf } from "../shared/errors.js";
 import { checkJsonSize } from "../shared/json.js";
 import { decodeText, readWholeFile } from "../shared/text-file.js";
@@ -29,13 +29,13 @@ const MAX_FILE_BYTES = 128 * 2 ** 20;
 
 /**
  * A model's files are copied into every checkpoint, so a link must not bring in just any file of this machine. It may
- * lead to a blob of the hub's cache, or to a namesake, as in a folder that was put together from other models.
+ * lead to a blob that is named by its hash, as in the hub's cache and DVC's, or to a namesake, as in a folder that was put together from other models.
  */
 async function checkPlace(folder: string, path: string): Promise<void> {
   if (!(await stat(path)).isFile()) throw new Error("it is not a file");
   if (!(await lstat(path)).isSymbolicLink()) return;
   const [home, target] = [await realpath(folder), await realpath(path)];
-  const isBlob = basename(dirname(target)) === "blobs" && /^([0-9a-f]{40}|[0-9a-f]{64})$/.test(basename(target));
+  const isBlob = /^[0-9a-f]{30,64}$/.test(basename(target));
   if (!target.startsWith(home + sep) && !isBlob && basename(target) !== basename(path))
     throw new Error(`it is a link to ${target}, outside the model's folder; put a copy in its place`);
 }

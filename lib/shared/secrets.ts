@@ -1,7 +1,8 @@
 // Keeps tokens, keys and passwords out of whatever a run writes, prints or sends.
+import { existsSync } from "node:fs";
 import { isRecord } from "./values.js";
 
-export const HIDDEN = "<hidden>";
+export const HIDDEN = "<secret withheld>";
 
 const SECRET_NAME =
   /(key|key_id|token|secret|passw(or)?d|_pwd|credentials?|auth|authorization|cookie|sig|signature)$|^(secret|password)/i;
@@ -12,8 +13,12 @@ const URL_LOGIN = /(:\/\/)[^\s/]{1,2000}@/g;
 const URL_PARAMETER = /([?&])([\w-]{1,60})=[^\s&"']+/g;
 
 const isSecretName = (name: string) => SECRET_NAME.test(name) && !HARMLESS_NAME.test(name);
-/** A short word or a number would be found in innocent text. */
-const isTelling = (value: string) => /[a-z]/i.test(value) && value.length >= (/\d/.test(value) ? 8 : 12);
+
+/** A short word, a number or the path of a key would be found in innocent text. */
+function isTelling(value: string): boolean {
+  const isLongEnough = value.length >= (/\d/.test(value) ? 8 : 12);
+  return isLongEnough && /[a-z]/i.test(value) && !(value.startsWith("/") && existsSync(value));
+}
 
 const fromOptions = new Set<string>();
 

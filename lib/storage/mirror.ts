@@ -41,7 +41,7 @@ async function limitIn(runConfig: string): Promise<unknown> {
   try {
     return JSON.parse(await readFile(runConfig, "utf8")).save_total_limit;
   } catch {
-    return undefined; // It is being written.
+    return undefined;
   }
 }
 

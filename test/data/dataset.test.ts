@@ -6,6 +6,7 @@ import { gzipSync } from "node:zlib";
 import fc from "fast-check";
 import { describe, expect, it, onTestFinished, vi } from "vitest";
 import { type Dataset, openDataset } from "../../lib/data/dataset.js";
+import { start as startParquetService } from "../../lib/data/parquet-service.js";
 import { packageRoot } from "../../lib/shared/paths.js";
 import type { Row } from "../../lib/shared/values.js";
 import { scratchFolder } from "../support/scratch.js";
@@ -232,6 +233,10 @@ describe("Parquet", () => {
       day: "2024-02-05T00:00:00.000Z",
     });
     expect(dataset.locate(4)).toMatch(/\.parquet, row 5$/);
+  });
+
+  it("does not start again from the first row in a worker that replaces a lost one", async () => {
+    expect(await startParquetService(parquet.length).handle(1)).toEqual({ fault: expect.stringContaining("killed") });
   });
 
   it("leaves nothing in the temporary folder, even while open", async () => {

@@ -1,10 +1,11 @@
 // Past a limit of docs/limits.md the refusal is one clear line, from a process with little memory and processor time.
 
 import { execFileSync } from "node:child_process";
-import { readFileSync, rmSync, symlinkSync, truncateSync, writeFileSync } from "node:fs";
+import { readFileSync, renameSync, rmSync, symlinkSync, truncateSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { gzipSync } from "node:zlib";
 import { expect, it } from "vitest";
+import { openModelFolder } from "../../lib/model/folder.js";
 import { compileBounded } from "../../lib/prompt/bounded-template.js";
 import { parseTurn } from "../../lib/prompt/tool-calls.js";
 import { COHORT, start } from "../cluster/support.js";
@@ -153,4 +154,16 @@ it("trains on a file that is larger than its heap", async () => {
   const flags = flagsOf({ ...SMALL_RUN, data, reward: "format", output_dir: join(folder, "out") });
   const { status, stdout } = await start([...COHORT, ...flags], { NODE_OPTIONS: "--max-old-space-size=96" }).ended;
   expect([status, stdout]).toEqual([0, expect.stringContaining("20,000 rows")]);
+});
+
+it("takes a model whose files are links to namesakes, or to blobs", async () => {
+  const [model, elsewhere] = [await changedModel("qwen2"), await scratchFolder()];
+  for (const [name, target] of [
+    ["tokenizer.json", "tokenizer.json"],
+    ["config.json", "ab".repeat(20)],
+  ]) {
+    renameSync(join(model, name), join(elsewhere, target));
+    symlinkSync(join(elsewhere, target), join(model, name));
+  }
+  expect((await openModelFolder(model)).sideFiles.has("tokenizer.json")).toBe(true);
 });

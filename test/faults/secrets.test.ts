@@ -1,6 +1,8 @@
 import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
-import { expect, it } from "vitest";
+import { expect, it, onTestFinished, vi } from "vitest";
+import { packageRoot } from "../../lib/shared/paths.js";
+import { withoutSecrets } from "../../lib/shared/secrets.js";
 import { fixture } from "../support/models.js";
 import { command } from "../support/runs.js";
 import { faultyRun, PROCESS_COUNTS, RESUME } from "./support.js";
@@ -37,7 +39,7 @@ it.for(PROCESS_COUNTS)("keeps keys out of every file and message of a run, on %i
   const given = ["--environment", environment, "--environment-options", JSON.stringify(options)];
   const { status, stdout, stderr } = await run.go(given, env);
   expect(status).toBe(0);
-  expect(JSON.stringify(run.completions())).toContain("<hidden> <hidden>");
+  expect(JSON.stringify(run.completions())).toContain("<secret withheld> <secret withheld>");
   const paths = readdirSync(run.folder, { recursive: true }).map((name) => join(run.folder, name));
   const files = paths.filter((path) => statSync(path).isFile()).map((path) => [path, readFileSync(path, "latin1")]);
   const leaks = [["output", stdout + stderr], ...files].flatMap(([name, text]) =>
@@ -57,4 +59,12 @@ it.for(PROCESS_COUNTS)("keeps keys out of every file and message of a run, on %i
   expect(
     await command(["--config", saved, RESUME, "--max-steps=3", "--environment-options", rotated], env),
   ).toMatchObject({ status: 0 });
+});
+
+it("leaves alone a path, a number and a short word, whatever holds them", () => {
+  onTestFinished(() => void vi.unstubAllEnvs());
+  const values = { SSH_KEY: packageRoot, MAX_TOKEN: "100000000000", DB_PASSWORD: "postgres" };
+  for (const [name, value] of Object.entries(values)) vi.stubEnv(name, value);
+  const text = Object.values(values).join(" ");
+  expect(withoutSecrets(text)).toBe(text);
 });

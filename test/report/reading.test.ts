@@ -117,7 +117,7 @@ it("lets no key into the page", async () => {
     learning_rate: "0.125",
     data: "https://example.com/rows.jsonl",
   });
-  expect(runs[0].logs[0].groups[0].completions[0].turns[0].text).toBe("env says <hidden>");
+  expect(runs[0].logs[0].groups[0].completions[0].turns[0].text).toBe("env says <secret withheld>");
 });
 
 it("finds the runs in a folder, tells like names apart, and writes into that folder", async () => {

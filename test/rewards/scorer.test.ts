@@ -76,7 +76,7 @@ describe("results", () => {
     vi.stubEnv("JUDGE_API_KEY", "not-a-real-key");
     onTestFinished(() => void vi.unstubAllEnvs());
     const score = await scoreOf(() => Promise.reject(new Error(`refused\nnot-a-real-key ${"x".repeat(9999)}`)));
-    expect(score?.failure).toMatch(/^reward "reward_1" threw Error: refused <hidden> x{1,500}\.\.\.$/);
+    expect(score?.failure).toMatch(/^reward "reward_1" threw Error: refused <secret withheld> x{1,500}\.\.\.$/);
   });
 
   test("a group's bad entry fails alone, and a wrong length fails all", async () => {

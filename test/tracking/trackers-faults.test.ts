@@ -116,7 +116,7 @@ it("sends nothing twice after an answer is lost, and shows no token", async () =
   await log(2, { loss: 2 });
   await vi.waitFor(() => expect(steps("loss")).toEqual([1, 2]), { timeout: 10_000 });
   await close();
-  expect(notices.slice(1)).toEqual([expect.stringContaining("(HTTP 503: bad <hidden> [2J)")]);
+  expect(notices.slice(1)).toEqual([expect.stringContaining("(HTTP 503: bad <secret withheld> [2J)")]);
   expect([...authorizations]).toEqual(["Bearer token-of-the-user"]);
 });
 

@@ -60,13 +60,18 @@ it("hides secrets in the options, and nothing else", () => {
   const texts = ["postgres://me:p@ss@db/x", "https://h/x?sig=c d", "use from-the-environment", `hf_${"a".repeat(30)}`];
   expect(hideSecrets({ judge, texts })).toEqual({
     judge: {
-      apiKey: "<hidden>",
-      headers: [{ Authorization: "<hidden>" }],
-      password: "<hidden>",
+      apiKey: "<secret withheld>",
+      headers: [{ Authorization: "<secret withheld>" }],
+      password: "<secret withheld>",
       max_tokens: 5,
       auth: null,
     },
-    texts: ["postgres://<hidden>@db/x", "https://h/x?sig=<hidden> d", "use <hidden>", "<hidden>"],
+    texts: [
+      "postgres://<secret withheld>@db/x",
+      "https://h/x?sig=<secret withheld> d",
+      "use <secret withheld>",
+      "<secret withheld>",
+    ],
   });
 });
 

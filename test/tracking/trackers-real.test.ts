@@ -81,7 +81,7 @@ it("TensorBoard reads each step of a resumed run once", async ({ skip }) => {
   const { "eval/reward": evaluated } = scalars;
   expect(evaluated.map(([step]) => step)).toEqual([2, 4]);
   expect(scalars).toEqual(Object.fromEntries(expected));
-  expect(JSON.parse(args)).toMatchObject({ max_steps: 4, chat_template_kwargs: { api_key: "<hidden>" } });
+  expect(JSON.parse(args)).toMatchObject({ max_steps: 4, chat_template_kwargs: { api_key: "<secret withheld>" } });
 });
 
 it("the wandb client records a resumed run as one, with its completions", async ({ skip }) => {
@@ -93,7 +93,7 @@ it("the wandb client records a resumed run as one, with its completions", async 
   expect(first.run).toMatchObject({ project: "sums", entity: "team", name: "prüfung 1" });
   expect(second.run).toEqual(first.run);
   expect([first.exit_code, second.exit_code]).toEqual([0, 0]);
-  expect(second.config).toMatchObject({ max_steps: 4, chat_template_kwargs: { api_key: "<hidden>" } });
+  expect(second.config).toMatchObject({ max_steps: 4, chat_template_kwargs: { api_key: "<secret withheld>" } });
 
   const rows = [...first.rows, ...second.rows];
   expect(rows.map((row) => [row._step, row["train/global_step"], row["train/reward"], row["train/loss"]])).toEqual(
@@ -136,7 +136,7 @@ it("an MLflow server shows a resumed run once, and gets what it missed while it 
   const { experiment } = await get("experiments/get-by-name", { experiment_name: "sums" });
   expect(info).toMatchObject({ experiment_id: experiment.experiment_id, run_name: "prüfung 1", status: "FINISHED" });
   expect(notices).toEqual([expect.stringContaining(`/runs/${info.run_id}`)]);
-  expect(byKey(data.params)).toMatchObject({ max_steps: "3", chat_template_kwargs: '{"api_key":"<hidden>"}' });
+  expect(byKey(data.params)).toMatchObject({ max_steps: "3", chat_template_kwargs: '{"api_key":"<secret withheld>"}' });
   expect(byKey(data.tags)).toMatchObject({ team: "rl", "resumed.max_steps": "4" });
   expect(data.metrics).toHaveLength(Object.keys(seriesOf(metrics())).length);
   for (const metric_key of ["reward", "loss", "rewards/residue/mean"]) {
