@@ -9,8 +9,9 @@ const SECRET_NAME =
 const HARMLESS_NAME =
   /(answer|sort|primary|foreign|row|column|prompt|cache|public)[_-]?key$|(eos|bos|pad|unk|sep|stop|start|end|image|video)[_-]?token$|APPLICATION_CREDENTIALS$|_(file|path|dir)$/i;
 const HUB_TOKEN = /\bhf_[A-Za-z0-9]{16,}/g;
-const URL_LOGIN = /(:\/\/)[^\s/]{1,2000}@/g;
-const URL_PARAMETER = /([?&])([\w-]{1,60})=[^\s&"']+/g;
+// These read the marker as one word, so that hiding twice gives what hiding once does.
+const URL_LOGIN = new RegExp(String.raw`(://)(?:${HIDDEN}|[^\s/]){1,2000}@`, "g");
+const URL_PARAMETER = new RegExp(String.raw`([?&])([\w-]{1,60})=(?:${HIDDEN}|[^\s&"']){1,100000}`, "g");
 
 const isSecretName = (name: string) => SECRET_NAME.test(name) && !HARMLESS_NAME.test(name);
 

@@ -2,7 +2,7 @@ import { readdirSync, readFileSync, statSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, it, onTestFinished, vi } from "vitest";
 import { packageRoot } from "../../lib/shared/paths.js";
-import { withoutSecrets } from "../../lib/shared/secrets.js";
+import { keyHider, withoutSecrets } from "../../lib/shared/secrets.js";
 import { fixture } from "../support/models.js";
 import { command } from "../support/runs.js";
 import { faultyRun, PROCESS_COUNTS, RESUME } from "./support.js";
@@ -59,6 +59,17 @@ it.for(PROCESS_COUNTS)("keeps keys out of every file and message of a run, on %i
   expect(
     await command(["--config", saved, RESUME, "--max-steps=3", "--environment-options", rotated], env),
   ).toMatchObject({ status: 0 });
+});
+
+it("hides no more the second time than the first", () => {
+  onTestFinished(() => void vi.unstubAllEnvs());
+  vi.stubEnv("JUDGE_API_KEY", env.JUDGE_API_KEY);
+  const parts = ["", "https://", "me:", "@host/", "?sig=", "&page=", "plain", " ", env.JUDGE_API_KEY, env.HF_TOKEN];
+  const longer = (texts) => texts.flatMap((text) => parts.map((part) => text + part));
+  const hideKeys = keyHider();
+  const hidden = longer(longer(longer(parts))).map((text) => withoutSecrets(text, hideKeys));
+  expect(hidden).toContain("?sig=<secret withheld>");
+  expect(hidden.filter((text) => withoutSecrets(text, hideKeys) !== text)).toEqual([]);
 });
 
 it("leaves alone a path, a number and a short word, whatever holds them", () => {

@@ -105,7 +105,7 @@ it("teaches a tiny model by the warm start, goes on with GRPO, resumes, and repe
     await rm(join(folder, name), { recursive: true });
   expect(
     (await command(["sql-agent", "--config", config, "--resume-from-checkpoint", "--shaping", "none"])).stderr,
-  ).toMatch(/environment_options was/);
+  ).toMatch(/environment_options\.shaping was/);
   expect(
     (await command(["sql-agent", "--config", config, "--resume-from-checkpoint", "--warm-start-epochs", "151"])).status,
   ).toBe(0);
