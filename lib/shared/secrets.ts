@@ -11,7 +11,8 @@ const HARMLESS_NAME =
 const HUB_TOKEN = /\bhf_[A-Za-z0-9]{16,}/g;
 // These read the marker as one word, so that hiding twice gives what hiding once does.
 const URL_LOGIN = new RegExp(String.raw`(://)(?:${HIDDEN}|[^\s/]){1,2000}@`, "g");
-const URL_PARAMETER = new RegExp(String.raw`([?&])([\w-]{1,60})=(?:${HIDDEN}|[^\s&"']){1,100000}`, "g");
+// It repeats by runs of characters: a repeat for each character overflows the stack on a huge value.
+const URL_PARAMETER = new RegExp(String.raw`([?&])([\w-]{1,60})=(?:[^\s&"']*?${HIDDEN}|[^\s&"']+)+`, "g");
 
 const isSecretName = (name: string) => SECRET_NAME.test(name) && !HARMLESS_NAME.test(name);
 

@@ -72,6 +72,11 @@ it("hides no more the second time than the first", () => {
   expect(hidden.filter((text) => withoutSecrets(text, hideKeys) !== text)).toEqual([]);
 });
 
+it("hides the whole of a signature, however long", () => {
+  const hidden = withoutSecrets(`?sig=${"a".repeat(20_000_000)}&page=2`);
+  expect(hidden.slice(0, 100)).toBe("?sig=<secret withheld>&page=2");
+});
+
 it("leaves alone a path, a number and a short word, whatever holds them", () => {
   onTestFinished(() => void vi.unstubAllEnvs());
   const values = { SSH_KEY: packageRoot, MAX_TOKEN: "100000000000", DB_PASSWORD: "postgres" };
