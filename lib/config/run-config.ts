@@ -66,15 +66,15 @@ function trainingFacts(saved: Record<string, unknown>, config: RunConfig): Map<s
 }
 
 /** Goes into objects, because a long one is shown cut short, perhaps before the part that differs. */
-function differences(name: string, before: unknown, now: unknown): string[] {
+export function valueDifferences(name: string, before: unknown, now: unknown): string[] {
   if (isDeepStrictEqual(before, now)) return [];
   if (!isRecord(before) || !isRecord(now)) return [`${name} was ${show(before)} and is now ${show(now)}`];
-  return Object.keys({ ...before, ...now }).flatMap((key) => differences(`${name}.${key}`, before[key], now[key]));
+  return Object.keys({ ...before, ...now }).flatMap((key) => valueDifferences(`${name}.${key}`, before[key], now[key]));
 }
 
 /** One line for each way in which `config` would train differently from the run that wrote `saved`. */
 export function trainingDifferences(saved: Record<string, unknown>, config: RunConfig): string[] {
   const before = trainingFacts(hideSecrets(saved), config);
   const now = trainingFacts(JSON.parse(runConfigJson(config)), config);
-  return [...now].flatMap(([name, value]) => differences(name, before.get(name), value));
+  return [...now].flatMap(([name, value]) => valueDifferences(name, before.get(name), value));
 }

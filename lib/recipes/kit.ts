@@ -11,7 +11,14 @@ import type { RecipeInputs, Watcher } from "../training/hooks.js";
 
 export { isHousekeeping } from "../checkpoint/output-folder.js";
 export { parseJson } from "../config/config-file.js";
-export { modelRequestOf, resolveConfig, runConfigJson, trainerCount, trainingDifferences } from "../config/index.js";
+export {
+  modelRequestOf,
+  resolveConfig,
+  runConfigJson,
+  trainerCount,
+  trainingDifferences,
+  valueDifferences,
+} from "../config/index.js";
 export { option } from "../config/option.js";
 export { show } from "../config/setting.js";
 export * as types from "../config/value-types.js";

@@ -3,7 +3,6 @@ import { createHash } from "node:crypto";
 import { existsSync } from "node:fs";
 import { mkdir, readdir, rm, rmdir } from "node:fs/promises";
 import { join, normalize } from "node:path";
-import { isDeepStrictEqual } from "node:util";
 import { z } from "zod";
 import { CohortError } from "../../index.js";
 import {
@@ -13,8 +12,8 @@ import {
   messageOf,
   type Row,
   runConfigJson,
-  show,
   trainingDifferences,
+  valueDifferences,
 } from "../kit.js";
 import { readSaved, writeJson } from "./files.js";
 import type { Graph } from "./graph.js";
@@ -79,8 +78,8 @@ export function stateOf({ settings, training }: Plan, graph: Graph, tasks: reado
 /** A setting that is newer than the saved run is not compared. */
 function changed(before: Row, now: Row): string[] {
   return Object.keys(now)
-    .filter((name) => name in before && !isDeepStrictEqual(before[name], now[name]))
-    .map((name) => `${name} was ${show(before[name])} and is now ${show(now[name])}`);
+    .filter((name) => name in before)
+    .flatMap((name) => valueDifferences(name, before[name], now[name]));
 }
 
 function differences(saved: State, state: State, { training }: Plan): string[] {
