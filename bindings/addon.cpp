@@ -283,6 +283,7 @@ Napi::Value tryLock(const Napi::CallbackInfo& info) {
 Napi::Object initialize(Napi::Env env, Napi::Object exports) {
   exports.Set("Engine", NativeEngine::define(env));
   exportDevices(env, exports);
+  exportModel(env, exports);
   exports.Set("tryLock", Napi::Function::New<tryLock>(env));
   exportDistributed(env, exports);
   return exports;

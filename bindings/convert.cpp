@@ -3,55 +3,7 @@
 namespace cohort::bindings {
 namespace {
 
-template <typename... Names>
-constexpr std::array<std::string_view, sizeof...(Names)> namesOf(Names... names) {
-  return {names...};
-}
-
 BySign readBySign(const Fields& fields) { return {fields.number("positive"), fields.number("negative")}; }
-
-Span readSpan(const Napi::Value& value, const char*) {
-  const Fields fields(value);
-  return {fields.integer("firstRow"), fields.integer("rows")};
-}
-
-AdapterSpec readAdapterSpec(const Fields& fields) {
-  AdapterSpec spec{.rank = fields.integer("rank"),
-                   .scale = fields.number("scale"),
-                   .dropout = fields.number("dropout"),
-                   .biases = fields.choice<TrainedBiases>("biases", namesOf("none", "lora_only", "all"))};
-  for (const Projection projection : kProjections) {
-    const std::string name(kParamSlotNames[static_cast<size_t>(projection.weight)]);
-    spec.outputs[projection.index] = fields.object("outputs").list(name.c_str(), readSpan);
-  }
-  return spec;
-}
-
-std::optional<AdapterSpec> readAdapterOf(const Fields& fields) {
-  return fields.has("adapter") ? std::optional(readAdapterSpec(fields.object("adapter"))) : std::nullopt;
-}
-
-TowerSpec readTowerSpec(const Fields& fields) {
-  return {.width = fields.integer("width"),
-          .layers = fields.integer("layers"),
-          .heads = fields.integer("heads"),
-          .mlpWidth = fields.integer("mlpWidth"),
-          .patch = fields.integer("patch"),
-          .layerNorm = fields.flag("layerNorm"),
-          .gatedMlp = fields.flag("gatedMlp"),
-          .patchBias = fields.flag("patchBias"),
-          .window = fields.integer("window"),
-          .fullLayers = fields.array<int32_t>("fullLayers"),
-          .positionSide = fields.integer("positionSide"),
-          .deepstackLayers = fields.array<int32_t>("deepstackLayers"),
-          .frequencies = fields.array<float>("frequencies"),
-          .mean = fields.array<float>("mean"),
-          .std = fields.array<float>("std"),
-          .axes = fields.array<int32_t>("axes"),
-          .placeholders = fields.array<int32_t>("placeholders"),
-          .trained = fields.flag("trained"),
-          .adapter = readAdapterOf(fields)};
-}
 
 Picture readPicture(const Napi::Value& value, const char*) {
   const Fields fields(value);
@@ -67,31 +19,6 @@ std::shared_ptr<const Visuals> readVisuals(const Napi::Value& value, const char*
 }
 
 }  // namespace
-
-ModelSpec readModelSpec(const Fields& fields) {
-  return {.vocabulary = fields.integer("vocabulary"),
-          .width = fields.integer("width"),
-          .layers = fields.integer("layers"),
-          .heads = fields.integer("heads"),
-          .keyHeads = fields.integer("keyHeads"),
-          .headSize = fields.integer("headSize"),
-          .mlpWidth = fields.integer("mlpWidth"),
-          .context = fields.integer("context"),
-          .normEpsilon = fields.number("normEpsilon"),
-          .layerNorm = fields.flag("layerNorm"),
-          .gatedMlp = fields.flag("gatedMlp"),
-          .queryKeyNorm = fields.flag("queryKeyNorm"),
-          .qkvBias = fields.flag("qkvBias"),
-          .outputBias = fields.flag("outputBias"),
-          .mlpBias = fields.flag("mlpBias"),
-          .tiedHead = fields.flag("tiedHead"),
-          .paddingToken = fields.integer("paddingToken"),
-          .frequencies = fields.array<float>("frequencies"),
-          .rotaryScale = fields.number("rotaryScale"),
-          .adapter = readAdapterOf(fields),
-          .tower = fields.has("tower") ? std::optional(readTowerSpec(fields.object("tower"))) : std::nullopt,
-          .valueHead = fields.has("valueHead") && fields.flag("valueHead")};
-}
 
 EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
   constexpr std::array kTypes{at::kFloat, at::kBFloat16};
@@ -116,12 +43,12 @@ Part readPart(const Fields& fields) {
       "part", namesOf("weights", "reference", "gradients", "firstMoments", "secondMoments", "base", "merged"));
 }
 
-Region readRegion(const Napi::Value& value, const char* name) {
+Region readRegion(const Napi::Value& value, const char*) {
   const Fields fields(value);
   constexpr std::array kTypes{at::kFloat, at::kBFloat16, at::kHalf};
   return {.bucket = fields.integer("bucket"),
-          .slot = fields.choice<ParamSlot>("slot", kParamSlotNames),
-          .rows = readSpan(value, name),
+          .slot = fields.text("slot"),
+          .rows = readRows(fields),
           .transposed = fields.flag("transposed"),
           .type = kTypes[fields.choice<size_t>("dtype", namesOf("F32", "BF16", "F16"))],
           .file = fields.text("file"),

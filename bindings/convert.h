@@ -7,6 +7,7 @@
 
 namespace cohort::bindings {
 
+inline Span readRows(const Fields& fields) { return {fields.integer("firstRow"), fields.integer("rows")}; }
 ModelSpec readModelSpec(const Fields& fields);
 EngineOptions readEngineOptions(const Fields& plan, const Fields& placement);
 Part readPart(const Fields& fields);

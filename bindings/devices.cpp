@@ -10,17 +10,6 @@
 namespace cohort::bindings {
 namespace {
 
-template <typename Item, typename Fill>
-Napi::Array toObjects(Napi::Env env, const std::vector<Item>& items, Fill fill) {
-  Napi::Array list = Napi::Array::New(env);
-  for (const Item& item : items) {
-    Napi::Object object = Napi::Object::New(env);
-    fill(object, item);
-    list.Set(list.Length(), object);
-  }
-  return list;
-}
-
 Napi::Value toReport(Napi::Env env, const Devices& devices) {
   Napi::Object report = Napi::Object::New(env);
   report.Set("libtorch", devices.libtorch);

@@ -1,4 +1,4 @@
-// What devices.cpp and distributed.cpp provide to addon.cpp.
+// What devices.cpp, distributed.cpp and model.cpp provide to addon.cpp.
 #pragma once
 
 #include <napi.h>
@@ -17,5 +17,8 @@ std::shared_ptr<ProcessGroup> groupFrom(const Napi::Value& value);
 
 /// Adds the functions that devices.ts declares.
 void exportDevices(Napi::Env env, Napi::Object exports);
+
+/// Adds the function that model.ts declares.
+void exportModel(Napi::Env env, Napi::Object exports);
 
 }  // namespace cohort::bindings

@@ -4,6 +4,7 @@
 #include <napi.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <span>
 #include <string>
@@ -11,6 +12,11 @@
 #include <vector>
 
 namespace cohort::bindings {
+
+template <typename... Names>
+constexpr std::array<std::string_view, sizeof...(Names)> namesOf(Names... names) {
+  return {names...};
+}
 
 class Fields {
  public:
@@ -90,6 +96,17 @@ Napi::TypedArrayOf<T> toTypedArray(Napi::Env env, const std::vector<T>& values) 
   auto array = Napi::TypedArrayOf<T>::New(env, values.size());
   std::ranges::copy(values, array.Data());
   return array;
+}
+
+template <typename Item, typename Fill>
+Napi::Array toObjects(Napi::Env env, const std::vector<Item>& items, Fill fill) {
+  Napi::Array list = Napi::Array::New(env);
+  for (const Item& item : items) {
+    Napi::Object object = Napi::Object::New(env);
+    fill(object, item);
+    list.Set(list.Length(), object);
+  }
+  return list;
 }
 
 }  // namespace cohort::bindings

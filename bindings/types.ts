@@ -1,55 +1,6 @@
 // The types of the addon's engine. The headers under native/ document each field.
 import type { DeviceQueries } from "./devices.js";
-
-export interface ModelSpec {
-  vocabulary: number;
-  width: number;
-  layers: number;
-  heads: number;
-  keyHeads: number;
-  headSize: number;
-  mlpWidth: number;
-  context: number;
-  normEpsilon: number;
-  layerNorm: boolean;
-  gatedMlp: boolean;
-  queryKeyNorm: boolean;
-  qkvBias: boolean;
-  outputBias: boolean;
-  mlpBias: boolean;
-  tiedHead: boolean;
-  paddingToken: number;
-  frequencies: Float32Array;
-  rotaryScale: number;
-  tower?: TowerSpec;
-}
-
-export interface TowerSpec {
-  width: number;
-  layers: number;
-  heads: number;
-  mlpWidth: number;
-  patch: number;
-  layerNorm: boolean;
-  gatedMlp: boolean;
-  patchBias: boolean;
-  window: number;
-  fullLayers: Int32Array;
-  positionSide: number;
-  deepstackLayers: Int32Array;
-  frequencies: Float32Array;
-  mean: Float32Array;
-  std: Float32Array;
-  axes: Int32Array;
-  placeholders: Int32Array;
-}
-
-/** A model together with its trainable additions. */
-export interface TrainedSpec extends ModelSpec {
-  adapter?: AdapterSpec;
-  tower?: TowerSpec & { trained: boolean; adapter?: AdapterSpec };
-  valueHead?: boolean;
-}
+import type { ModelQueries, Rows, TrainedSpec } from "./model.js";
 
 export interface Picture {
   key: string;
@@ -63,18 +14,6 @@ export interface Visuals {
   pictures: Picture[];
   places: Int32Array;
   positions: Int32Array;
-}
-
-export const PROJECTIONS = ["qkv", "output", "up", "down"] as const;
-export type Projection = (typeof PROJECTIONS)[number];
-
-export interface AdapterSpec {
-  rank: number;
-  scale: number;
-  dropout: number;
-  biases: "none" | "lora_only" | "all";
-  /** For each fused projection, the output rows of each LoRA target module in it. */
-  outputs: Record<Projection, Pick<Place, "firstRow" | "rows">[]>;
 }
 
 /** Batch sizes and memory settings. They change speed, memory use and rounding, and nothing else. */
@@ -118,20 +57,8 @@ export type HeldBytes = Record<"weights" | "masters" | "gradients" | "moments" |
 export type Part = "weights" | "reference" | "gradients" | "firstMoments" | "secondMoments" | "base" | "merged";
 export type StoredType = "F32" | "BF16" | "F16";
 
-export type Slot =
-  | "positions"
-  | "head"
-  | "queryNorm"
-  | "keyNorm"
-  | `${"embedding" | "finalNorm" | "attentionNorm" | "mlpNorm" | "value" | Projection}${"" | "Bias"}`
-  | `${Projection}${"A" | "B"}`;
-
-/** Some rows of one of the engine's parameters. */
-export interface Place {
+export interface Place extends Rows {
   bucket: number;
-  slot: Slot;
-  firstRow: number;
-  rows: number;
   transposed: boolean;
 }
 
@@ -310,7 +237,7 @@ export interface NativeEngine {
   close(): void;
 }
 
-export interface Addon extends DeviceQueries {
+export interface Addon extends DeviceQueries, ModelQueries {
   /** 0 threads leaves the choice to libtorch. After an Error, the sampler has dropped every request. */
   Engine: new (
     threads: number,

@@ -5,8 +5,10 @@
 #include <cmath>
 #include <thread>
 
+#include "native/blocks/lora.h"
 #include "native/distributed/process_group.h"
 #include "native/io/regions.h"
+#include "native/model/layouts.h"
 #include "native/model/value_head.h"
 #include "native/profile.h"
 

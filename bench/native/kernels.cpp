@@ -19,7 +19,7 @@ Tensor fusedAttention(const Tensor& q, const Tensor& k, const Tensor& v, bool ca
 }
 
 void measureDecodeAttention(Bench& bench) {
-  const ModelSpec& spec = bench.spec;
+  const AttentionSpec& spec = attentionOf(bench.spec.layers);
   constexpr int64_t kRows = 16, kOwn = 256, kGroupKeys = kPrompt + kGroup * kOwn, kKeys = kRows / kGroup * kGroupKeys;
   AttentionLayout layout;
   for (int64_t row = 0; row < kRows; ++row) {
@@ -41,7 +41,7 @@ void measureDecodeAttention(Bench& bench) {
 }
 
 void measureTrainingAttention(Bench& bench) {
-  const ModelSpec& spec = bench.spec;
+  const AttentionSpec& spec = attentionOf(bench.spec.layers);
   constexpr int64_t kShared = 512, kOwn = 256, kTokens = kShared + kGroup * kOwn;
   AttentionLayout layout{{{}, {{{0, kShared}, {0, kShared}}}}, {{0, kShared}, {}}};
   for (int64_t at = kShared; at < kTokens; at += kOwn) layout.back().members.push_back({{at, kOwn}, {at, kOwn}});
@@ -117,7 +117,7 @@ void measureVocabulary(Bench& bench) {
 }  // namespace
 
 void measureGemms(Bench& bench) {
-  const int64_t depth = bench.spec.width, outputs = 2 * bench.spec.mlpWidth;
+  const int64_t depth = bench.spec.width, outputs = 2 * std::get<MlpSpec>(bench.spec.layers[0].feedForward).width;
   const Tensor w = bench.weights({outputs, depth});
   const Tensor all = bench.weights({copiesOf(w.nbytes()), outputs, depth});
   for (const int64_t rows : {1, 8, 16, 64}) {

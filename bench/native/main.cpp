@@ -16,13 +16,13 @@ constexpr char kUsage[] = "usage: native_bench [cpu|cuda|cuda:N|mps] [float32|bf
 ModelSpec specFor(at::Device device) {
   ModelSpec spec;
   if (device.is_cuda()) {
-    spec.vocabulary = 151936, spec.layers = 24, spec.width = 896, spec.mlpWidth = 4864;
-    spec.heads = 14, spec.keyHeads = 2, spec.qkvBias = true;
+    spec.vocabulary = 151936, spec.width = 896;
+    spec.layers.assign(24, {AttentionSpec{14, 2, 64, false, true}, MlpSpec{4864}});
   } else {
-    spec.vocabulary = 49152, spec.layers = 30, spec.width = 576, spec.mlpWidth = 1536;
-    spec.heads = 9, spec.keyHeads = 3;
+    spec.vocabulary = 49152, spec.width = 576;
+    spec.layers.assign(30, {AttentionSpec{9, 3, 64}, MlpSpec{1536}});
   }
-  spec.context = 4096, spec.headSize = 64, spec.tiedHead = true;
+  spec.context = 4096, spec.tiedHead = true;
   for (int pair = 0; pair < 32; ++pair) spec.frequencies.push_back(std::pow(1e6f, -pair / 32.0f));
   return spec;
 }

@@ -1,5 +1,6 @@
 // Whole decode steps and whole updates, on a model with random weights.
 #include "bench/native/bench.h"
+#include "native/model/layouts.h"
 
 namespace cohort::bench {
 namespace {
@@ -11,9 +12,9 @@ struct TokenFlops {
   double layers, head, perKey;
 
   explicit TokenFlops(const ModelSpec& spec)
-      : layers(2.0 * spec.layers * BucketLayout::layer(spec).matrixEnd()),
+      : layers(2.0 * spec.depth() * layoutOf(spec)->back().matrixEnd()),
         head(2.0 * spec.vocabulary * spec.width),
-        perKey(4.0 * spec.layers * spec.heads * spec.headSize) {}
+        perKey(spec.depth() * declarationsOf(spec).back().flopsPerKey) {}
 };
 
 std::unique_ptr<Engine> openEngine(const Bench& bench, std::shared_ptr<const Kernels> kernels, int64_t keptTokens) {
@@ -75,8 +76,9 @@ void measureDecode(Bench& bench) {
   const ModelSpec& spec = bench.spec;
   const TokenFlops flops(spec);
   const double weightBytes = (flops.layers + flops.head) / 2 * at::elementSize(bench.placement.dtype);
+  const AttentionSpec& heads = attentionOf(spec.layers);
   const double keyBytes =
-      2.0 * spec.layers * spec.keyHeads * spec.headSize * at::elementSize(bench.placement.activationType());
+      2.0 * spec.depth() * heads.keyHeads * heads.headSize * at::elementSize(bench.placement.activationType());
   const auto tuned = openEngine(bench, bench.tuned, 0), plain = openEngine(bench, bench.plain, 0);
   for (const int64_t rows : {8, 16, 64}) {
     const std::string name = c10::str("whole decode step, ", rows, " rows");

@@ -1,9 +1,10 @@
 // Which tensors a LoRA adapter has, under PEFT's names, and their locations in the engine.
-import { type AdapterSpec, type ModelSpec, PROJECTIONS, type Projection, type Region } from "../../bindings/types.js";
+import type { AdapterSpec, ModelSpec } from "../../bindings/model.js";
+import type { Region } from "../../bindings/types.js";
 import { badOption } from "../common/errors.js";
 import { sum } from "../common/values.js";
 import { elementsOf } from "./safetensors.js";
-import { inModuleLayout, type NamedTensor, parametersIn } from "./tensor-names.js";
+import { inModuleLayout, isInTower, type NamedTensor, parametersIn } from "./tensor-names.js";
 
 export interface LoraSettings {
   r: number;
@@ -53,7 +54,6 @@ interface Module extends NamedTensor {
   role: string;
   /** The path of the list of layers that it is in. */
   stack: string;
-  projection: Projection;
 }
 
 const roleOf = (path: string) => path.replace(/^.*?\.\d+\./, "");
@@ -64,15 +64,14 @@ const ends = (path: string, target: string) => `.${path}`.endsWith(`.${target}`)
 function adaptableTensors({ tensors, spec, trainsTower }: Adaptable): readonly NamedTensor[] {
   if (!spec.tower) return tensors;
   return tensors
-    .filter(({ name, place }) => place.bucket <= spec.layers || (trainsTower && name.includes(".blocks.")))
+    .filter(({ name, place }) => !isInTower(spec, place) || (trainsTower && name.includes(".blocks.")))
     .map((tensor) => ({ ...tensor, name: inModuleLayout(tensor.name) }));
 }
 
 function modulesOf(tensors: readonly NamedTensor[]): Module[] {
   return tensors.flatMap((tensor) => {
-    const projection = PROJECTIONS.find((name) => name === tensor.place.slot);
     const path = tensor.name.replace(/\.weight$/, "");
-    return projection ? [{ ...tensor, path, role: roleOf(path), stack: stackOf(path), projection }] : [];
+    return tensor.isProjection ? [{ ...tensor, path, role: roleOf(path), stack: stackOf(path) }] : [];
   });
 }
 
@@ -120,23 +119,19 @@ function shortestNames(all: readonly Module[], chosen: readonly Module[]): strin
 }
 
 /** lora_A and lora_B of a module. Modules of one fused projection are stacked, so `earlier` gives the offsets. */
-function lowRankTensors(
-  { path, projection, place, shape }: Module,
-  earlier: readonly Module[],
-  r: number,
-): NamedTensor[] {
-  const { bucket, rows } = place;
+function lowRankTensors({ path, place, shape }: Module, earlier: readonly Module[], r: number): NamedTensor[] {
+  const { bucket, slot, rows } = place;
   const firstOfB = sum(earlier.map((module) => module.place.rows));
   return [
     {
       name: `${PEFT_PREFIX}${path}.lora_A.weight`,
       shape: [r, elementsOf(shape) / rows],
-      place: { bucket, slot: `${projection}A`, firstRow: earlier.length * r, rows: r, transposed: false },
+      place: { bucket, slot: `${slot}A`, firstRow: earlier.length * r, rows: r, transposed: false },
     },
     {
       name: `${PEFT_PREFIX}${path}.lora_B.weight`,
       shape: [rows, r],
-      place: { bucket, slot: `${projection}B`, firstRow: firstOfB, rows, transposed: false },
+      place: { bucket, slot: `${slot}B`, firstRow: firstOfB, rows, transposed: false },
     },
   ];
 }
@@ -166,27 +161,24 @@ export function adapterFor(
   const tensors = adaptableTensors(model);
   const all = modulesOf(tensors);
   const chosen = chooseModules(all, settings.targetModules, refuse);
-  const stackedIn = (bucket: number, projection: Projection) =>
-    chosen.filter((module) => module.place.bucket === bucket && module.projection === projection);
+  const chosenIn = (bucket: number) => chosen.filter(({ place }) => place.bucket === bucket);
   const lowRank = chosen.flatMap((module) => {
-    const stacked = stackedIn(module.place.bucket, module.projection);
+    const stacked = chosenIn(module.place.bucket).filter(({ place }) => place.slot === module.place.slot);
     return lowRankTensors(module, stacked.slice(0, stacked.indexOf(module)), settings.r);
   });
-  const inTower = ({ place }: NamedTensor) => place.bucket > model.spec.layers;
+  const inTower = ({ place }: NamedTensor) => isInTower(model.spec, place);
   const firstBlock = chosen.find(inTower)?.place.bucket;
   const withBiases = tensors.filter((tensor) => firstBlock !== undefined || !inTower(tensor));
   const own = [...lowRank, ...biasTensors(withBiases, chosen, settings.bias)].sort(
     (a, b) => a.place.bucket - b.place.bucket,
   );
   function specOf(bucket: number, dropout: number): AdapterSpec {
-    const outputsOf = (projection: Projection) =>
-      stackedIn(bucket, projection).map(({ place: { firstRow, rows } }) => ({ firstRow, rows }));
     return {
       rank: settings.r,
       scale: settings.alpha / (settings.rslora ? Math.sqrt(settings.r) : settings.r),
       dropout,
       biases: settings.bias,
-      outputs: { qkv: outputsOf("qkv"), output: outputsOf("output"), up: outputsOf("up"), down: outputsOf("down") },
+      targets: chosenIn(bucket).map(({ place: { slot, firstRow, rows } }) => ({ slot, firstRow, rows })),
     };
   }
   return {

@@ -1,6 +1,8 @@
 import { badModel, type CohortError } from "../common/errors.js";
 import { isRecord } from "../common/values.js";
 
+const MAX_LAYERS = 1024;
+
 /** Typed reads from a model's config.json. A null field counts as absent, as it does in transformers. */
 export class ConfigFields {
   constructor(
@@ -34,6 +36,13 @@ export class ConfigFields {
     const fits = (value: unknown): value is number[] =>
       Array.isArray(value) && value.every((item) => Number.isInteger(item) && item >= 0 && item <= 2 ** 24);
     return this.read(name, fallback, fits, "a list of whole numbers");
+  }
+
+  /** As many of `layer` as the field says. */
+  layers<Layer>(name: string, fallback: number | undefined, layer: Layer): Layer[] {
+    const count = this.size(name, fallback);
+    if (count > MAX_LAYERS) throw this.refusal(`${count} layers are more than the ${MAX_LAYERS} allowed`);
+    return Array(count).fill(layer);
   }
 
   /** These fields, with `defaults` for those that are absent. */

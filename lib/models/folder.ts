@@ -4,7 +4,8 @@ import { existsSync } from "node:fs";
 import { readdir } from "node:fs/promises";
 import { join } from "node:path";
 import { isDeepStrictEqual } from "node:util";
-import type { ModelSpec, Region } from "../../bindings/types.js";
+import type { ModelSpec } from "../../bindings/model.js";
+import type { Region } from "../../bindings/types.js";
 import {
   processorFiles,
   readModelBytes,
@@ -16,13 +17,14 @@ import { badModel } from "../common/errors.js";
 import { at, isRecord } from "../common/values.js";
 import type { Adapter } from "./adapter.js";
 import { ConfigFields } from "./config-fields.js";
-import { readArchitecture } from "./families.js";
+import { readArchitecture } from "./families/index.js";
 import { shardFiles, singleWeightsFile, weightsIndexFile } from "./hub/model-files.js";
 import { elementsOf, isStoredType, readHeader, readTensorBytes, type StoredTensor } from "./safetensors.js";
 import {
   classifierTensors,
   HEAD_NAME,
   isClassifier,
+  isInTower,
   type NamedTensor,
   parametersIn,
   tensorsOf,
@@ -143,12 +145,12 @@ async function readConfig(path: string) {
 }
 
 export function towerParametersOf({ tensors, spec }: Pick<ModelShape, "tensors" | "spec">): number {
-  return parametersIn(tensors.filter(({ place }) => place.bucket > spec.layers));
+  return parametersIn(tensors.filter(({ place }) => isInTower(spec, place)));
 }
 
 /** The trainable tensors. */
 export function trainedPartOf(model: ModelShape): Pick<ModelShape, "tensors" | "parameters"> {
-  const tensors = model.tensors.filter(({ place }) => model.trainsTower || place.bucket <= model.spec.layers);
+  const tensors = model.tensors.filter(({ place }) => model.trainsTower || !isInTower(model.spec, place));
   const all = [...(model.adapter?.tensors ?? tensors), ...(model.hasValueHead ? valueHeadTensors(model.spec) : [])];
   return { tensors: all, parameters: parametersIn(all) };
 }
@@ -190,7 +192,7 @@ export async function openModelFolder(path: string, mayClassify = false): Promis
     names.savedName ??
     ((name: string) => (name === HEAD_NAME || name.startsWith(names.prefix) ? name : names.prefix + name));
   const stored = new Map([...headers].map(([name, tensor]) => [withPrefix(name), tensor]));
-  spec.tiedHead &&= await keepOneOfTied(stored, `${names.prefix}${names.embedding}.weight`);
+  spec.tiedHead &&= await keepOneOfTied(stored, `${names.prefix}${names.root.embedding}.weight`);
   const tensors = tensorsOf(spec, names);
   const regions = locate(tensors, stored, path);
 

@@ -3,7 +3,7 @@ import { join } from "node:path";
 import { jsonText } from "../common/files.js";
 import { randomFrom } from "../common/random.js";
 import { ConfigFields } from "./config-fields.js";
-import { readArchitecture } from "./families.js";
+import { readArchitecture } from "./families/index.js";
 import { singleWeightsFile } from "./hub/model-files.js";
 import { elementsOf, layOut } from "./safetensors.js";
 import { tensorsOf } from "./tensor-names.js";

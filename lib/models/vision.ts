@@ -1,6 +1,6 @@
 // The vision side of Qwen2.5-VL and Qwen3-VL: the tower's sizes, and how pictures become its input.
 import { join } from "node:path";
-import type { ModelSpec, TowerSpec } from "../../bindings/types.js";
+import type { LayerSpec, ModelSpec, TowerSpec } from "../../bindings/model.js";
 import { processorFiles, readModelJson } from "../chat/tokenizer-files.js";
 import { sum } from "../common/values.js";
 import { ConfigFields } from "./config-fields.js";
@@ -29,8 +29,6 @@ export interface VisionSide {
   vision: Vision;
 }
 
-const MAX_BLOCKS = 1024;
-
 function sectionsOf(text: ConfigFields, spec: ModelSpec, defaults: number[]): number[] {
   const rope = text.section("rope_scaling") ?? text.section("rope_parameters");
   const sections = rope?.indexes("mrope_section", defaults) ?? defaults;
@@ -53,7 +51,12 @@ function tokensOf(config: ConfigFields, vocabulary: number): Vision["tokens"] {
 }
 
 /** The settings that both families share. The defaults are transformers'. */
-function shared(config: ConfigFields, spec: ModelSpec, defaults: Record<"depth" | "width" | "mlp" | "patch", number>) {
+function shared(
+  config: ConfigFields,
+  spec: ModelSpec,
+  defaults: Record<"depth" | "width" | "mlp" | "patch", number>,
+  { layerNorm, gated }: Record<"layerNorm" | "gated", boolean>,
+) {
   const own = config.section("vision_config");
   if (!own) throw config.refusal("vision_config is missing");
   for (const name of ["in_channels", "in_chans"]) own.allowOnly(name, 3);
@@ -62,15 +65,17 @@ function shared(config: ConfigFields, spec: ModelSpec, defaults: Record<"depth" 
   const [width, heads] = [own.size("hidden_size", defaults.width), own.size("num_heads", 16)];
   const quarter = width / heads / 4;
   if (!Number.isInteger(quarter)) throw own.refusal(`hidden_size ${width} is not a multiple of 4 × num_heads ${heads}`);
-  const layers = own.size("depth", defaults.depth);
-  if (layers > MAX_BLOCKS) throw own.refusal(`${layers} blocks are more than the ${MAX_BLOCKS} allowed`);
+  const attention = { heads, keyHeads: heads, headSize: width / heads };
+  const layers = own.layers<LayerSpec>("depth", defaults.depth, {
+    mixer: { kind: "attention", ...attention, queryKeyNorm: false, qkvBias: true, outputBias: true },
+    feedForward: { kind: "mlp", width: own.size("intermediate_size", defaults.mlp), gated, bias: true },
+  });
   const theta = own.section("rope_parameters")?.number("rope_theta", 10_000) ?? 10_000;
   const [tokens, patch] = [tokensOf(config, spec.vocabulary), own.size("patch_size", defaults.patch)];
   const tower = {
     width,
     layers,
-    heads,
-    mlpWidth: own.size("intermediate_size", defaults.mlp),
+    norm: { epsilon: 1e-6, layerNorm },
     patch,
     frequencies: Float32Array.from({ length: quarter }, (_, index) => theta ** (-index / quarter)),
     placeholders: Int32Array.from(Object.values(tokens)),
@@ -79,15 +84,14 @@ function shared(config: ConfigFields, spec: ModelSpec, defaults: Record<"depth" 
 }
 
 export function qwen25Vision(config: ConfigFields, text: ConfigFields, spec: ModelSpec): VisionSide {
-  const { own, tower, tokens, tokenSize } = shared(config, spec, { depth: 32, width: 3584, mlp: 3420, patch: 14 });
+  const defaults = { depth: 32, width: 3584, mlp: 3420, patch: 14 };
+  const { own, tower, tokens, tokenSize } = shared(config, spec, defaults, { layerNorm: false, gated: true });
   own.allowOnly("hidden_act", "silu", "swish");
   const window = Math.floor(own.size("window_size", 112) / tokenSize);
   if (window === 0) throw own.refusal(`window_size is under the ${tokenSize} pixels of one token`);
   return {
     tower: {
       ...tower,
-      layerNorm: false,
-      gatedMlp: true,
       patchBias: false,
       window,
       fullLayers: Int32Array.from(own.indexes("fullatt_block_indexes", [7, 15, 23, 31])),
@@ -108,20 +112,22 @@ export function qwen25Vision(config: ConfigFields, text: ConfigFields, spec: Mod
 }
 
 export function qwen3Vision(config: ConfigFields, text: ConfigFields, spec: ModelSpec): VisionSide {
-  const { own, tower, tokens, tokenSize } = shared(config, spec, { depth: 27, width: 1152, mlp: 4304, patch: 16 });
+  const defaults = { depth: 27, width: 1152, mlp: 4304, patch: 16 };
+  const { own, tower, tokens, tokenSize } = shared(config, spec, defaults, { layerNorm: true, gated: false });
   own.allowOnly("hidden_act", "gelu_pytorch_tanh", "gelu_new");
   const positionSide = Math.sqrt(own.size("num_position_embeddings", 2304));
   if (!Number.isInteger(positionSide)) throw own.refusal("num_position_embeddings is not a square");
   const deepstack = own.indexes("deepstack_visual_indexes", [8, 16, 24]);
-  if (deepstack.length > spec.layers || deepstack.some((block, i) => block >= (deepstack[i + 1] ?? tower.layers))) {
+  if (
+    deepstack.length > spec.layers.length ||
+    deepstack.some((block, i) => block >= (deepstack[i + 1] ?? tower.layers.length))
+  ) {
     throw own.refusal("deepstack_visual_indexes must be blocks in rising order, and no more than the text has layers");
   }
   const sections = sectionsOf(text, spec, [24, 20, 20]);
   return {
     tower: {
       ...tower,
-      layerNorm: true,
-      gatedMlp: false,
       patchBias: true,
       window: 0,
       fullLayers: new Int32Array(),

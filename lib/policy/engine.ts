@@ -1,4 +1,5 @@
 // The native engine behind promises, in token ids. It serves one rank; policy.ts joins the ranks.
+import type { TrainedSpec } from "../../bindings/model.js";
 import type {
   Completion,
   EngineLimits,
@@ -13,7 +14,6 @@ import type {
   StepSettings,
   TimedPhase,
   TokenScores,
-  TrainedSpec,
   Visuals,
   WorkPlan,
 } from "../../bindings/types.js";

@@ -1,9 +1,10 @@
-// What the memory planner is told about a job, and the bytes that the engine holds for each part of it. The sizes mirror
-// native/model, native/optim and native/sampler.
+// What the memory planner is told about a job, and the bytes that the engine holds for each part of it. The model's blocks
+// give the numbers of elements.
 
-import type { ModelSpec } from "../../bindings/types.js";
+import type { ModelSpec } from "../../bindings/model.js";
 import { type RunConfig, trainerCount } from "../config/schema.js";
 import type { Adapter } from "../models/adapter.js";
+import { blocksOf } from "../models/blocks.js";
 import { type ModelShape, towerParametersOf } from "../models/folder.js";
 import { CUDA_CONTEXT_BYTES, type Hardware } from "./hardware.js";
 
@@ -147,10 +148,9 @@ export function heldBytes(job: Job, stage: number): { device: Parts; host: Parts
 }
 
 /** Parameters that a pass needs whole at one time: the embedding and head, and two layers. */
-function parametersInUse({ work: { spec, parameters } }: Job): number {
-  const positions = spec.frequencies.length === 0 ? spec.context : 0;
-  const outer = spec.width * (spec.vocabulary * (spec.tiedHead ? 1 : 2) + positions);
-  return outer + (Math.min(2, spec.layers) * (parameters - outer)) / spec.layers;
+function parametersInUse({ work: { spec } }: Job): number {
+  const { root, layers, tower } = blocksOf(spec);
+  return root.parameters + Math.min(2, layers.count) * Math.max(layers.most.parameters, tower.most.parameters);
 }
 
 /** Whether a stage's shards lie anywhere but on this process's device. */
@@ -177,24 +177,23 @@ export function headGradientBytes(job: Job): number {
 }
 
 export function bytesPerToken(job: Job) {
-  const { spec } = job.work;
+  const { root, layers } = blocksOf(job.work.spec);
+  const { all, most } = layers;
   const element = activationBytes(job);
-  const queries = spec.heads * spec.headSize;
-  const keys = spec.keyHeads * spec.headSize;
-  const up = spec.mlpWidth * (spec.gatedMlp ? 2 : 1);
-  const layer = 2 * spec.width + 2 * queries + 2 * keys + up + (spec.queryKeyNorm ? queries + keys : 0);
-  const temporaries = up + spec.mlpWidth + 6 * spec.width;
+  const saved = element * all.saved + FLOAT * all.savedFloats;
+  const inputs = element * layers.count * job.work.spec.width;
+  const oneLayer = element * (most.saved + most.backwardScratch);
   return {
-    taped: element * (spec.layers * layer + temporaries),
-    recomputed: element * (spec.layers * spec.width + layer + temporaries),
+    taped: saved + element * most.backwardScratch,
+    recomputed: inputs + oneLayer,
     /** From sampling, for the training pass: everything, or each layer's input. */
-    kept: element * (spec.layers * layer + spec.width) + FLOAT * spec.layers * spec.heads,
-    keptInputs: element * (spec.layers + 1) * spec.width,
+    kept: saved + element * root.saved,
+    keptInputs: inputs + element * root.saved,
     /** In a pass over kept activations, which holds one layer's at a time. */
-    recalled: element * (layer + temporaries),
+    recalled: oneLayer,
     /** In a pass that has no backward. */
-    forward: element * (layer + spec.mlpWidth + spec.width),
-    cached: element * spec.layers * 2 * keys,
+    forward: element * (most.saved + most.forwardScratch),
+    cached: element * all.cached,
   };
 }
 
@@ -213,17 +212,15 @@ export function bytesPerCell(job: Job) {
   const { tower, width } = job.work.spec;
   if (!tower) return { features: 0, gradient: 0, waiting: 0, forward: 0, taped: 0, recomputed: 0 };
   const element = 4 * activationBytes(job);
-  const up = tower.mlpWidth * (tower.gatedMlp ? 2 : 1);
-  const block = 6 * tower.width + up;
-  const temporaries = Math.max(up + tower.mlpWidth + 6 * tower.width, 18 * tower.patch ** 2);
+  const { all, most } = blocksOf(job.work.spec).tower;
   const features = width * (1 + tower.deepstackLayers.length);
   return {
     features: activationBytes(job) * features,
     gradient: FLOAT * features,
     /** While other pictures have their turn in a block. */
     waiting: element * tower.width,
-    forward: element * (block + temporaries),
-    taped: element * (tower.layers * block + temporaries),
-    recomputed: element * (tower.layers * tower.width + block + temporaries),
+    forward: element * (most.saved + most.backwardScratch),
+    taped: element * (all.saved + most.backwardScratch),
+    recomputed: element * (tower.layers.length * tower.width + most.saved + most.backwardScratch),
   };
 }

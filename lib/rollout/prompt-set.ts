@@ -1,7 +1,7 @@
 // The rows of a data file as prompts, with an environment's first observation if there is one. Every row is checked once,
 // before the model loads.
 
-import type { ModelSpec } from "../../bindings/types.js";
+import type { ModelSpec } from "../../bindings/model.js";
 import { Renderer } from "../chat/renderer.js";
 import { MAX_TEXT_BYTES, type Tokenizer } from "../chat/tokenizer.js";
 import { CohortError, located, locatedNow } from "../common/errors.js";

@@ -83,7 +83,7 @@ std::string identityOf(std::span<const Region> regions, const Placement& placeme
     const std::filesystem::path path = std::filesystem::canonical(file);
     const auto written = static_cast<int64_t>(std::filesystem::last_write_time(path).time_since_epoch().count());
     identity += c10::str("\n", path.string(), " ", written, " ", offset, " ", type, " ", transposed, " ", bucket, " ",
-                         static_cast<int>(slot), " ", rows.start, " ", rows.length);
+                         slot, " ", rows.start, " ", rows.length);
   }
   return identity;
 }

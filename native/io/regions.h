@@ -10,7 +10,7 @@ namespace cohort {
 /// The location in a file of some rows of one parameter.
 struct Region {
   int64_t bucket = 0;
-  ParamSlot slot = ParamSlot::Embedding;
+  std::string slot;
   Span rows;
   /// Whether the file stores the transpose of these rows.
   bool transposed = false;

@@ -152,7 +152,7 @@ void MicroBatchRunner::forwardAll(const Batch& batch,
 BatchScores MicroBatchRunner::score(const Batch& batch) const {
   const std::vector<float> zeros(batch.tokens.size());
   // When the reference is a LoRA base model, it has no value head.
-  const bool hasValues = weights_.root()[ParamSlot::Value].defined();
+  const bool hasValues = hasValueHead(weights_.root());
   BatchScores result{zeros, zeros, hasValues ? zeros : std::vector<float>()};
   forwardAll(batch, [&](const MicroBatch& microBatch, const HeadInputs& head) {
     const TokenScores scores = head_.score(head);

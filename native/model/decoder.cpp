@@ -53,23 +53,34 @@ Decoder::Decoder(ModelSpec spec, const Kernels& kernels, at::Device device, at::
       kernels_(kernels),
       device_(device),
       activationType_(activationType),
+      layers_(makeLayers(spec_.layers, spec_.width, spec_.norm)),
+      finalNorm_("finalNorm", spec_.width, spec_.norm),
       frequencies_(toTensor(spec_.frequencies, device)),
       axes_(spec_.tower ? toTensor(spec_.tower->axes, device).to(at::kLong) : Tensor()) {}
+
+std::vector<Declaration> Decoder::declare() const {
+  std::vector<Parameter> root{{"embedding", ParameterKind::Matrix, {spec_.vocabulary, spec_.width}}};
+  if (!spec_.rotary()) root.push_back({"positions", ParameterKind::Matrix, {spec_.context, spec_.width}});
+  if (!spec_.tiedHead) root.push_back({"head", ParameterKind::Matrix, {spec_.vocabulary, spec_.width}});
+  finalNorm_.declare(root);
+  std::vector<Declaration> declarations{{.parameters = root, .saved = {{{spec_.width}}}}};
+  for (const Layer& layer : layers_) declarations.push_back(layer.declaration());
+  return declarations;
+}
 
 DeviceTokens Decoder::toDevice(const PackedTokens& tokens) const {
   const auto ifAny = [&](const std::vector<int64_t>& values) {
     return values.empty() ? Tensor() : toTensor(values, device_);
   };
-  return {
-      toTensor(tokens.ids, device_),
-      toTensor(tokens.positions, device_),
-      toTensor(tokens.outputs, device_),
-      {kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.updateKvCache, ifAny(tokens.dropoutKeys)},
-      tokens.kept,
-      tokens.kept ? toTensor(tokens.keptSlots, device_) : Tensor(),
-      ifAny(tokens.visionTokens),
-      ifAny(tokens.visionPositions),
-      joinedFeatures(tokens)};
+  return {toTensor(tokens.ids, device_),
+          toTensor(tokens.positions, device_),
+          toTensor(tokens.outputs, device_),
+          {kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.updateCache, ifAny(tokens.dropoutKeys)},
+          tokens.kept,
+          tokens.kept ? toTensor(tokens.keptSlots, device_) : Tensor(),
+          ifAny(tokens.visionTokens),
+          ifAny(tokens.visionPositions),
+          joinedFeatures(tokens)};
 }
 
 void Decoder::addRopeTables(DeviceTokens& tokens) const {
@@ -90,8 +101,8 @@ Tensor Decoder::forward(Weights& weights, const PackedTokens& tokens, Tape* tape
 Tensor Decoder::forwardFromKept(const Weights& weights, const PackedTokens& tokens, Tape& tape) const {
   static_cast<DeviceTokens&>(tape) = toDevice(tokens);
   addRopeTables(tape);
-  tape.beforeFinalNorm = tape.kept->load(spec_.layers, tape.keptSlots.index_select(0, tape.outputs)).input;
-  return finalNorm().forward(weights.root(), tape.beforeFinalNorm);
+  tape.beforeFinalNorm = tape.kept->load(spec_.depth(), tape.keptSlots.index_select(0, tape.outputs))[0];
+  return finalNorm_.forward(kernels_, weights.root(), tape.beforeFinalNorm);
 }
 
 Tensor Decoder::forward(Weights& weights, const DeviceTokens& tokens, Tape* tape) const {
@@ -101,29 +112,29 @@ Tensor Decoder::forward(Weights& weights, const DeviceTokens& tokens, Tape* tape
   static_cast<DeviceTokens&>(pass) = tokens;
 
   const Bucket& root = weights.root();
-  Tensor x = root[ParamSlot::Embedding].index_select(0, pass.ids).to(activationType_);
-  if (!spec_.rotary()) x.add_(root[ParamSlot::Positions].index_select(0, pass.positions));
+  Tensor x = root["embedding"].index_select(0, pass.ids).to(activationType_);
+  if (!spec_.rotary()) x.add_(root["positions"].index_select(0, pass.positions));
   addRopeTables(pass);
   const Tensor features = std::exchange(pass.features, {});
   const int64_t levels = features.defined() ? features.size(0) : 0;
   if (levels > 0) x.index_copy_(0, pass.visionTokens, features[0]);
 
-  for (int64_t index = 0; index < spec_.layers; ++index) {
-    const Bucket bucket = weights.layer(index, index + 1 < spec_.layers ? index + 1 : -1);
-    const Layer layer(spec_, kernels_, bucket, pass.layerContext, index);
-    LayerActivations saved = layer.activations(x);
+  for (int64_t index = 0; index < spec_.depth(); ++index) {
+    const Bucket bucket = weights.layer(index, index + 1 < spec_.depth() ? index + 1 : -1);
+    const BlockPass inLayer = passOf(index, bucket, pass);
+    Activations saved = layers_[index].activations(inLayer, x);
     if (pass.kept) pass.kept->store(index, pass.keptSlots, saved);
-    x = layer.output(saved);
+    x = layers_[index].output(inLayer, saved);
     if (index + 1 < levels) x.index_add_(0, pass.visionTokens, features[index + 1]);
-    if (tape) pass.layers.push_back(pass.recompute ? onlyInput(saved.input) : std::move(saved));
+    if (tape) pass.layers.push_back(pass.recompute ? Activations{saved[0]} : std::move(saved));
   }
-  if (pass.kept) pass.kept->store(spec_.layers, pass.keptSlots, onlyInput(x));
+  if (pass.kept) pass.kept->store(spec_.depth(), pass.keptSlots, {x});
   pass.beforeFinalNorm = x.index_select(0, pass.outputs);
-  return finalNorm().forward(root, pass.beforeFinalNorm);
+  return finalNorm_.forward(kernels_, root, pass.beforeFinalNorm);
 }
 
 Tensor Decoder::backward(Weights& weights, Tape& tape, const Tensor& gradHidden, Gradients& gradients) const {
-  Tensor grad = finalNorm().backward(weights.root(), gradients.root(), tape.beforeFinalNorm, gradHidden, {});
+  Tensor grad = finalNorm_.backward(kernels_, weights.root(), gradients.root(), tape.beforeFinalNorm, gradHidden);
   grad = at::zeros({tape.ids.size(0), spec_.width}, grad.options()).index_add_(0, tape.outputs, grad);
 
   std::vector<Tensor> gradLevels(
@@ -131,12 +142,11 @@ Tensor Decoder::backward(Weights& weights, Tape& tape, const Tensor& gradHidden,
   const auto takeLevel = [&](size_t level) {
     if (level < gradLevels.size()) gradLevels[level] = grad.index_select(0, tape.visionTokens).to(at::kFloat);
   };
-  for (int64_t index = spec_.layers - 1; index >= 0; --index) {
+  for (int64_t index = spec_.depth() - 1; index >= 0; --index) {
     takeLevel(index + 1);
     const Bucket bucket = weights.layer(index, index - 1), gradient = gradients.openLayer(index);
-    const Layer layer(spec_, kernels_, bucket, tape.layerContext, index);
-    const LayerActivations saved = tape.kept ? tape.kept->load(index, tape.keptSlots) : std::move(tape.layers[index]);
-    grad = layer.backward(saved.qkv.defined() ? saved : layer.activations(saved.input), grad, gradient);
+    const Activations saved = tape.kept ? tape.kept->load(index, tape.keptSlots) : std::move(tape.layers[index]);
+    grad = layers_[index].backward(passOf(index, bucket, tape), saved, grad, gradient);
     gradients.closeLayer(index, gradient);
   }
 
@@ -145,10 +155,10 @@ Tensor Decoder::backward(Weights& weights, Tape& tape, const Tensor& gradHidden,
 
   if (spec_.adapter) return gradFeatures;
   grad = grad.to(at::kFloat);
-  if (!spec_.rotary()) gradients.root()[ParamSlot::Positions].index_add_(0, tape.positions, grad);
+  if (!spec_.rotary()) gradients.root()["positions"].index_add_(0, tape.positions, grad);
   grad.masked_fill_((tape.ids == spec_.paddingToken).unsqueeze(1), 0);
   if (tape.visionTokens.defined()) grad.index_fill_(0, tape.visionTokens, 0);
-  gradients.root()[ParamSlot::Embedding].index_add_(0, tape.ids, grad);
+  gradients.root()["embedding"].index_add_(0, tape.ids, grad);
   return gradFeatures;
 }
 
@@ -159,7 +169,7 @@ Tensor Decoder::logits(const Weights& weights, const Tensor& hidden) const {
 Tensor Decoder::logitsBackward(const Weights& weights, const Tensor& hidden, const Tensor& gradLogits,
                                Gradients& gradients) const {
   if (!spec_.adapter) {
-    kernels_.addLinearWeightGradient(gradients.root()[ParamSlot::Head], gradLogits, forHead(hidden, weights),
+    kernels_.addLinearWeightGradient(headOf(gradients.root()), gradLogits, forHead(hidden, weights),
                                      weights.head().scalar_type());
   }
   return kernels_.linearInputGradient(gradLogits, weights.head());

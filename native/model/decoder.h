@@ -14,7 +14,7 @@ struct PackedTokens {
   AttentionLayout layout;
   /// Indexes of the tokens whose hidden states are returned; an index may repeat.
   std::vector<int64_t> outputs;
-  decltype(LayerContext::updateKvCache) updateKvCache;
+  decltype(LayerContext::updateCache) updateCache;
   /// If not null, `forward` stores each token's activations here at its entry of `keptSlots`, and `forwardFromKept`
   /// loads them.
   KeptActivations* kept = nullptr;
@@ -50,7 +50,7 @@ struct Tape : DeviceTokens {
   /// Activation checkpointing: saves only each layer's input, and recomputes the layer in the backward pass.
   bool recompute = false;
   /// Empty if the activations are in `kept`.
-  std::vector<LayerActivations> layers;
+  std::vector<Activations> layers;
   Tensor beforeFinalNorm;
 };
 
@@ -61,7 +61,9 @@ class Decoder {
   const ModelSpec& spec() const { return spec_; }
   const Kernels& kernels() const { return kernels_; }
   at::Device device() const { return device_; }
-  HeadFormat headFormat() const { return {activationType_, spec_.headSize}; }
+  HeadFormat headFormat() const { return {activationType_, attentionOf(spec_.layers).headSize}; }
+  /// One for the root bucket, and then one for each layer.
+  std::vector<Declaration> declare() const;
 
   /// The hidden states of `tokens.outputs` after the final norm: [outputs, D].
   Tensor forward(Weights& weights, const PackedTokens& tokens, Tape* tape = nullptr) const;
@@ -80,12 +82,16 @@ class Decoder {
  private:
   DeviceTokens toDevice(const PackedTokens& tokens) const;
   void addRopeTables(DeviceTokens& tokens) const;
-  Norm finalNorm() const { return {spec_, kernels_, ParamSlot::FinalNorm, ParamSlot::FinalNormBias}; }
+  BlockPass passOf(int64_t layer, const Bucket& weights, const DeviceTokens& tokens) const {
+    return {kernels_, weights, tokens.layerContext, layer, spec_.adapter ? &*spec_.adapter : nullptr};
+  }
 
   ModelSpec spec_;
   const Kernels& kernels_;
   at::Device device_;
   at::ScalarType activationType_;
+  std::vector<Layer> layers_;
+  Norm finalNorm_;
   Tensor frequencies_, axes_;
 };
 

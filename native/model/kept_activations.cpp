@@ -1,17 +1,6 @@
 #include "native/model/kept_activations.h"
 
 namespace cohort {
-namespace {
-
-/// Pointers to the tensors of a `LayerActivations`, in a fixed order with the input first.
-auto tensorsOf(auto& kept) {
-  return std::array{&kept.input,           &kept.qkv,
-                    &kept.unnormedQueries, &kept.unnormedKeys,
-                    &kept.attended.output, &kept.attended.logSumExp,
-                    &kept.afterAttention,  &kept.up};
-}
-
-}  // namespace
 
 KeptActivations::KeptActivations(const Kernels& kernels, int64_t layers, int64_t tokens, bool inputsOnly)
     : kernels_(kernels), layers_(layers), tokens_(tokens), inputsOnly_(inputsOnly) {
@@ -25,24 +14,21 @@ void KeptActivations::clear() {
   free_.release(kScratchSlot + 1, tokens_);
 }
 
-void KeptActivations::store(int64_t layer, const Tensor& slots, LayerActivations activations) {
-  const auto fresh = tensorsOf(activations), pools = tensorsOf(pools_[layer]);
-  for (size_t i = 0; i < (inputsOnly_ ? 1 : fresh.size()); ++i) {
-    if (!fresh[i]->defined()) continue;
-    if (!pools[i]->defined()) {
-      std::vector<int64_t> shape = fresh[i]->sizes().vec();
+void KeptActivations::store(int64_t layer, const Tensor& slots, const Activations& activations) {
+  Activations& pools = pools_[layer];
+  for (size_t i = 0; i < (inputsOnly_ ? 1 : activations.size()); ++i) {
+    if (i == pools.size()) {
+      std::vector<int64_t> shape = activations[i].sizes().vec();
       shape[0] = tokens_ + 1;
-      *pools[i] = at::empty(shape, fresh[i]->options());
+      pools.push_back(at::empty(shape, activations[i].options()));
     }
-    kernels_.scatterRows(*pools[i], slots, *fresh[i]);
+    kernels_.scatterRows(pools[i], slots, activations[i]);
   }
 }
 
-LayerActivations KeptActivations::load(int64_t layer, const Tensor& slots) const {
-  LayerActivations loaded = pools_[layer];
-  for (Tensor* tensor : tensorsOf(loaded)) {
-    if (tensor->defined()) *tensor = tensor->index_select(0, slots);
-  }
+Activations KeptActivations::load(int64_t layer, const Tensor& slots) const {
+  Activations loaded;
+  for (const Tensor& pool : pools_[layer]) loaded.push_back(pool.index_select(0, slots));
   return loaded;
 }
 

@@ -37,8 +37,8 @@ class KeptActivations {
   void release(Span span) { free_.release(span.start, span.length); }
 
   /// Layer index `layers` means the final norm, which has only an input.
-  void store(int64_t layer, const Tensor& slots, LayerActivations activations);
-  LayerActivations load(int64_t layer, const Tensor& slots) const;
+  void store(int64_t layer, const Tensor& slots, const Activations& activations);
+  Activations load(int64_t layer, const Tensor& slots) const;
 
   /// Rows are looked up by their tokens and pictures, so a caller cannot get another row's activations.
   void remember(const std::vector<int32_t>& prompt, const std::vector<int32_t>& completion, Place place);
@@ -51,7 +51,7 @@ class KeptActivations {
   bool inputsOnly_;
   FreeList free_;
   /// One entry per layer, with tensors of [slots, ...] that are allocated on the first store.
-  std::vector<LayerActivations> pools_;
+  std::vector<Activations> pools_;
   std::map<std::vector<int32_t>, Prompt> prompts_;
 };
 

@@ -1,40 +1,71 @@
-// Parameters are stored in flat buckets, like FSDP's flat parameters. Bucket 0, the root, holds the embeddings, the
-// final norm and the heads. Bucket n + 1 holds layer n, and the stages of a vision tower follow as further layers.
-// Weights, gradients and Adam moments share this layout, so a bucket can be updated, read or sent as one tensor.
+// Parameters are stored in flat buckets, like FSDP's flat parameters. Weights, gradients and Adam moments share one
+// layout, so a bucket can be updated, read or sent as one tensor.
 #pragma once
 
-#include <array>
 #include <memory>
+#include <string_view>
 
 #include "native/model/spec.h"
 #include "native/torch.h"
 
 namespace cohort {
 
-/// Views into one flat tensor. A slot that the model lacks is undefined; a tied head is the embedding.
+enum class ParameterKind {
+  /// A matrix that LoRA can adapt.
+  Projection,
+  /// Any other matrix, such as an embedding.
+  Matrix,
+  LoraA,
+  Vector,
+  NormBias,
+  ProjectionBias,
+};
+
+struct Parameter {
+  /// Its name within its bucket.
+  std::string slot;
+  ParameterKind kind;
+  std::vector<int64_t> shape;
+  /// If it stacks the parameters of several modules, the rows of each.
+  std::vector<int64_t> modules = {};
+};
+
+/// The slots of a projection. LoRA's A and B matrices are stacked like its weight, over the target modules.
+struct ProjectionSlots {
+  std::string weight, bias, a, b;
+
+  explicit ProjectionSlots(const std::string& slot) : weight(slot), bias(slot + "Bias"), a(slot + "A"), b(slot + "B") {}
+};
+
+/// Views into one flat tensor.
 class Bucket {
  public:
-  const Tensor& operator[](ParamSlot slot) const { return views_[static_cast<size_t>(slot)]; }
+  /// Undefined if the bucket lacks the slot.
+  const Tensor& operator[](std::string_view slot) const;
   const Tensor& flat() const { return flat_; }
   /// These views combined with the adapter's. The adapter's biases override the base's.
   Bucket with(const Bucket& adapter) const;
 
  private:
   friend class BucketLayout;
+  using Views = std::vector<std::pair<std::string, Tensor>>;
+
   Tensor flat_;
-  std::array<Tensor, kParamSlotNames.size()> views_;
+  std::shared_ptr<const Views> views_ = std::make_shared<Views>();
 };
 
 class BucketLayout {
  public:
-  static BucketLayout root(const ModelSpec& spec);
-  static BucketLayout layer(const ModelSpec& spec);
-  static BucketLayout towerStage(const ModelSpec& spec, TowerStage stage);
+  struct Entry : Parameter {
+    int64_t offset = 0;
+  };
+
+  explicit BucketLayout(std::vector<Parameter> parameters = {});
+
   /// The layout of the adapter for this base bucket. It holds a full copy of any bias that it trains, even partly.
   BucketLayout adapted(const AdapterSpec& adapter) const;
-  /// Appends the value head, whose weight is stored as a vector.
-  void addValueHead(int64_t width);
-
+  /// Appends a vector.
+  void add(const Parameter& parameter);
   /// Adds zeros at the end, so that the bucket divides into aligned shards.
   void padFor(int64_t ranks);
 
@@ -44,17 +75,11 @@ class BucketLayout {
   int64_t matrixEnd() const { return matrixEnd_; }
   Bucket view(const Tensor& flat) const;
 
-  struct Entry {
-    ParamSlot slot;
-    int64_t offset;
-    std::vector<int64_t> shape;
-  };
-  /// Null if the model lacks the slot.
-  const Entry* find(ParamSlot slot) const;
+  const std::vector<Entry>& entries() const { return entries_; }
+  /// Null if the bucket lacks the slot.
+  const Entry* find(std::string_view slot) const;
 
  private:
-  void add(ParamSlot slot, std::vector<int64_t> shape, bool present = true);
-
   std::vector<Entry> entries_;
   int64_t size_ = 0;
   int64_t padding_ = 0;
@@ -63,14 +88,6 @@ class BucketLayout {
 
 /// One layout per bucket. Shared, because a base model can outlive the engine that read it.
 using Layouts = std::shared_ptr<const std::vector<BucketLayout>>;
-
-/// The model's layout, without any adapter. Throws if `spec` is invalid.
-Layouts layoutOf(const ModelSpec& spec, int64_t ranks = 1);
-/// The layout of the trainable parameters: the adapter if there is one, otherwise the model. It omits a frozen vision
-/// tower.
-Layouts trainedLayoutOf(const ModelSpec& spec, int64_t ranks = 1);
-/// Null if the bucket has none.
-const AdapterSpec* adapterOf(const ModelSpec& spec, int64_t bucket);
 
 using Parameters = std::vector<Bucket>;
 

@@ -3,22 +3,52 @@
 #include <algorithm>
 
 namespace cohort {
+namespace {
 
-ModelSpec blocksOf(const TowerSpec& tower) {
-  ModelSpec spec;
-  spec.width = tower.width, spec.layers = tower.layers, spec.mlpWidth = tower.mlpWidth;
-  spec.heads = spec.keyHeads = tower.heads, spec.headSize = tower.width / tower.heads;
-  spec.layerNorm = tower.layerNorm, spec.gatedMlp = tower.gatedMlp;
-  spec.qkvBias = spec.outputBias = spec.mlpBias = true;
-  spec.frequencies = tower.frequencies;
-  spec.adapter = tower.adapter;
-  return spec;
+void validateTower(const ModelSpec& spec) {
+  const TowerSpec& tower = *spec.tower;
+  const int64_t depth = std::ssize(tower.layers), levels = std::ssize(tower.deepstackLayers);
+  for (const int64_t size : {tower.width, depth, tower.patch, tower.window + 1, tower.positionSide + 1}) {
+    require(size > 0 && size <= 1 << 16, "the tower's sizes must be between 1 and 2^16");
+  }
+  require(attentionOf(tower.layers).headSize == 4 * std::ssize(tower.frequencies),
+          "the vision tower needs headSize / 4 RoPE frequencies");
+  require(tower.mean.size() == 3 && tower.std.size() == 3, "pixels have three channels");
+  require(levels <= spec.depth() && std::ssize(stagesOf(tower)) == depth + levels + 2,
+          "deepstack needs distinct blocks, and a decoder layer for each");
+  require(spec.rotary() && tower.axes.size() == spec.frequencies.size() &&
+              std::ranges::all_of(tower.axes, [](int32_t axis) { return axis >= 0 && axis < 3; }),
+          "each RoPE frequency needs an M-RoPE axis");
+  requireTokenIds(tower.placeholders, spec);
+}
+
+}  // namespace
+
+const AttentionSpec& attentionOf(std::span<const LayerSpec> layers) {
+  const AttentionSpec* first = nullptr;
+  for (const LayerSpec& layer : layers) {
+    const AttentionSpec* own = std::get_if<AttentionSpec>(&layer.mixer);
+    if (!first) first = own;
+    require(
+        !own || (own->heads == first->heads && own->keyHeads == first->keyHeads && own->headSize == first->headSize),
+        "all layers must have the same attention heads");
+  }
+  require(first != nullptr, "the model needs a layer with attention");
+  return *first;
+}
+
+void validate(const ModelSpec& spec) {
+  requireSizes({spec.vocabulary, spec.width, spec.depth(), spec.context});
+  const int64_t headSize = attentionOf(spec.layers).headSize;
+  require(!spec.rotary() || 2 * std::ssize(spec.frequencies) == headSize,
+          "the decoder needs headSize / 2 RoPE frequencies");
+  if (spec.tower) validateTower(spec);
 }
 
 std::vector<TowerStage> stagesOf(const TowerSpec& tower) {
   std::vector<TowerStage> stages{{TowerStage::Kind::Patches, 0}};
   int64_t level = 0;
-  for (int64_t layer = 0; layer < tower.layers; ++layer) {
+  for (int64_t layer = 0; layer < std::ssize(tower.layers); ++layer) {
     stages.push_back({TowerStage::Kind::Block, layer});
     if (std::ranges::count(tower.deepstackLayers, layer) > 0) stages.push_back({TowerStage::Kind::Merger, ++level});
   }

@@ -2,14 +2,45 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <variant>
 #include <vector>
 
 #include "native/kernels/arguments.h"
-#include "native/model/slots.h"
 #include "native/torch.h"
 
 namespace cohort {
+
+struct AttentionSpec {
+  int64_t heads = 0;
+  /// `num_key_value_heads` in transformers.
+  int64_t keyHeads = 0;
+  int64_t headSize = 0;
+  bool queryKeyNorm = false;
+  bool qkvBias = false;
+  bool outputBias = false;
+};
+
+struct MlpSpec {
+  /// `intermediate_size` in transformers.
+  int64_t width = 0;
+  /// SwiGLU, in place of tanh GELU.
+  bool gated = true;
+  bool bias = false;
+};
+
+/// Each alternative is a block in native/blocks.
+struct LayerSpec {
+  std::variant<AttentionSpec> mixer;
+  std::variant<MlpSpec> feedForward;
+};
+
+struct NormSpec {
+  double epsilon = 1e-6;
+  /// LayerNorm with a bias, in place of RMSNorm.
+  bool layerNorm = false;
+};
 
 /// PEFT's `bias` option. `Adapted` is "lora_only": the biases of the target modules.
 enum class TrainedBiases { None, Adapted, All };
@@ -20,23 +51,17 @@ struct AdapterSpec {
   double scale = 1;
   double dropout = 0;
   TrainedBiases biases = TrainedBiases::None;
-  /// For each fused projection, the output rows of each target module in it, in order.
-  std::array<std::vector<Span>, kProjections.size()> outputs = {};
-
-  const std::vector<Span>& outputsOf(Projection projection) const { return outputs[projection.index]; }
+  /// By a projection's slot, the output rows of each target module in it, in order.
+  std::map<std::string, std::vector<Span>> outputs = {};
 };
 
-/// A vision tower. A patch spans two frames, and 2 x 2 patches merge into one vision token. Its norms use an epsilon of
-/// 1e-6.
+/// A vision tower. A patch spans two frames, and 2 x 2 patches merge into one vision token.
 struct TowerSpec {
   int64_t width = 0;
-  int64_t layers = 0;
-  int64_t heads = 0;
-  int64_t mlpWidth = 0;
+  std::vector<LayerSpec> layers;
+  NormSpec norm;
   /// A patch's side, in pixels.
   int64_t patch = 0;
-  bool layerNorm = false;
-  bool gatedMlp = true;
   bool patchBias = false;
   /// Side of the attention window, in vision tokens; 0 for none. The blocks in `fullLayers` use full attention.
   int64_t window = 0;
@@ -61,30 +86,16 @@ struct TowerSpec {
   std::optional<AdapterSpec> adapter = {};
 };
 
-/// A decoder's sizes and features. Each model family fills this in from its config.json.
+/// A decoder's sizes and blocks. Each model family fills this in from its config.json.
 struct ModelSpec {
   int64_t vocabulary = 0;
   /// `hidden_size` in transformers.
   int64_t width = 0;
-  int64_t layers = 0;
-  int64_t heads = 0;
-  /// `num_key_value_heads` in transformers.
-  int64_t keyHeads = 0;
-  int64_t headSize = 0;
-  /// `intermediate_size` in transformers.
-  int64_t mlpWidth = 0;
+  std::vector<LayerSpec> layers;
   /// The longest sequence, prompt included.
   int64_t context = 0;
 
-  double normEpsilon = 1e-6;
-  /// LayerNorm with a bias, in place of RMSNorm.
-  bool layerNorm = false;
-  /// SwiGLU, in place of tanh GELU.
-  bool gatedMlp = true;
-  bool queryKeyNorm = false;
-  bool qkvBias = false;
-  bool outputBias = false;
-  bool mlpBias = false;
+  NormSpec norm;
   bool tiedHead = false;
   /// This token's embedding gets no gradient from lookups, as with transformers' `padding_idx`. -1 for none.
   int64_t paddingToken = -1;
@@ -100,6 +111,7 @@ struct ModelSpec {
   /// The value head is always trained, so with LoRA it is stored with the adapter and not with the base.
   bool valueHead = false;
 
+  int64_t depth() const { return std::ssize(layers); }
   bool rotary() const { return !frequencies.empty(); }
   bool trainsTower() const { return tower && tower->trained; }
 };
@@ -113,8 +125,16 @@ struct TowerStage {
 
 /// In execution order, which is also bucket order.
 std::vector<TowerStage> stagesOf(const TowerSpec& tower);
-/// The spec that makes a `Layer` one of the tower's blocks.
-ModelSpec blocksOf(const TowerSpec& tower);
+
+/// The heads of the layers that attend. They must all be alike, because a pass plans its attention once.
+const AttentionSpec& attentionOf(std::span<const LayerSpec> layers);
+
+/// Throws if the parts of `spec` do not fit each other. Each block checks its own sizes.
+void validate(const ModelSpec& spec);
+
+inline void requireSizes(std::initializer_list<int64_t> sizes) {
+  for (const int64_t size : sizes) require(size > 0 && size <= 1 << 24, "the model's sizes must be between 1 and 2^24");
+}
 
 /// Validates ids from outside the engine, before anything indexes with them.
 inline void requireTokenIds(std::span<const int32_t> ids, const ModelSpec& spec) {

@@ -5,6 +5,9 @@
 
 namespace cohort {
 
+void addValueHead(BucketLayout& root, int64_t width);
+bool hasValueHead(const Bucket& root);
+
 /// `root` is bucket 0 of the weights, and `hidden` is [T, D]. Returns [T].
 Tensor valuesOf(const Bucket& root, const Tensor& hidden);
 /// Adds to the head's `gradients`, and to `gradHidden`.

@@ -6,7 +6,7 @@ Weights::Weights(const Buckets& stored, const Buckets* adapter, bool float32Head
     : stored_(stored), adapter_(adapter) {
   const int64_t count = gatherAll || stored.resident() ? stored.count() : 1;
   for (int64_t bucket = 0; bucket < count; ++bucket) held_.push_back(adapted(stored.gather(bucket)(), bucket));
-  head_ = float32Head ? root()[ParamSlot::Head].to(at::kFloat) : root()[ParamSlot::Head];
+  head_ = float32Head ? headOf(root()).to(at::kFloat) : headOf(root());
 }
 
 Bucket Weights::adapted(const Bucket& base, int64_t bucket) const {

@@ -5,6 +5,9 @@
 
 namespace cohort {
 
+/// The matrix of bucket 0 that gives the logits. A tied head is the embedding.
+inline const Tensor& headOf(const Bucket& root) { return root["head"].defined() ? root["head"] : root["embedding"]; }
+
 class Weights {
  public:
   /// Gathers bucket 0, and with `gatherAll` every layer too. `adapter` is null or resident.

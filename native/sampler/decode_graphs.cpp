@@ -27,7 +27,7 @@ void pad(PackedTokens& tokens, std::vector<int64_t>& slots, int64_t size) {
 bool DecodeGraphs::prepare(Weights& weights, int64_t ownKeys) {
   if (!weights.holdsAllLayers()) return false;
   std::vector<const void*> addresses{weights.root().flat().const_data_ptr()};
-  for (int64_t layer = 0; layer < decoder_.spec().layers; ++layer) {
+  for (int64_t layer = 0; layer < decoder_.spec().depth(); ++layer) {
     addresses.push_back(weights.layer(layer, -1).flat().const_data_ptr());
   }
   for (const Tensor& pool : cache_.pools()) addresses.push_back(pool.const_data_ptr());
@@ -73,11 +73,10 @@ DecodeGraphs::Graph& DecodeGraphs::graphFor(int64_t rows) {
 
 GraphReplay DecodeGraphs::capture(Weights& weights, const Graph& graph) {
   // Captures the cache by value, just as the graph captures its addresses.
-  const auto updateKvCache = [cache = cache_, slots = graph.inputs[3]](int64_t layer, const Qkv& fresh) {
-    return cache.store(layer, slots, fresh);
+  const auto updateCache = [cache = cache_, slots = graph.inputs[3]](int64_t layer, size_t index, const Tensor& rows) {
+    return cache.store(layer, index, slots, rows);
   };
-  const DeviceTokens tokens{
-      graph.inputs[0], graph.inputs[1], graph.inputs[2], {graph.attention, {}, {}, updateKvCache}};
+  const DeviceTokens tokens{graph.inputs[0], graph.inputs[1], graph.inputs[2], {graph.attention, {}, {}, updateCache}};
   return capturer_->capture(
       [this, &weights, tokens, hidden = graph.hidden] { hidden.copy_(decoder_.forward(weights, tokens)); });
 }

@@ -25,8 +25,8 @@ class KvCache {
   std::optional<Span> allocate(int64_t length) { return free_.allocateSpan(length); }
   void release(Span span) { free_.release(span.start, span.length); }
 
-  /// Stores a layer's new keys and values at `slots`, and returns the queries with that layer's whole cache.
-  Qkv store(int64_t layer, const Tensor& slots, const Qkv& fresh) const;
+  /// Stores a layer's new keys (index 0) or values (1) at `slots`, and returns their whole pool.
+  Tensor store(int64_t layer, size_t index, const Tensor& slots, const Tensor& rows) const;
 
  private:
   const ModelSpec& spec_;

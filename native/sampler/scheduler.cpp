@@ -30,7 +30,7 @@ Scheduler::Scheduler(const Decoder& decoder, FeatureCache& features, at::TensorO
       planned_(limits),
       limits_(limits),
       cache_(decoder.spec(), decoder.kernels(), cacheOptions),
-      kept_(decoder.kernels(), decoder.spec().layers, limits.keptTokens, keepsOnlyInputs),
+      kept_(decoder.kernels(), decoder.spec().depth(), limits.keptTokens, keepsOnlyInputs),
       graphs_(decoder, cache_) {}
 
 void Scheduler::setTokenBytes(TokenBytes tokenBytes) {
@@ -384,7 +384,9 @@ void Scheduler::prefill(Weights& weights, std::span<Sequence> rows) {
 
 Tensor Scheduler::forwardWithKvCache(Weights& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const {
   const Tensor index = toTensor(slots, decoder_.device());
-  tokens.updateKvCache = [&](int64_t layer, const Qkv& fresh) { return cache_.store(layer, index, fresh); };
+  tokens.updateCache = [&](int64_t layer, size_t pool, const Tensor& rows) {
+    return cache_.store(layer, pool, index, rows);
+  };
   return decoder_.forward(weights, tokens);
 }
 

@@ -51,7 +51,7 @@ Patches::Patches(const Picture& picture, const TowerSpec& tower, const Kernels& 
 
   const Tensor frequencies = toTensor(tower.frequencies, device);
   const Tensor angles = at::cat({at::outer(rows_, frequencies), at::outer(columns_, frequencies)}, 1);
-  const HeadFormat heads{activations.dtype().toScalarType(), tower.width / tower.heads};
+  const HeadFormat heads{activations.dtype().toScalarType(), attentionOf(tower.layers).headSize};
   frames_ = {kernels.planAttention(std::move(frames), heads), angles.cos(), angles.sin(), {}};
   if (tower.window > 0) windows_ = {kernels.planAttention(std::move(windows), heads), frames_.cos, frames_.sin, {}};
 }

@@ -9,60 +9,77 @@ namespace {
 
 using Kind = TowerStage::Kind;
 
-/// A DeepStack merger concatenates a token's four patches before the norm, and the final merger after it.
-Tensor rowsToNorm(TowerStage stage, const Tensor& x) { return stage.index > 0 ? x.view({-1, 4 * x.size(1)}) : x; }
-
-/// Adds to the gradients of a weight and its bias, unless they are frozen.
-void addLinearGradients(const Kernels& kernels, const Bucket& weights, const Bucket& gradients, ParamSlot weight,
-                        ParamSlot bias, const Tensor& gradOutput, const std::function<Tensor()>& input) {
-  if (!gradients[weight].defined()) return;
-  kernels.addLinearWeightGradient(gradients[weight], gradOutput, input(), weights[weight].scalar_type());
-  if (gradients[bias].defined()) gradients[bias].add_(gradOutput.sum(0, false, at::kFloat));
-}
-
 }  // namespace
 
 VisionTower::VisionTower(const ModelSpec& spec, const Kernels& kernels, at::TensorOptions activations)
     : spec_(*spec.tower),
-      blocks_(blocksOf(spec_)),
+      patchEmbedding_("embedding", {spec_.width}, 3 * 2 * spec_.patch * spec_.patch, spec_.patchBias),
+      blocks_(makeLayers(spec_.layers, spec_.width, spec_.norm)),
       stages_(stagesOf(spec_)),
-      firstLayer_(spec.layers),
+      firstLayer_(spec.depth()),
       kernels_(kernels),
-      activations_(activations) {}
+      activations_(activations) {
+  const int64_t merged = 4 * spec_.width;
+  for (size_t level = 0; level <= spec_.deepstackLayers.size(); ++level) {
+    const int64_t normWidth = level > 0 ? merged : spec_.width;
+    mergers_.push_back({normWidth,
+                        {"norm", normWidth, spec_.norm},
+                        {"up", {merged}, merged, true},
+                        {"down", {spec.width}, merged, true}});
+  }
+}
+
+std::vector<Declaration> VisionTower::declare() const {
+  std::vector<Declaration> declarations;
+  for (const auto [kind, index] : stages_) {
+    Declaration& own = declarations.emplace_back();
+    if (kind == Kind::Block) {
+      own = blocks_[index].declaration();
+    } else if (kind == Kind::Merger) {
+      mergers_[index].norm.declare(own.parameters);
+      for (const Linear* linear : {&mergers_[index].up, &mergers_[index].down}) linear->declare(own.parameters);
+    } else {
+      patchEmbedding_.declare(own.parameters);
+      // The pixels, before and after they are normalised and reordered.
+      own.forwardScratch = own.backwardScratch = 3 * own.parameters.front().shape[1];
+      const int64_t positions = spec_.positionSide * spec_.positionSide;
+      if (positions > 0) own.parameters.push_back({"positions", ParameterKind::Matrix, {positions, spec_.width}});
+    }
+  }
+  return declarations;
+}
 
 Bucket VisionTower::fetch(Weights& weights, int64_t stage, int64_t direction) const {
   const int64_t next = stage + direction;
   return weights.layer(firstLayer_ + stage, next >= 0 && next < std::ssize(stages_) ? firstLayer_ + next : -1);
 }
 
-Layer VisionTower::block(TowerStage stage, const Bucket& weights, const Patches& patches) const {
+BlockPass VisionTower::passOf(TowerStage stage, const Bucket& weights, const Patches& patches) const {
   const bool inWindows = spec_.window > 0 && std::ranges::count(spec_.fullLayers, stage.index) == 0;
-  return {blocks_, kernels_, weights, patches.layerContext(inWindows), stage.index};
+  return {kernels_, weights, patches.layerContext(inWindows), stage.index, spec_.adapter ? &*spec_.adapter : nullptr};
 }
 
-Tensor VisionTower::joined(TowerStage stage, const Bucket& weights, const Tensor& x) const {
-  return mergerNorm().forward(weights, rowsToNorm(stage, x)).view({-1, 4 * spec_.width});
+Tensor VisionTower::joined(const Merger& merger, const BlockPass& pass, const Tensor& x) const {
+  return merger.norm.forward(kernels_, pass.weights, x.view({-1, merger.normWidth})).view({-1, 4 * spec_.width});
 }
 
-LayerActivations VisionTower::advance(TowerStage stage, const Bucket& weights, PictureState& state) const {
-  LayerActivations saved;
+Activations VisionTower::advance(TowerStage stage, const Bucket& weights, PictureState& state) const {
+  const BlockPass pass = passOf(stage, weights, state.patches);
   if (stage.kind == Kind::Patches) {
-    state.x =
-        kernels_.linear(state.patches.pixels(), weights[ParamSlot::Embedding], weights[ParamSlot::EmbeddingBias], {});
-    if (spec_.positionSide > 0) state.patches.addLearnedPositions(state.x, weights[ParamSlot::Positions]);
-    state.levels.resize(1 + spec_.deepstackLayers.size());
-  } else if (stage.kind == Kind::Block) {
-    const Layer layer = block(stage, weights, state.patches);
-    saved = layer.activations(state.x);
-    state.x = layer.output(saved);
-  } else {
-    saved.input = state.x;
-    saved.up = kernels_.linear(joined(stage, weights, state.x), weights[ParamSlot::Up], weights[ParamSlot::UpBias], {});
-    const Tensor visionTokens =
-        kernels_.linear(at::gelu(saved.up), weights[ParamSlot::Down], weights[ParamSlot::DownBias], {});
-    state.levels[stage.index] = state.patches.toPromptOrder(visionTokens);
+    state.x = patchEmbedding_.forward(pass, state.patches.pixels());
+    if (spec_.positionSide > 0) state.patches.addLearnedPositions(state.x, weights["positions"]);
+    state.levels.resize(mergers_.size());
+    return {};
   }
-  return saved;
+  if (stage.kind == Kind::Block) {
+    const Activations saved = blocks_[stage.index].activations(pass, state.x);
+    state.x = blocks_[stage.index].output(pass, saved);
+    return saved;
+  }
+  const Merger& merger = mergers_[stage.index];
+  const Tensor up = merger.up.forward(pass, joined(merger, pass, state.x));
+  state.levels[stage.index] = state.patches.toPromptOrder(merger.down.forward(pass, at::gelu(up)));
+  return {state.x, up};
 }
 
 Features VisionTower::encode(Weights& weights, std::span<const Picture* const> pictures) const {
@@ -84,50 +101,40 @@ void VisionTower::backward(Weights& weights, const Picture* picture, const Tenso
   const Phase phase("vision tower backward");
   std::optional<PictureState> state;
   if (picture) state.emplace(PictureState{{*picture, spec_, kernels_, activations_}});
-  std::vector<LayerActivations> tape(stages_.size());
+  std::vector<Activations> tape(stages_.size());
   for (int64_t stage = 0; stage < std::ssize(stages_); ++stage) {
     const Bucket bucket = fetch(weights, stage, 1);
     if (state) tape[stage] = advance(stages_[stage], bucket, *state);
-    if (recompute && stages_[stage].kind == Kind::Block) tape[stage] = onlyInput(tape[stage].input);
+    if (state && recompute && stages_[stage].kind == Kind::Block) tape[stage].resize(1);
   }
 
   Tensor grad;
   for (int64_t index = std::ssize(stages_) - 1; index >= 0; --index) {
     const TowerStage stage = stages_[index];
     const Bucket bucket = fetch(weights, index, -1), gradient = gradients.openLayer(firstLayer_ + index);
-    const LayerActivations saved = std::move(tape[index]);
+    const Activations saved = std::move(tape[index]);
     if (state && stage.kind == Kind::Merger) {
       const Tensor gradTokens = state->patches.fromPromptOrder(gradFeatures[stage.index]).to(activations_);
-      const Tensor own = mergerBackward(stage, bucket, saved, gradTokens, gradient);
+      const Tensor own =
+          mergerBackward(mergers_[stage.index], passOf(stage, bucket, state->patches), saved, gradTokens, gradient);
       grad = grad.defined() ? grad.add_(own) : own;
     } else if (state && stage.kind == Kind::Block) {
-      const Layer layer = block(stage, bucket, state->patches);
-      grad = layer.backward(saved.qkv.defined() ? saved : layer.activations(saved.input), grad, gradient);
+      grad = blocks_[stage.index].backward(passOf(stage, bucket, state->patches), saved, grad, gradient);
     } else if (state) {
-      patchesBackward(state->patches, grad, bucket, gradient);
+      const Patches& patches = state->patches;
+      patchEmbedding_.addGradients(passOf(stage, bucket, patches), [&] { return patches.pixels(); }, grad, gradient);
+      if (gradient["positions"].defined()) patches.addLearnedPositionGradient(gradient["positions"], grad);
     }
     gradients.closeLayer(firstLayer_ + index, gradient);
   }
 }
 
-Tensor VisionTower::mergerBackward(TowerStage stage, const Bucket& weights, const LayerActivations& saved,
+Tensor VisionTower::mergerBackward(const Merger& merger, const BlockPass& pass, const Activations& saved,
                                    const Tensor& gradOutput, const Bucket& gradients) const {
-  addLinearGradients(kernels_, weights, gradients, ParamSlot::Down, ParamSlot::DownBias, gradOutput,
-                     [&] { return at::gelu(saved.up); });
-  const Tensor gradUp = at::gelu_backward(kernels_.linearInputGradient(gradOutput, weights[ParamSlot::Down]), saved.up);
-  addLinearGradients(kernels_, weights, gradients, ParamSlot::Up, ParamSlot::UpBias, gradUp,
-                     [&] { return joined(stage, weights, saved.input); });
-  const Tensor rows = rowsToNorm(stage, saved.input);
-  const Tensor gradNormed = kernels_.linearInputGradient(gradUp, weights[ParamSlot::Up]).view(rows.sizes());
-  return mergerNorm().backward(weights, gradients, rows, gradNormed, {}).view(saved.input.sizes());
-}
-
-void VisionTower::patchesBackward(const Patches& patches, const Tensor& grad, const Bucket& weights,
-                                  const Bucket& gradients) const {
-  addLinearGradients(kernels_, weights, gradients, ParamSlot::Embedding, ParamSlot::EmbeddingBias, grad,
-                     [&] { return patches.pixels(); });
-  if (gradients[ParamSlot::Positions].defined())
-    patches.addLearnedPositionGradient(gradients[ParamSlot::Positions], grad);
+  const Tensor &input = saved[0], &up = saved[1], rows = input.view({-1, merger.normWidth});
+  Tensor grad = merger.down.backward(pass, [&] { return at::gelu(up); }, gradOutput, gradients);
+  grad = merger.up.backward(pass, [&] { return joined(merger, pass, input); }, at::gelu_backward(grad, up), gradients);
+  return merger.norm.backward(kernels_, pass.weights, gradients, rows, grad.view_as(rows)).view_as(input);
 }
 
 }  // namespace cohort

@@ -4,6 +4,7 @@
 // others.
 #pragma once
 
+#include "native/blocks/linear.h"
 #include "native/model/gradients.h"
 #include "native/model/weights.h"
 #include "native/vision/patches.h"
@@ -13,6 +14,9 @@ namespace cohort {
 class VisionTower {
  public:
   VisionTower(const ModelSpec& spec, const Kernels& kernels, at::TensorOptions activations);
+
+  /// One for each stage.
+  std::vector<Declaration> declare() const;
 
   /// Each picture is computed alone, so its features do not depend on the others.
   Features encode(Weights& weights, std::span<const Picture* const> pictures) const;
@@ -29,21 +33,29 @@ class VisionTower {
     std::vector<Tensor> levels = {};
   };
 
+  /// Turns the four patches of each vision token into its features.
+  struct Merger {
+    /// A DeepStack merger concatenates the patches before the norm, and the final merger after it.
+    int64_t normWidth;
+    Norm norm;
+    Linear up, down;
+  };
+
   /// Returns a stage's weights, and starts prefetching those of stage + `direction`.
   Bucket fetch(Weights& weights, int64_t stage, int64_t direction) const;
-  LayerActivations advance(TowerStage stage, const Bucket& weights, PictureState& state) const;
-  Layer block(TowerStage stage, const Bucket& weights, const Patches& patches) const;
-  void patchesBackward(const Patches& patches, const Tensor& grad, const Bucket& weights,
-                       const Bucket& gradients) const;
+  BlockPass passOf(TowerStage stage, const Bucket& weights, const Patches& patches) const;
+  Activations advance(TowerStage stage, const Bucket& weights, PictureState& state) const;
 
   /// A merger's input after the norm, with each token's four patches concatenated: [vision tokens, 4 * width].
-  Tensor joined(TowerStage stage, const Bucket& weights, const Tensor& x) const;
-  Tensor mergerBackward(TowerStage stage, const Bucket& weights, const LayerActivations& saved,
-                        const Tensor& gradOutput, const Bucket& gradients) const;
-  Norm mergerNorm() const { return {blocks_, kernels_, ParamSlot::MlpNorm, ParamSlot::MlpNormBias}; }
+  Tensor joined(const Merger& merger, const BlockPass& pass, const Tensor& x) const;
+  Tensor mergerBackward(const Merger& merger, const BlockPass& pass, const Activations& saved, const Tensor& gradOutput,
+                        const Bucket& gradients) const;
 
   TowerSpec spec_;
-  ModelSpec blocks_;
+  Linear patchEmbedding_;
+  std::vector<Layer> blocks_;
+  /// By feature level.
+  std::vector<Merger> mergers_;
   std::vector<TowerStage> stages_;
   /// The layer index of the first stage in `Weights` and `Gradients`.
   int64_t firstLayer_;

@@ -58,8 +58,7 @@ TEST("fuzz: regions of a tensor file") {
   std::filesystem::resize_file(file, 4096);
   const auto engine = randomEngine(rotarySpec());
   fuzz([&](Mutator& mutator) {
-    const std::array slots{ParamSlot::Qkv, ParamSlot::Down, ParamSlot::MlpNorm,
-                           static_cast<ParamSlot>(mutator.below(kParamSlotNames.size()))};
+    const std::array slots{"qkv", "down", "feedForwardNorm", mutator.below(2) ? "keyNorm" : "embedding"};
     Region region{
         1, slots[mutator.below(4)], {2, 20}, mutator.below(2) == 0, mutator.below(2) ? at::kFloat : at::kHalf, file,
         16};

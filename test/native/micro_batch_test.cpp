@@ -47,10 +47,9 @@ TEST("the gradient of every parameter agrees with finite differences") {
       gradients.push_back(layouts[i].view(engine->part(Part::Gradients).local(i).clone()));
     }
     for (size_t bucket = 0; bucket < layouts.size(); ++bucket) {
-      for (size_t slot = 0; slot < kParamSlotNames.size(); ++slot) {
-        const Tensor& weight = engine->part(Part::Weights).views()[bucket][static_cast<ParamSlot>(slot)];
-        if (!weight.defined()) continue;
-        const Tensor& gradient = gradients[bucket][static_cast<ParamSlot>(slot)];
+      for (const Parameter& parameter : layouts[bucket].entries()) {
+        const Tensor& weight = engine->part(Part::Weights).views()[bucket][parameter.slot];
+        const Tensor& gradient = gradients[bucket][parameter.slot];
         const double slope = gradient.norm().item<double>(), step = 2e-3;
         const Tensor start = weight.clone();
         weight.copy_(start + gradient * (step / slope));
@@ -58,10 +57,33 @@ TEST("the gradient of every parameter agrees with finite differences") {
         weight.copy_(start - gradient * (step / slope));
         const double measured = (above - loss()) / (2 * step);
         weight.copy_(start);
-        const Context context(kParamSlotNames[slot], " of bucket ", bucket, ": ", measured, " against ", slope);
+        const Context context(parameter.slot, " of bucket ", bucket, ": ", measured, " against ", slope);
         EXPECT(std::abs(measured / slope - 1) < 0.01);
       }
     }
+  }
+}
+
+TEST("a layer saves and caches exactly what its blocks declare") {
+  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec()}) {
+    const Kernels portable;
+    const Decoder decoder(spec, portable, at::kCPU, at::kBFloat16);
+    const Buckets stored(layoutOf(spec), nullptr, at::kBFloat16, at::kCPU, false);
+    const std::vector<Declaration> declared = decoder.declare();
+    const auto matches = [](const Tensor& actual, const PerToken& expected) {
+      return actual.sizes().slice(1) == expected.shape && (actual.scalar_type() == at::kFloat) == expected.isFloat32;
+    };
+    size_t cached = 0;
+    PackedTokens tokens = PackedTokens::dummy();
+    tokens.updateCache = [&](int64_t layer, size_t index, const Tensor& rows) {
+      cached += matches(rows, declared[layer + 1].cached.at(index));
+      return rows;
+    };
+    Weights weights(stored, nullptr, false);
+    Tape tape;
+    decoder.forward(weights, tokens, &tape);
+    EXPECT(cached == declared[1].cached.size() + declared[2].cached.size());
+    for (const int layer : {0, 1}) EXPECT(std::ranges::equal(tape.layers[layer], declared[layer + 1].saved, matches));
   }
 }
 

@@ -4,16 +4,17 @@
 #include <mutex>
 
 #include "native/engine.h"
+#include "native/model/layouts.h"
 #include "test/native/check.h"
 
 namespace cohort::test {
 
-/// Qwen3's features, with biases on top.
+/// Qwen3's features, with biases on top. The layers' feed-forwards differ.
 inline ModelSpec rotarySpec() {
   ModelSpec spec;
-  spec.vocabulary = 53, spec.width = 24, spec.layers = 2, spec.mlpWidth = 40, spec.context = 256;
-  spec.heads = 4, spec.keyHeads = 2, spec.headSize = 16;
-  spec.queryKeyNorm = spec.qkvBias = spec.outputBias = spec.mlpBias = true;
+  spec.vocabulary = 53, spec.width = 24, spec.context = 256;
+  const AttentionSpec attention{4, 2, 16, true, true, true};
+  spec.layers = {{attention, MlpSpec{40, true, true}}, {attention, MlpSpec{48, true, true}}};
   for (int j = 0; j < 8; ++j) spec.frequencies.push_back(std::pow(100.0f, -j / 8.0f));
   return spec;
 }
@@ -22,17 +23,18 @@ inline ModelSpec rotarySpec() {
 inline ModelSpec learnedPositionSpec() {
   ModelSpec spec = rotarySpec();
   spec.frequencies.clear();
-  spec.keyHeads = spec.heads;
-  spec.layerNorm = spec.tiedHead = true;
-  spec.gatedMlp = spec.queryKeyNorm = false;
+  spec.layers.assign(2, {AttentionSpec{4, 4, 16, false, true, true}, MlpSpec{40, false, true}});
+  spec.norm.layerNorm = spec.tiedHead = true;
   return spec;
 }
 
-/// Adapts queries and values but not keys, half of the up projection, and all of the down one.
+/// Adapts queries and values but not keys, part of the up projection, and all of the down one.
 inline ModelSpec adapted(ModelSpec spec, double dropout = 0, TrainedBiases biases = TrainedBiases::All) {
-  const int64_t queries = spec.heads * spec.headSize, keys = spec.keyHeads * spec.headSize;
-  spec.adapter = {
-      3, 0.7, dropout, biases, {{{{0, queries}, {queries + keys, keys}}, {}, {{20, 20}}, {{0, spec.width}}}}};
+  const AttentionSpec& heads = attentionOf(spec.layers);
+  const int64_t queries = heads.heads * heads.headSize, keys = heads.keyHeads * heads.headSize;
+  spec.adapter = {3, 0.7, dropout, biases};
+  spec.adapter->outputs = {
+      {"qkv", {{0, queries}, {queries + keys, keys}}}, {"up", {{20, 20}}}, {"down", {{0, spec.width}}}};
   return spec;
 }
 
@@ -40,9 +42,8 @@ inline void fillAtRandom(const Buckets& masterWeights) {
   for (int64_t index = 0; index < masterWeights.count(); ++index) {
     const BucketLayout& layout = masterWeights.layout(index);
     const Bucket bucket = layout.view(at::zeros({layout.size()}));
-    for (size_t slot = 0; slot < kParamSlotNames.size(); ++slot) {
-      const Tensor& weight = bucket[static_cast<ParamSlot>(slot)];
-      if (weight.defined()) weight.copy_(at::randn(weight.sizes()) * (weight.dim() == 2 ? 0.25 : 0.8));
+    for (const Parameter& parameter : layout.entries()) {
+      bucket[parameter.slot].copy_(at::randn(parameter.shape) * (parameter.shape.size() == 2 ? 0.25 : 0.8));
     }
     masterWeights.local(index).copy_(
         bucket.flat().narrow(0, masterWeights.range(index).start, masterWeights.range(index).length));

@@ -10,8 +10,9 @@ namespace {
 ModelSpec visionSpec(bool trained, bool layerNorm = true) {
   ModelSpec spec = rotarySpec();
   TowerSpec& tower = spec.tower.emplace();
-  tower.width = 32, tower.layers = 2, tower.heads = 2, tower.mlpWidth = 20, tower.patch = 2;
-  tower.layerNorm = tower.patchBias = layerNorm, tower.gatedMlp = !layerNorm;
+  tower.width = 32, tower.patch = 2;
+  tower.layers.assign(2, {AttentionSpec{2, 2, 16, false, true, true}, MlpSpec{20, !layerNorm, true}});
+  tower.norm.layerNorm = tower.patchBias = layerNorm;
   tower.window = 2, tower.fullLayers = {1}, tower.positionSide = 3, tower.deepstackLayers = {0};
   tower.frequencies = {1, 0.3, 0.1, 0.03}, tower.mean = tower.std = {0.5, 0.4, 0.3};
   tower.axes = {0, 1, 2, 0, 1, 2, 0, 0}, tower.placeholders = {51, 52};

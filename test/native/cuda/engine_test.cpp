@@ -64,13 +64,10 @@ void checkSavesAndLoads(Engine& engine, const ModelSpec& spec, const EngineOptio
   const std::shared_ptr<void> remove(nullptr, [&](void*) { std::filesystem::remove(file); });
   std::vector<Region> regions;
   int64_t offset = 0;
-  for (int64_t bucket = 0; bucket <= spec.layers; ++bucket) {
-    for (size_t slot = 0; slot < kParamSlotNames.size(); ++slot) {
-      const auto* entry = engine.part(Part::Weights).layout(bucket).find(static_cast<ParamSlot>(slot));
-      if (!entry) continue;
-      regions.push_back(
-          {bucket, entry->slot, {0, entry->shape[0]}, entry->slot == ParamSlot::Up, at::kFloat, file, offset});
-      offset += 4 * c10::multiply_integers(entry->shape);
+  for (int64_t bucket = 0; bucket <= spec.depth(); ++bucket) {
+    for (const Parameter& entry : engine.part(Part::Weights).layout(bucket).entries()) {
+      regions.push_back({bucket, entry.slot, {0, entry.shape[0]}, entry.slot == "up", at::kFloat, file, offset});
+      offset += 4 * c10::multiply_integers(entry.shape);
     }
   }
   engine.write(Part::Weights, regions);
@@ -106,7 +103,7 @@ void checkAgainstCpu(const ModelSpec& spec, const EngineOptions& options) {
   EXPECT((train(*engine, batch).reusedTokens > 0) == (options.sampler.keptTokens > 0));
   train(*cpu, batch);
   // One read for statistics and log-probs. Offloading also copies each bucket's gradient to the host.
-  EXPECT(traffic.reads - readsBefore == 1 + placement.offload * (spec.layers + 1));
+  EXPECT(traffic.reads - readsBefore == 1 + placement.offload * (spec.depth() + 1));
   const double gradient = distance(flatten(engine->part(Part::Gradients)), flatten(cpu->part(Part::Gradients)));
   check(gradient < (exact ? 1e-4 : 0.1), c10::str("the gradient is off by ", gradient));
 
@@ -232,7 +229,7 @@ GPU_TEST("a deeper model sends no more to the GPU in a pass") {
   std::vector<int64_t> writes;
   for (const int64_t layers : {1, 3}) {
     ModelSpec spec = rotarySpec();
-    spec.layers = layers;
+    spec.layers.resize(layers, spec.layers.front());
     const auto engine = randomEngine(spec, optionsIn(at::kBFloat16));
     const Traffic before = traffic;
     train(*engine, batch);

@@ -1,7 +1,7 @@
 // LoRA: y = W x + scale * B A dropout(x). The update is never folded into W, so the base weights stay unchanged.
 #pragma once
 
-#include "native/kernels/kernels.h"
+#include "native/blocks/block.h"
 #include "native/model/buckets.h"
 
 namespace cohort {
@@ -9,9 +9,7 @@ namespace cohort {
 /// The LoRA term of one projection in one layer.
 class LoraUpdate {
  public:
-  /// `dropoutKeys` has one key for each token, or is undefined for no dropout.
-  LoraUpdate(const AdapterSpec& spec, const Kernels& kernels, const Bucket& weights, Projection projection,
-             int64_t layer, const Tensor& dropoutKeys);
+  LoraUpdate(const BlockPass& pass, const ProjectionSlots& slots, int salt);
 
   void addTo(const Tensor& output, const Tensor& x) const;
   /// Adds to the gradients of A and B, and to `gradX`.
@@ -26,8 +24,10 @@ class LoraUpdate {
   const AdapterSpec& spec_;
   const Kernels& kernels_;
   const Bucket& weights_;
-  Projection projection_;
-  int64_t layer_;
+  const ProjectionSlots& slots_;
+  const std::vector<Span>& outputs_;
+  /// The RNG key of this projection in this layer.
+  uint64_t key_;
   const Tensor& dropoutKeys_;
 };
 
@@ -37,6 +37,7 @@ void initAdapterWeights(const Buckets& adapter, uint64_t seed);
 
 /// Merges one bucket of an adapter into `values`, which holds `rows` of a base parameter in float32. `spec` is null for
 /// a bucket without an adapter.
-void mergeInto(const Tensor& values, ParamSlot slot, Span rows, const AdapterSpec* spec, const Bucket& adapter);
+void mergeInto(const Tensor& values, const std::string& slot, Span rows, const AdapterSpec* spec,
+               const Bucket& adapter);
 
 }  // namespace cohort
