@@ -27,10 +27,13 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
   options.placement.float32Head = placement.flag("float32Head");
   options.placement.zeroStage = plan.integer("zeroStage");
   options.placement.offload = placement.flag("offload");
-  options.sampler = {plan.integer("decodeRows"), plan.integer("cacheTokens"), plan.integer("passTokens"),
+  options.sampler = {plan.integer("decodeRows"), plan.integer("cacheTokens"),
+                     plan.has("prefillTokens") ? plan.integer("prefillTokens") : options.sampler.prefillTokens,
                      plan.integer("keptTokens")};
   options.microBatch = {plan.integer("passTokens"), plan.integer("headSlice"), plan.flag("recompute")};
   options.microBatch.hostBytes = placement.integer("hostBytes");
+  const char* noDedup = std::getenv("COHORT_NO_DEDUP");
+  options.microBatch.mergesRows = !noDedup || std::string_view(noDedup) != "1";
   options.trains = placement.flag("trains");
   options.gatherForSampling = plan.flag("gatherForSampling");
   options.pictureTokens = plan.has("pictureTokens") ? plan.integer("pictureTokens") : 0;
@@ -70,7 +73,8 @@ SampleRequest readSampleRequest(const Napi::Value& value, const char*) {
           .keepsActivations = fields.flag("keepsActivations"),
           .turnTokens = fields.integer("turnTokens"),
           .visuals = readVisuals(value.As<Napi::Object>().Get("visuals"), "visuals"),
-          .streams = fields.flag("streams")};
+          .streams = fields.flag("streams"),
+          .sharesCache = fields.flag("sharesCache")};
 }
 
 Reply readReply(const Fields& fields) {
@@ -155,6 +159,7 @@ Napi::Value toValue(Napi::Env env, const EngineLimits& limits) {
   object.Set("recompute", limits.microBatch.recompute);
   object.Set("decodeRows", static_cast<double>(limits.sampler.rows));
   object.Set("cacheTokens", static_cast<double>(limits.sampler.cacheTokens));
+  object.Set("prefillTokens", static_cast<double>(limits.sampler.prefillTokens));
   object.Set("keptTokens", static_cast<double>(limits.microBatch.hasShrunk ? 0 : limits.sampler.keptTokens));
   object.Set("gatherForSampling", limits.gatherForSampling);
   return object;

@@ -20,9 +20,11 @@ export interface Visuals {
 export interface WorkPlan {
   /** Maximum decode batch size. */
   decodeRows: number;
-  /** KV cache capacity. */
+  /** The most that the KV cache may grow to. */
   cacheTokens: number;
-  /** Token budget of a micro-batch, and of a prefill pass. */
+  /** Token budget of a prefill pass, 2048 by default. A longer prompt goes in chunks of a quarter of it. */
+  prefillTokens?: number;
+  /** Token budget of a micro-batch. */
   passTokens: number;
   /** Logit chunk size: the number of positions whose logits exist at once. */
   headSlice: number;
@@ -88,6 +90,7 @@ export interface SampleRequest extends SamplingSettings {
   keepsActivations: boolean;
   turnTokens: number;
   streams: boolean;
+  sharesCache: boolean;
   visuals?: Visuals;
 }
 

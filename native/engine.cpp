@@ -21,8 +21,8 @@ constexpr int64_t kDone = 0, kWaiting = 1, kForwarding = 2, kEncoding = 3;
 constexpr size_t indexOf(Part part) { return static_cast<size_t>(part); }
 
 EngineOptions prepared(EngineOptions options) {
-  require(options.sampler.rows > 0 && options.microBatch.tokens > 0 && options.microBatch.headSlice > 0 &&
-              options.pictureTokens >= 0,
+  require(options.sampler.rows > 0 && options.sampler.prefillTokens > 0 && options.sampler.pageSize > 0 &&
+              options.microBatch.tokens > 0 && options.microBatch.headSlice > 0 && options.pictureTokens >= 0,
           "the engine's limits must be above 0");
   require(options.placement.zeroStage >= 0 && options.placement.zeroStage <= 3, "the ZeRO stage must be 0 to 3");
   if (auto& group = options.placement.group) group = std::make_shared<ReplayGroup>(group);
@@ -42,7 +42,7 @@ Engine::Engine(const ModelSpec& spec, const EngineOptions& options)
       tower_(spec.tower ? std::optional<VisionTower>(std::in_place, spec, *kernels_, placement().activations())
                         : std::nullopt),
       features_(tower_ ? &*tower_ : nullptr, options.pictureTokens),
-      scheduler_(decoder_, features_, placement().activations(), options.sampler, options.microBatch.recompute),
+      sampler_(decoder_, features_, options.sampler, options.microBatch.recompute, options.microBatch.mergesRows),
       weights_(allocateWeights(offloadsWeights())) {
   std::optional<Buckets>& masterWeights = parts_[indexOf(Part::Weights)];
   if (!options.trains) {
@@ -100,8 +100,13 @@ HeldBytes Engine::reserve() {
   return held;
 }
 
+void Engine::freeIdleCache() {
+  if (sampler_.idle()) sampler_.freeCache();
+}
+
 void Engine::invalidateCaches(bool includingFrozenTower) {
-  scheduler_.forgetActivations();
+  sampler_.freeCache();
+  sampler_.kept().clear();
   if (includingFrozenTower || decoder_.spec().trainsTower()) features_.clear();
 }
 
@@ -212,7 +217,7 @@ bool Engine::joinOtherRanks(bool waitsForReplies) {
 
 void Engine::submit(std::vector<SampleRequest> requests) {
   for (SampleRequest& request : requests) request.keepsActivations &= !options_.microBatch.hasShrunk;
-  scheduler_.submit(std::move(requests));
+  sampler_.submit(std::move(requests));
   if (rollout_) return;
   try {
     startRollout();
@@ -258,27 +263,26 @@ void Engine::endRollout() {
 }
 
 bool Engine::canAdvanceSampler() const {
-  return sampling() && (scheduler_.idle() || scheduler_.canAdvance() || rollout_->needsLockstep());
+  return sampling() && (sampler_.idle() || sampler_.canAdvance() || rollout_->needsLockstep());
 }
 
 std::vector<Completion> Engine::advanceSampler() {
   std::vector<Completion> finished;
   if (runsWithoutOom(options_.microBatch.hostBytes, [&] { finished = advanceRollout(); })) return finished;
-  scheduler_.preemptAll();
   releaseMemory();
   if (rollout_->needsLockstep()) {
     group()->replay();
     runDummyForward();
   }
-  TORCH_CHECK_WITH(OutOfMemoryError, scheduler_.idle() || scheduler_.shrink(),
+  TORCH_CHECK_WITH(OutOfMemoryError, sampler_.idle() || sampler_.shrink(),
                    "out of memory while sampling, even with one row at a time. Use shorter rows, LoRA, or a device "
                    "with more memory free");
   return {};
 }
 
 std::vector<Completion> Engine::advanceRollout() {
-  if (scheduler_.canAdvance()) return scheduler_.advance(*rollout_);
-  if (!scheduler_.idle()) {
+  if (sampler_.canAdvance()) return sampler_.advance(*rollout_);
+  if (!sampler_.idle()) {
     // Waiting for a reply must not block the ranks that need to all-gather this rank's shards.
     if (rollout_->needsLockstep()) joinOtherRanks(true);
     return {};
@@ -291,7 +295,7 @@ std::vector<Completion> Engine::advanceRollout() {
 }
 
 void Engine::abandonRollout() {
-  scheduler_.abortAll();
+  sampler_.abortAll();
   endRollout();
 }
 
@@ -312,6 +316,7 @@ void Engine::releaseMemory() {
 
 void Engine::runForward(const Batch& batch, const std::function<void(const Batch&)>& work) {
   batch.validate(decoder_.spec());
+  freeIdleCache();
   for (OomRetry retry(options_.microBatch, group()); !retry.attempt(batch, work, [this] { releaseMemory(); });) {
   }
 }
@@ -341,8 +346,8 @@ BatchLoss Engine::addGradient(const Batch& batch, const GradientCall& call) {
   Weights weights = weightsOf(&weights_);
   Gradients gradients(part(Part::Gradients), placement());
   return runnerFor(weights, features_, call.temperature)
-      .forwardBackward(batch, call.targets, call.settings, gradients, scheduler_.kept(),
-                       [this] { scheduler_.forgetActivations(); });
+      .forwardBackward(batch, call.targets, call.settings, gradients, sampler_.kept(),
+                       [this] { sampler_.kept().clear(); });
 }
 
 BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
@@ -350,6 +355,7 @@ BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets
   require(!gradientsAreSummed_, "the ranks have summed their gradients, so a step has to come next");
   batch.validate(decoder_.spec());
   targets.validate(batch, settings, decoder_.spec());
+  freeIdleCache();
   part(Part::Gradients);
   gradientCalls_.push_back({batch, targets, settings, temperature});
   BatchLoss loss;

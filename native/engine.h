@@ -7,7 +7,7 @@
 #include "native/loss/oom_retry.h"
 #include "native/memory/out_of_memory.h"
 #include "native/optim/adamw.h"
-#include "native/sampler/scheduler.h"
+#include "native/sampler/sampler.h"
 
 namespace cohort {
 
@@ -68,7 +68,7 @@ class Engine {
   /// Broadcasts rank 0's weights to the ranks that only sample. Every rank of `world` must make this call.
   void broadcastWeights(ProcessGroup& world);
 
-  Scheduler& sampler() { return scheduler_; }
+  Sampler& sampler() { return sampler_; }
   const FeatureCache& features() const { return features_; }
   /// Starts a rollout, or adds to the one in progress.
   void submit(std::vector<SampleRequest> requests);
@@ -80,7 +80,7 @@ class Engine {
   /// Drops every request and ends the rollout, after a failure.
   void abandonRollout();
 
-  EngineLimits limits() const { return {options_.microBatch, scheduler_.limits(), options_.gatherForSampling}; }
+  EngineLimits limits() const { return {options_.microBatch, sampler_.limits(), options_.gatherForSampling}; }
 
   // After an OOM, the next three calls start over with smaller micro-batches. See `OomRetry`.
   /// With LoRA and no separate reference model, the reference is the base model.
@@ -142,8 +142,10 @@ class Engine {
   int64_t exchangeIntent(int64_t intent);
   /// Issues the collectives of the forward pass that `exchangeIntent` last agreed on, with no real rows.
   void runDummyForward();
-  /// Drops the kept activations and vision features computed from the weights. A frozen vision tower's features stay,
-  /// unless `includingFrozenTower`.
+  /// Gives the room of the prefix cache to a pass over a batch, unless rows are being sampled.
+  void freeIdleCache();
+  /// Drops the cached prefixes, kept activations and vision features computed from the weights. A frozen vision tower's
+  /// features stay, unless `includingFrozenTower`.
   void invalidateCaches(bool includingFrozenTower);
   void syncBuckets(int64_t count);
 
@@ -155,7 +157,7 @@ class Engine {
   Decoder decoder_;
   std::optional<VisionTower> tower_;
   FeatureCache features_;
-  Scheduler scheduler_;
+  Sampler sampler_;
   Buckets weights_;
   std::array<std::optional<Buckets>, 5> parts_;
   std::shared_ptr<const Buckets> base_;

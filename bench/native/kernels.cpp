@@ -21,18 +21,20 @@ Tensor fusedAttention(const Tensor& q, const Tensor& k, const Tensor& v, bool ca
 void measureDecodeAttention(Bench& bench) {
   const AttentionSpec& spec = attentionOf(bench.spec.layers);
   constexpr int64_t kRows = 16, kOwn = 256, kGroupKeys = kPrompt + kGroup * kOwn, kKeys = kRows / kGroup * kGroupKeys;
-  AttentionLayout layout;
+  AttentionLayout layout{.segments = {}, .pageSize = 16};
   for (int64_t row = 0; row < kRows; ++row) {
-    if (row % kGroup == 0) layout.push_back({{row / kGroup * kGroupKeys, kPrompt}, {}});
-    layout.back().members.push_back({{row, 1}, {layout.back().sharedKeys.end() + row % kGroup * kOwn, kOwn}});
+    const int64_t first = row / kGroup * kGroupKeys;
+    if (row % kGroup == 0) layout.segments.push_back({{row, kGroup}, {first, kPrompt}});
+    layout.segments.push_back({{row, 1}, {first + kPrompt + row % kGroup * kOwn, kOwn}, true});
   }
+  layout.pages = toVector<int32_t>(at::randperm(kKeys / layout.pageSize));
   const Tensor q = bench.values({kRows, spec.heads, spec.headSize});
   const int64_t layers = copiesOf(2 * kKeys * spec.keyHeads * spec.headSize * q.element_size());
   const Tensor cache = bench.values({layers, 2, spec.keyHeads, kKeys, spec.headSize}).transpose(2, 3);
   const Work work{4.0 * layers * q.numel() * (kPrompt + kOwn), static_cast<double>(cache.nbytes())};
   const Tensor copies = bench.values({layers, 2, kRows, spec.keyHeads, kPrompt + kOwn, spec.headSize});
   const auto ours = [&](const Kernels& kernels) {
-    const auto attention = kernels.planAttention(layout, {q.scalar_type(), spec.headSize});
+    const auto attention = kernels.planAttention(layout, headFormatOf(bench.spec.layers, q.scalar_type()));
     for (int64_t layer = 0; layer < layers; ++layer) attention->forward({q, cache[layer][0], cache[layer][1]});
   };
   bench.compare("attention, decode, 16 rows, 128 + 256 keys", work, ours, [&] {
@@ -43,8 +45,8 @@ void measureDecodeAttention(Bench& bench) {
 void measureTrainingAttention(Bench& bench) {
   const AttentionSpec& spec = attentionOf(bench.spec.layers);
   constexpr int64_t kShared = 512, kOwn = 256, kTokens = kShared + kGroup * kOwn;
-  AttentionLayout layout{{{}, {{{0, kShared}, {0, kShared}}}}, {{0, kShared}, {}}};
-  for (int64_t at = kShared; at < kTokens; at += kOwn) layout.back().members.push_back({{at, kOwn}, {at, kOwn}});
+  AttentionLayout layout{{{{0, kShared}, {0, kShared}, true}, {{kShared, kGroup * kOwn}, {0, kShared}}}};
+  for (int64_t at = kShared; at < kTokens; at += kOwn) layout.segments.push_back({{at, kOwn}, {at, kOwn}, true});
   const auto heads = [&](const Tensor& all) {
     const auto parts = all.split_with_sizes({spec.heads, spec.keyHeads, spec.keyHeads}, 1);
     return Qkv{parts[0], parts[1], parts[2]};
@@ -52,7 +54,7 @@ void measureTrainingAttention(Bench& bench) {
   const Tensor all = bench.values({kTokens, spec.heads + 2 * spec.keyHeads, spec.headSize});
   const Tensor grad = bench.values({kTokens, spec.heads, spec.headSize});
   const Qkv inputs = heads(all), gradients = heads(at::zeros_like(all));
-  const HeadFormat format{all.scalar_type(), spec.headSize};
+  const HeadFormat format = headFormatOf(bench.spec.layers, all.scalar_type());
   const double pairs = kShared * kShared / 2 + kGroup * kOwn * (kShared + kOwn / 2);
   const double oneGemm = 2 * pairs * spec.heads * spec.headSize;
   const auto leaf = [&](int64_t rows, int64_t count, int64_t tokens) {

@@ -59,6 +59,8 @@ export interface SampleSettings extends SamplingSettings {
   turnTokens?: number;
   /** For rows that will be trained on before the weights change. It needs room in the plan. */
   keepsActivations?: boolean;
+  /** Reuses the prefixes of earlier calls. A training rollout must not, since a resumed run starts without them. */
+  sharesCache?: boolean;
 }
 
 function explained(cause: unknown): CohortError {
@@ -157,6 +159,7 @@ export class Engine {
         stopTokens: Int32Array.from([...this.stopTokens, endOfTurn ?? []].flat()),
         streams: listeners !== undefined,
         keepsActivations: settings.keepsActivations ?? false,
+        sharesCache: settings.sharesCache ?? false,
       }),
     );
     const rows = requests.map(({ id, firstMember, members, maxTokens }, group) =>

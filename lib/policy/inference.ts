@@ -136,7 +136,7 @@ export function inferenceOver(
             key: [seed, place],
             listeners: streams?.[place],
           }));
-          return policy.sample(groups, { ...settings, n }, stop.signal);
+          return policy.sample(groups, { ...settings, n, sharesCache: true }, stop.signal);
         },
       );
       const all = submitted.then((parts) =>

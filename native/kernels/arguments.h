@@ -12,13 +12,16 @@ struct Span {
   int64_t end() const { return start + length; }
 };
 
-/// One sequence's queries and its own keys, under a causal mask aligned so that the last query sees the last key. If
-/// `keys` is empty, the queries attend to the shared keys only (bidirectional attention), and then every sequence in
-/// the layout must be of that kind.
-struct AttentionSequence {
-  Span queries;
-  Span keys;
+/// A range of queries and a range of keys that they attend to. Under `causal` the last query sees the last key, and
+/// each earlier query one key fewer; otherwise all see all.
+struct AttentionSegment {
+  Span queries, keys;
+  bool causal = false;
 };
+
+/// A CPU reads paged keys in blocks of this many. If the sampler shares only whole blocks, a query's result does not
+/// depend on what was shared, even in its last bit.
+inline constexpr int64_t kPagedKeyBlock = 32;
 
 struct SamplingFilters {
   /// 0 is greedy; log-probs are then reported at temperature 1.

@@ -8,21 +8,10 @@
 #include <functional>
 #include <memory>
 
-#include "native/kernels/arguments.h"
+#include "native/kernels/attention_layout.h"
 #include "native/torch.h"
 
 namespace cohort {
-
-/// Sequences with consecutive queries that all attend to `sharedKeys` (a shared prompt prefix, which may be empty) as
-/// well as to their own keys.
-struct AttentionGroup {
-  Span sharedKeys;
-  std::vector<AttentionSequence> members;
-};
-
-/// Describes prefill, decode and training alike. Every query belongs to exactly one sequence, and so does every key
-/// that is not only shared.
-using AttentionLayout = std::vector<AttentionGroup>;
 
 /// q is [T, H, d]; k and v are [keys, KV, d]. Only the last dimension has to be contiguous.
 struct Qkv {
@@ -46,12 +35,12 @@ class Attention {
 
 struct HeadFormat {
   at::ScalarType dtype;
-  int64_t size;
+  int64_t size, heads, keyHeads;
 };
 
-/// Exactly `rows` sequences with one query each, at most `ownKeys` keys per sequence and `sharedKeys` per group.
+/// Exactly `rows` sequences with one query each, and at most `keys` keys each, shared ones included.
 struct DecodeBounds {
-  int64_t rows, ownKeys, sharedKeys;
+  int64_t rows, keys, pageSize;
 };
 
 /// Attention whose layout can change after it has been captured in a CUDA graph.
@@ -89,6 +78,9 @@ class Kernels {
   /// Names the back end, for reports.
   virtual std::string describe() const { return "portable"; }
 
+  /// Up to this many rows, every kernel gives a row the same bits whatever the other rows are. 0 if that never holds.
+  virtual int64_t batchInvariantRows() const { return 0; }
+
   /// x wᵀ + bias + residual; the last two may be undefined.
   virtual Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
   /// output += x wᵀ, where `output` may be some columns of a wider tensor.
@@ -115,7 +107,8 @@ class Kernels {
   virtual Tensor dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const;
 
   /// pool[slots[i]] = rows[i]. If several rows have the same slot, it may end up with any mixture of them.
-  virtual void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const;
+  /// With `picks`, it is rows[picks[i]] that is copied.
+  virtual void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows, const Tensor& picks = {}) const;
 
   virtual AttentionResult attend(const Qkv& inputs, const AttentionLayout& layout) const;
   /// Adds to `gradients`, which are shaped like `inputs`.
@@ -123,6 +116,8 @@ class Kernels {
                               const AttentionLayout& layout, const Qkv& gradients) const;
   /// The decoder's entry point. By default it calls the two methods above; a back end may precompute indexes instead.
   virtual std::shared_ptr<const Attention> planAttention(AttentionLayout layout, const HeadFormat& heads) const;
+  /// A prefix tree branches only where that saves this many tokens, because each segment has a cost of its own.
+  virtual int64_t minSharedTokens() const { return 4; }
   /// Null if decode steps cannot be captured as CUDA graphs.
   virtual std::unique_ptr<GraphCapturer> graphCapturer(const HeadFormat&) const { return nullptr; }
 

@@ -25,7 +25,7 @@ class Trial {
   Tensor values(at::IntArrayRef shape, double stddev = 1) { return weights(shape, stddev).to(heads().dtype); }
   Tensor floats(at::IntArrayRef shape) { return at::randn(shape, random_).to(device); }
 
-  HeadFormat heads() const { return {device.is_cpu() ? at::kFloat : dtype, 64}; }
+  HeadFormat heads() const { return {device.is_cpu() ? at::kFloat : dtype, 64, 4, 2}; }
   std::shared_ptr<const Attention> plan(const AttentionLayout& layout) const {
     return kernels.planAttention(layout, heads());
   }
@@ -85,20 +85,37 @@ Results swiglu(Trial& trial) {
   return {trial.kernels.swiglu(gateUp), trial.kernels.swigluBackward(grad, gateUp)};
 }
 
+constexpr int32_t kPages = 50, kPageSize = 16;
+
+/// A layout over pages that are out of order.
+AttentionLayout paged(std::vector<AttentionSegment> segments) {
+  AttentionLayout layout{std::move(segments), {}, kPageSize};
+  for (int32_t page = 0; page * kPageSize < layout.segments.back().keys.end(); ++page) {
+    layout.pages.push_back(page * 7 % kPages);
+  }
+  return layout;
+}
+
 Results attentionWith(Trial& trial, int64_t heads, int64_t keyHeads, int64_t size) {
   const int64_t allHeads = heads + 2 * keyHeads;
-  const HeadFormat format{trial.heads().dtype, size};
-  // Two prompts with their completions, packed as in a training micro-batch.
-  const AttentionLayout packed{{{}, {{{0, 140}, {0, 140}}}},
-                               {{0, 140}, {{{140, 1}, {140, 1}}, {{141, 150}, {141, 150}}}},
-                               {{}, {{{291, 2}, {291, 2}}}},
-                               {{291, 2}, {{{293, 7}, {293, 7}}}}};
+  const HeadFormat format{trial.heads().dtype, size, heads, keyHeads};
+  // Two prefix trees, packed as in a training micro-batch. The first is three nodes deep.
+  const AttentionLayout packed{{{{0, 140}, {0, 140}, true},
+                                {{140, 151}, {0, 140}},
+                                {{140, 1}, {140, 1}, true},
+                                {{141, 130}, {141, 130}, true},
+                                {{271, 20}, {141, 130}},
+                                {{271, 3}, {271, 3}, true},
+                                {{274, 17}, {274, 17}, true},
+                                {{291, 2}, {291, 2}, true},
+                                {{293, 7}, {291, 2}},
+                                {{293, 7}, {293, 7}, true}}};
   const Tensor all = trial.values({300, allHeads, size}), grad = trial.values({300, heads, size});
   const auto split = [&](const Tensor& qkv) {
     return Qkv{qkv.narrow(1, 0, heads), qkv.narrow(1, heads, keyHeads), qkv.narrow(1, heads + keyHeads, keyHeads)};
   };
   // A vision tower's windowed attention.
-  const AttentionLayout bidirectional{{{0, 4}, {{{0, 4}, {}}}}, {{4, 296}, {{{4, 296}, {}}}}};
+  const AttentionLayout bidirectional{{{{0, 4}, {0, 4}}, {{4, 296}, {4, 296}}}};
   Results results;
   for (const AttentionLayout& layout : {packed, bidirectional}) {
     const auto plan = trial.kernels.planAttention(layout, format);
@@ -108,16 +125,20 @@ Results attentionWith(Trial& trial, int64_t heads, int64_t keyHeads, int64_t siz
     results.insert(results.end(), {attended.output, attended.logSumExp, gradients.q, gradients.k, gradients.v});
   }
 
-  // Out-of-order spans of a KV cache: a prefill that continues earlier keys, and decode steps. Flash attention has
-  // separate code paths for long keys, short keys and a single row.
-  const Tensor cache = trial.values({2 * keyHeads, 900, size}).transpose(0, 1);
+  // A paged KV cache: a prefill that continues earlier keys, and decode steps with long keys, short keys and one row.
+  const Tensor cache = trial.values({2 * keyHeads, kPages * kPageSize, size}).transpose(0, 1);
   const AttentionLayout cached[] = {
-      {{{}, {{{0, 3}, {500, 3}}}}, {{}, {{{3, 2}, {20, 9}}}}},
-      {{{800, 70}, {{{0, 1}, {100, 600}}, {{1, 1}, {7, 1}}}}, {{10, 3}, {{{2, 1}, {30, 5}}}}},
-      {{{800, 9}, {{{0, 1}, {50, 40}}, {{1, 1}, {100, 2}}, {{2, 1}, {200, 17}}}}},
-      {{{800, 9}, {{{0, 1}, {50, 4}}}}}};
+      paged({{{0, 3}, {0, 3}, true}, {{3, 2}, {16, 29}, true}}),
+      paged({{{0, 3}, {0, 64}},
+             {{0, 2}, {64, 32}},
+             {{0, 1}, {96, 600}, true},
+             {{1, 1}, {704, 1}, true},
+             {{2, 1}, {720, 5}, true},
+             {{3, 1}, {736, 20}, true}}),
+      paged({{{0, 3}, {0, 32}}, {{0, 1}, {32, 40}, true}, {{1, 1}, {80, 2}, true}, {{2, 1}, {96, 17}, true}}),
+      paged({{{0, 1}, {0, 13}, true}})};
   for (const AttentionLayout& layout : cached) {
-    const Tensor q = trial.values({layout.back().members.back().queries.end(), allHeads, size}).narrow(1, 0, heads);
+    const Tensor q = trial.values({layout.queries(), allHeads, size}).narrow(1, 0, heads);
     const AttentionResult step = trial.kernels.planAttention(layout, format)
                                      ->forward({q, cache.narrow(1, 0, keyHeads), cache.narrow(1, keyHeads, keyHeads)});
     results.insert(results.end(), {step.output, step.logSumExp});
@@ -135,12 +156,15 @@ Results attention(Trial& trial) {
 
 /// A small decode step, captured with one layout and input and replayed with others.
 Results graphs(Trial& trial) {
-  const AttentionLayout captured{{{0, 3}, {{{0, 1}, {10, 1}}, {{1, 1}, {20, 1}}, {{2, 1}, {30, 1}}}}};
-  const AttentionLayout replayed{{{700, 40}, {{{0, 1}, {100, 500}}}}, {{0, 3}, {{{1, 1}, {10, 2}}, {{2, 1}, {5, 4}}}}};
+  const AttentionLayout captured = paged({{{0, 1}, {0, 4}, true}, {{1, 1}, {16, 4}, true}, {{2, 1}, {32, 4}, true}});
+  const AttentionLayout replayed =
+      paged({{{0, 1}, {0, 500}, true}, {{1, 2}, {512, 64}}, {{1, 1}, {576, 2}, true}, {{2, 1}, {592, 20}, true}});
   const Tensor x = trial.values({3, 48}), next = trial.values({3, 48}), scale = trial.weights({48});
   const Tensor w = trial.weights({6 * 64, 48}, 0.1), bias = trial.weights({6 * 64}, 0.1);
   const Tensor keys = trial.values({2, 800, 64}).transpose(0, 1), values = trial.values({2, 800, 64}).transpose(0, 1);
-  const Tensor slots = toTensor(std::vector<int64_t>{599, 11, 8}, trial.device), output = trial.values({3, 4, 64});
+  const Tensor slots = toTensor(std::vector{replayed.slotOf(499), replayed.slotOf(577), replayed.slotOf(611)},
+                                trial.device),
+               output = trial.values({3, 4, 64});
   const auto step = [&](const Attention& attention) {
     const Tensor heads = trial.kernels.linear(trial.kernels.rmsNorm(x, scale, 1e-6), w, bias, {}).view({3, 6, 64});
     values.index_copy_(0, slots, heads.narrow(1, 4, 2));
@@ -153,7 +177,7 @@ Results graphs(Trial& trial) {
     step(*trial.plan(replayed));
     return {output};
   }
-  const auto attention = graphCapturer->planDecode({3, 512, 800});
+  const auto attention = graphCapturer->planDecode({3, 512, kPageSize});
   attention->update(captured);
   const GraphReplay replay = graphCapturer->capture([&] { step(*attention); });
   x.copy_(next);

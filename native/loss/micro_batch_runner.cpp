@@ -9,30 +9,6 @@
 namespace cohort {
 namespace {
 
-/// Splits the outputs at row boundaries into blocks of at most `maxLength`. A longer row is a block of its own.
-std::vector<Span> wholeRows(const std::vector<int64_t>& rowOfOutput, int64_t maxLength) {
-  std::vector<Span> blocks;
-  for (int64_t start = 0, end = 0; start < std::ssize(rowOfOutput); start = end) {
-    while (end < std::ssize(rowOfOutput) && rowOfOutput[end] == rowOfOutput[start]) ++end;
-    if (blocks.empty() || end - blocks.back().start > maxLength) blocks.push_back({start, 0});
-    blocks.back().length += end - start;
-  }
-  return blocks;
-}
-
-/// Splits a micro-batch's outputs into blocks whose losses are independent of each other.
-std::vector<Span> lossBlocks(const MicroBatch& microBatch, const LossSettings& settings, int64_t slice) {
-  if (microBatch.groups.empty()) {
-    return settings.couplesTokens() ? wholeRows(microBatch.scoredRows, slice)
-                                    : evenSlices(std::ssize(microBatch.scoredRows), slice);
-  }
-  std::vector<Span> blocks;
-  for (const GroupPositions& group : microBatch.groups) {
-    blocks.push_back({blocks.empty() ? 0 : blocks.back().end(), group.tokensAt({0, group.count()}).length});
-  }
-  return blocks;
-}
-
 /// `values[index]` for each index, on the device; undefined for no values.
 template <typename Out, typename In>
 Tensor gather(const std::vector<In>& values, const std::vector<int64_t>& indexes, at::Device device) {
@@ -40,6 +16,17 @@ Tensor gather(const std::vector<In>& values, const std::vector<int64_t>& indexes
   std::vector<Out> picked;
   for (const int64_t index : indexes) picked.push_back(values[index]);
   return toTensor(picked, device);
+}
+
+/// A value for each scored token, from one for each output. `outputs` is undefined if they correspond one to one.
+Tensor spread(const Tensor& values, const Tensor& outputs) {
+  return outputs.defined() ? values.index_select(0, outputs) : values;
+}
+
+/// The gradient of `spread`, for `count` outputs. It passes an undefined gradient on.
+Tensor summed(const Tensor& gradient, const Tensor& outputs, int64_t count) {
+  if (!gradient.defined() || !outputs.defined()) return gradient;
+  return at::zeros({count}, gradient.options()).index_add_(0, outputs, gradient);
 }
 
 LossInputs lossInputsOf(const MicroBatch& microBatch, const LossTargets& targets, at::Device device) {
@@ -60,22 +47,28 @@ LossInputs lossInputsOf(const MicroBatch& microBatch, const LossTargets& targets
   return inputs;
 }
 
-LossInputs narrowed(LossInputs inputs, Span span, const TokenScores& scores, const Tensor& tokenWeights) {
+/// The inputs of one block. `scores` has the block's outputs, and `outputs` says which each scored token has.
+LossInputs narrowed(LossInputs inputs, Span span, const TokenScores& scores, const Tensor& outputs,
+                    const Tensor& tokenWeights) {
   for (Tensor* tensor :
        {&inputs.row, &inputs.advantage, &inputs.weight, &inputs.old, &inputs.reference, &inputs.sampler,
-        &inputs.surrogateScale, &inputs.entropyWeight, &inputs.value, &inputs.oldValue, &inputs.valueTarget}) {
+        &inputs.surrogateScale, &inputs.entropyWeight, &inputs.oldValue, &inputs.valueTarget}) {
     *tensor = part(*tensor, span);
   }
-  inputs.logprob = scores.logprob;
-  inputs.entropy = scores.entropy;
+  inputs.logprob = spread(scores.logprob, outputs);
+  inputs.entropy = spread(scores.entropy, outputs);
   inputs.tokenWeight = tokenWeights;
   return inputs;
 }
 
-/// Copies one value per output of the micro-batch to that token's index in the batch.
+/// Copies one value per output of the micro-batch to the batch's tokens that it predicts.
 void scatter(const Tensor& numbers, const MicroBatch& microBatch, std::vector<float>& perToken) {
   const std::vector<float> values = toVector<float>(numbers);
-  for (size_t i = 0; i < values.size(); ++i) perToken[microBatch.scoredTokens[i]] = values[i];
+  for (const auto& [outputs, scored] : microBatch.blocks) {
+    for (int64_t i = scored.start; i < scored.end(); ++i) {
+      perToken[microBatch.scoredTokens[i]] = values[outputs.start + microBatch.scoredOutputs[i]];
+    }
+  }
 }
 
 }  // namespace
@@ -111,7 +104,7 @@ void MicroBatchRunner::encodePictures(std::vector<MicroBatch>& microBatches, Fea
   std::vector<const Picture*> pictures;
   for (MicroBatch& microBatch : microBatches) {
     if (microBatch.tokens.kept) continue;
-    pictures.insert(pictures.end(), microBatch.tokens.pictures.begin(), microBatch.tokens.pictures.end());
+    for (const PicturePart& part : microBatch.tokens.pictures) pictures.push_back(part.picture);
     microBatch.tokens.features = &features;
   }
   features = features_.featuresOf(weights_, pictures, weights_.needsLockstep() ? group_ : nullptr);
@@ -127,15 +120,19 @@ void MicroBatchRunner::backwardTower(const PictureGradients& pictures, Gradients
   }
 }
 
-HeadInputs MicroBatchRunner::headInputs(const Batch& batch, const MicroBatch& microBatch, Tape* tape) const {
+HeadInputs MicroBatchRunner::headInputs(const MicroBatch& microBatch, Tape* tape) const {
   return {microBatch.tokens.kept ? decoder_.forwardFromKept(weights_, microBatch.tokens, *tape)
                                  : decoder_.forward(weights_, microBatch.tokens, tape),
-          gather<int64_t>(batch.tokens, microBatch.scoredTokens, decoder_.device())};
+          toTensor(microBatch.targets, decoder_.device())};
+}
+
+Packing MicroBatchRunner::packing() const {
+  return {limits_.tokens, limits_.headSlice, decoder_.kernels().minSharedTokens(), limits_.mergesRows};
 }
 
 void MicroBatchRunner::forwardAll(const Batch& batch,
                                   const std::function<void(const MicroBatch&, const HeadInputs&)>& visit) const {
-  std::vector<MicroBatch> microBatches = planMicroBatches(batch, limits_.tokens);
+  std::vector<MicroBatch> microBatches = planMicroBatches(batch, decoder_.spec(), packing());
   Features features;
   encodePictures(microBatches, features);
   int64_t left = std::ssize(microBatches) + dummyMicroBatches(std::ssize(microBatches), weights_.needsLockstep());
@@ -144,7 +141,7 @@ void MicroBatchRunner::forwardAll(const Batch& batch,
     if (&microBatch != &microBatches.front()) limits_.betweenMicroBatches();
     --left;
     const Phase phase("scoring");
-    visit(microBatch, headInputs(batch, microBatch, nullptr));
+    visit(microBatch, headInputs(microBatch, nullptr));
   }
   for (; left > 0 && weights_.needsLockstep(); --left) decoder_.forward(weights_, PackedTokens::dummy());
 }
@@ -177,49 +174,57 @@ std::vector<float> MicroBatchRunner::divergences(const Batch& batch, const Micro
   return result;
 }
 
-Tensor MicroBatchRunner::trainMicroBatch(const Batch& batch, const MicroBatch& microBatch, const LossTargets& targets,
+Tensor MicroBatchRunner::trainMicroBatch(const MicroBatch& microBatch, const LossTargets& targets,
                                          const LossSettings& settings, const Tensor& statistics, Gradients& gradients,
                                          PictureGradients& pictures) const {
   Tape tape;
   tape.recompute = limits_.recompute;
   const HeadInputs head = [&] {
     const Phase phase("forward");
-    return headInputs(batch, microBatch, &tape);
+    return headInputs(microBatch, &tape);
   }();
   LossInputs inputs = lossInputsOf(microBatch, targets, decoder_.device());
-  if (inputs.oldValue.defined()) inputs.value = valuesOf(weights_.root(), head.hidden);
+  const bool sharesOutputs = microBatch.targets.size() < microBatch.scoredOutputs.size();
+  const Tensor scoredOutputs = sharesOutputs ? toTensor(microBatch.scoredOutputs, decoder_.device()) : Tensor();
+  const Tensor values = inputs.oldValue.defined() ? valuesOf(weights_.root(), head.hidden) : Tensor();
   const Tensor gradHidden = at::empty_like(head.hidden);
-  std::vector<Tensor> results, gradValues;
-  const std::vector<Span> blocks = lossBlocks(microBatch, settings, limits_.headSlice);
-  for (size_t block = 0; block < blocks.size(); ++block) {
+  std::vector<Tensor> results, scoredValues, gradValues;
+  for (size_t index = 0; index < microBatch.blocks.size(); ++index) {
     const Phase phase("head and loss");
-    const Span span = blocks[block];
+    const HeadBlock& block = microBatch.blocks[index];
+    const Tensor outputs = block.outputs.length < block.scored.length ? part(scoredOutputs, block.scored) : Tensor();
     const auto lossOf = [&](const TokenScores& scores, const Tensor& tokenWeights) {
-      LossOutputs loss = policyLoss(settings, narrowed(inputs, span, scores, tokenWeights));
-      statistics.index_add_(0, part(inputs.row, span), loss.statistics);
-      results.push_back(scores.logprob);
+      LossInputs own = narrowed(inputs, block.scored, scores, outputs, tokenWeights);
+      if (values.defined()) own.value = scoredValues.emplace_back(spread(part(values, block.outputs), outputs));
+      LossOutputs loss = policyLoss(settings, own);
+      statistics.index_add_(0, own.row, loss.statistics);
+      results.push_back(own.logprob);
+      for (Tensor* gradient : {&loss.gradLogprob, &loss.gradEntropy, &loss.gradValue}) {
+        *gradient = summed(*gradient, outputs, block.outputs.length);
+      }
       gradValues.push_back(loss.gradValue);
       return loss;
     };
     if (microBatch.groups.empty()) {
-      head_.backward(head.slice(span), lossOf, part(gradHidden, span), gradients);
+      head_.backward(head.slice(block.outputs), lossOf, part(gradHidden, block.outputs), gradients);
     } else {
-      head_.backward(head.slice(span), microBatch.groups[block], settings.tokenWeightSpan, lossOf,
-                     part(gradHidden, span), gradients);
+      head_.backward(head.slice(block.outputs), microBatch.groups[index], settings.tokenWeightSpan, lossOf,
+                     part(gradHidden, block.outputs), gradients);
     }
   }
   const Phase phase("backward");
-  if (inputs.value.defined()) {
-    valuesBackward(weights_.root(), head.hidden, at::cat(gradValues), gradients.root(), gradHidden);
-    results.push_back(inputs.value);
-  }
+  if (values.defined()) valuesBackward(weights_.root(), head.hidden, at::cat(gradValues), gradients.root(), gradHidden);
+  results.insert(results.end(), scoredValues.begin(), scoredValues.end());
   const Tensor gradFeatures = decoder_.backward(weights_, tape, gradHidden, gradients);
-  for (int64_t i = 0, firstToken = 0; gradFeatures.defined() && i < std::ssize(microBatch.tokens.pictures); ++i) {
-    const Picture* picture = microBatch.tokens.pictures[i];
-    const Tensor own = gradFeatures.narrow(1, firstToken, Grid(*picture, *decoder_.spec().tower).visionTokens());
-    const auto [entry, isFirst] = pictures.try_emplace(picture->key, picture, own);
-    if (!isFirst) entry->second.second.add_(own);
-    firstToken += own.size(1);
+  for (int64_t first = 0; const auto& [picture, span] : microBatch.tokens.pictures) {
+    if (!gradFeatures.defined()) break;
+    Tensor& sum = pictures.try_emplace(picture->key, picture, Tensor()).first->second.second;
+    if (!sum.defined()) {
+      const int64_t tokens = Grid(*picture, *decoder_.spec().tower).visionTokens();
+      sum = gradFeatures.new_zeros({gradFeatures.size(0), tokens, gradFeatures.size(2)});
+    }
+    sum.narrow(1, span.start, span.length).add_(gradFeatures.narrow(1, first, span.length));
+    first += span.length;
   }
   return at::cat(results);
 }
@@ -228,10 +233,14 @@ BatchLoss MicroBatchRunner::forwardBackward(const Batch& batch, const LossTarget
                                             const LossSettings& settings, Gradients& gradients, KeptActivations& kept,
                                             const std::function<void()>& release) const {
   const std::optional<AdapterSpec>& adapter = decoder_.spec().adapter;
-  const auto dropoutSeed = adapter && adapter->dropout > 0 ? std::optional(targets.dropoutSeed) : std::nullopt;
+  Packing packing = this->packing();
+  packing.coupling = settings.tokenWeightSpan > 0 ? Coupling::Groups
+                     : settings.couplesTokens()   ? Coupling::Rows
+                                                  : Coupling::None;
   // With sharded weights every rank must take part in every forward pass, so kept activations cannot be used.
-  std::vector<MicroBatch> microBatches = planMicroBatches(
-      batch, limits_.tokens, weights_.needsLockstep() ? nullptr : &kept, dropoutSeed, settings.tokenWeightSpan > 0);
+  packing.kept = weights_.needsLockstep() ? nullptr : &kept;
+  if (adapter && adapter->dropout > 0) packing.dropoutSeed = targets.dropoutSeed;
+  std::vector<MicroBatch> microBatches = planMicroBatches(batch, decoder_.spec(), packing);
   Features features;
   encodePictures(microBatches, features);
   PictureGradients pictures;
@@ -247,7 +256,7 @@ BatchLoss MicroBatchRunner::forwardBackward(const Batch& batch, const LossTarget
     if (done > 0) limits_.betweenMicroBatches();
     if (!microBatches[done].tokens.kept) release();
     gradients.beginMicroBatch(--left == 0);
-    results.push_back(trainMicroBatch(batch, microBatches[done], targets, settings, statistics, gradients, pictures));
+    results.push_back(trainMicroBatch(microBatches[done], targets, settings, statistics, gradients, pictures));
   }
   microBatches.resize(done);
   if (!gradients.needsLockstep()) left = std::min<int64_t>(left, group_ != nullptr);

@@ -3,8 +3,8 @@
 
 #include <atomic>
 
-#include "native/loss/batch.h"
 #include "native/loss/lm_head.h"
+#include "native/loss/micro_batch.h"
 #include "native/vision/feature_cache.h"
 
 namespace cohort {
@@ -24,6 +24,8 @@ struct MicroBatchLimits {
   int64_t hostBytes = 0;
   /// Whether an OOM has reduced these from the planned limits.
   bool hasShrunk = false;
+  /// Off, equal completions are computed apart, in sampling too.
+  bool mergesRows = true;
 };
 
 /// The per-row and per-token inputs of the loss.
@@ -81,17 +83,17 @@ class MicroBatchRunner {
   /// The number of dummy micro-batches that this rank must add to its `own`, to issue as many collectives as the
   /// others.
   int64_t dummyMicroBatches(int64_t own, bool inLockstep) const;
+  Packing packing() const;
   /// Runs the forward pass of each micro-batch, and calls `visit` with the result.
   void forwardAll(const Batch& batch, const std::function<void(const MicroBatch&, const HeadInputs&)>& visit) const;
   /// Runs forward and backward. Returns the scored tokens' log-probs, followed by their values if there is a value
   /// loss.
-  Tensor trainMicroBatch(const Batch& batch, const MicroBatch& microBatch, const LossTargets& targets,
-                         const LossSettings& settings, const Tensor& statistics, Gradients& gradients,
-                         PictureGradients& pictures) const;
+  Tensor trainMicroBatch(const MicroBatch& microBatch, const LossTargets& targets, const LossSettings& settings,
+                         const Tensor& statistics, Gradients& gradients, PictureGradients& pictures) const;
   /// Computes the vision features for the micro-batches that need a forward pass, and stores them in `features`.
   void encodePictures(std::vector<MicroBatch>& microBatches, Features& features) const;
   void backwardTower(const PictureGradients& pictures, Gradients& gradients) const;
-  HeadInputs headInputs(const Batch& batch, const MicroBatch& microBatch, Tape* tape) const;
+  HeadInputs headInputs(const MicroBatch& microBatch, Tape* tape) const;
 
   const Decoder& decoder_;
   FeatureCache& features_;

@@ -4,11 +4,9 @@
 #include <map>
 #include <optional>
 
-#include "native/kernels/arguments.h"
-
 namespace cohort {
 
-/// A best-fit allocator over a range of addresses or cache slots. Adjacent free ranges are merged.
+/// A best-fit allocator over a range of addresses. Adjacent free ranges are merged.
 class FreeList {
  public:
   std::optional<int64_t> allocate(int64_t length) {
@@ -21,13 +19,6 @@ class FreeList {
     ranges_.erase(best);
     if (available > length) ranges_[start + length] = available - length;
     return start;
-  }
-
-  /// Always succeeds for a length of 0.
-  std::optional<Span> allocateSpan(int64_t length) {
-    if (length == 0) return Span{};
-    const std::optional<int64_t> start = allocate(length);
-    return start ? std::optional(Span{*start, length}) : std::nullopt;
   }
 
   void release(int64_t start, int64_t length) {

@@ -11,40 +11,42 @@ Tensor forHead(const Tensor& hidden, const Weights& weights) {
 Tensor joinedFeatures(const PackedTokens& tokens) {
   if (!tokens.features || tokens.pictures.empty()) return {};
   std::vector<Tensor> parts;
-  for (const Picture* picture : tokens.pictures) parts.push_back(tokens.features->at(picture->key));
+  for (const auto& [picture, span] : tokens.pictures) {
+    parts.push_back(tokens.features->at(picture->key).narrow(1, span.start, span.length));
+  }
   return parts.size() == 1 ? parts.front() : at::cat(parts, 1);
 }
 
 }  // namespace
 
-Span PackedTokens::append(std::span<const int32_t> tokens, int64_t position) {
-  const Span place{std::ssize(ids), std::ssize(tokens)};
-  for (const int32_t token : tokens) {
-    ids.push_back(token);
-    positions.push_back(position++);
+void PackedTokens::append(const Prompt& prompt, std::span<const int32_t> completion, Span span) {
+  const int64_t shift = std::ssize(ids) - span.start;
+  for (int64_t i = span.start; i < span.end(); ++i) {
+    const int64_t after = i - prompt.length();
+    ids.push_back(after < 0 ? prompt.tokens[i] : completion[after]);
+    positions.push_back(after >= 0       ? prompt.nextPosition + after
+                        : prompt.visuals ? prompt.visuals->positions[3 * i]
+                                         : i);
   }
-  return place;
-}
-
-Span PackedTokens::append(const Prompt& prompt) {
-  const Span place = append(prompt.tokens, 0);
-  if (!prompt.visuals) return place;
-  const auto& [own, places, mropePositions] = *prompt.visuals;
-  for (const Picture& picture : own) pictures.push_back(&picture);
-  for (int64_t token = 0; token < place.length; ++token) positions[place.start + token] = mropePositions[3 * token];
-  for (const int64_t token : places) {
-    visionTokens.push_back(place.start + token);
-    visionPositions.insert(visionPositions.end(), mropePositions.begin() + 3 * token,
-                           mropePositions.begin() + 3 * token + 3);
+  if (!prompt.visuals || span.start >= prompt.length()) return;
+  const std::vector<int32_t>& places = prompt.visuals->places;
+  const int64_t first = std::ranges::lower_bound(places, span.start) - places.begin();
+  const int64_t end = std::ranges::lower_bound(places, span.end()) - places.begin();
+  for (const int64_t place : std::span(places).subspan(first, end - first)) {
+    visionTokens.push_back(place + shift);
+    std::copy_n(prompt.visuals->positions.begin() + 3 * place, 3, std::back_inserter(visionPositions));
   }
-  return place;
+  for (int64_t before = 0; const auto& [picture, whole] : prompt.pictures) {
+    const int64_t from = std::max<int64_t>(first - before, 0), to = std::min(end - before, whole.length);
+    if (from < to) pictures.push_back({picture, {from, to - from}});
+    before += whole.length;
+  }
 }
 
 PackedTokens PackedTokens::dummy() {
   PackedTokens tokens;
-  const Span place = tokens.append(std::array{0}, 0);
-  tokens.layout.push_back({{}, {{place, place}}});
-  tokens.outputs.push_back(0);
+  tokens.ids = tokens.positions = tokens.outputs = {0};
+  tokens.layout.segments = {{{0, 1}, {0, 1}, true}};
   return tokens;
 }
 
@@ -77,7 +79,7 @@ DeviceTokens Decoder::toDevice(const PackedTokens& tokens) const {
           toTensor(tokens.outputs, device_),
           {kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.updateCache, ifAny(tokens.dropoutKeys)},
           tokens.kept,
-          tokens.kept ? toTensor(tokens.keptSlots, device_) : Tensor(),
+          tokens.kept ? tokens.kept->placesOf(tokens.keptSlots, device_) : KeptActivations::Places(),
           ifAny(tokens.visionTokens),
           ifAny(tokens.visionPositions),
           joinedFeatures(tokens)};
@@ -101,7 +103,7 @@ Tensor Decoder::forward(Weights& weights, const PackedTokens& tokens, Tape* tape
 Tensor Decoder::forwardFromKept(const Weights& weights, const PackedTokens& tokens, Tape& tape) const {
   static_cast<DeviceTokens&>(tape) = toDevice(tokens);
   addRopeTables(tape);
-  tape.beforeFinalNorm = tape.kept->load(spec_.depth(), tape.keptSlots.index_select(0, tape.outputs))[0];
+  tape.beforeFinalNorm = tape.kept->load(spec_.depth(), tape.keptPlaces)[0].index_select(0, tape.outputs);
   return finalNorm_.forward(kernels_, weights.root(), tape.beforeFinalNorm);
 }
 
@@ -123,12 +125,12 @@ Tensor Decoder::forward(Weights& weights, const DeviceTokens& tokens, Tape* tape
     const Bucket bucket = weights.layer(index, index + 1 < spec_.depth() ? index + 1 : -1);
     const BlockPass inLayer = passOf(index, bucket, pass);
     Activations saved = layers_[index].activations(inLayer, x);
-    if (pass.kept) pass.kept->store(index, pass.keptSlots, saved);
+    if (pass.kept) pass.kept->store(index, pass.keptPlaces, saved);
     x = layers_[index].output(inLayer, saved);
     if (index + 1 < levels) x.index_add_(0, pass.visionTokens, features[index + 1]);
     if (tape) pass.layers.push_back(pass.recompute ? Activations{saved[0]} : std::move(saved));
   }
-  if (pass.kept) pass.kept->store(spec_.depth(), pass.keptSlots, {x});
+  if (pass.kept) pass.kept->store(spec_.depth(), pass.keptPlaces, {x});
   pass.beforeFinalNorm = x.index_select(0, pass.outputs);
   return finalNorm_.forward(kernels_, root, pass.beforeFinalNorm);
 }
@@ -145,7 +147,7 @@ Tensor Decoder::backward(Weights& weights, Tape& tape, const Tensor& gradHidden,
   for (int64_t index = spec_.depth() - 1; index >= 0; --index) {
     takeLevel(index + 1);
     const Bucket bucket = weights.layer(index, index - 1), gradient = gradients.openLayer(index);
-    const Activations saved = tape.kept ? tape.kept->load(index, tape.keptSlots) : std::move(tape.layers[index]);
+    const Activations saved = tape.kept ? tape.kept->load(index, tape.keptPlaces) : std::move(tape.layers[index]);
     grad = layers_[index].backward(passOf(index, bucket, tape), saved, grad, gradient);
     gradients.closeLayer(index, gradient);
   }

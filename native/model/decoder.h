@@ -3,8 +3,8 @@
 
 #include "native/model/gradients.h"
 #include "native/model/kept_activations.h"
+#include "native/model/prompt.h"
 #include "native/model/weights.h"
-#include "native/vision/picture.h"
 
 namespace cohort {
 
@@ -15,21 +15,20 @@ struct PackedTokens {
   /// Indexes of the tokens whose hidden states are returned; an index may repeat.
   std::vector<int64_t> outputs;
   decltype(LayerContext::updateCache) updateCache;
-  /// If not null, `forward` stores each token's activations here at its entry of `keptSlots`, and `forwardFromKept`
-  /// loads them.
+  /// If not null, `forward` stores each token's activations here at its entry of `keptSlots`, unless that is -1, and
+  /// `forwardFromKept` loads them.
   KeptActivations* kept = nullptr;
   std::vector<int64_t> keptSlots;
   /// One for each token, or none for no dropout.
   std::vector<int64_t> dropoutKeys;
-  /// The prompts' pictures, the indexes of their vision tokens, and those tokens' M-RoPE positions [vision tokens, 3].
-  std::vector<const Picture*> pictures;
+  /// The vision tokens: their pictures, their indexes, and their M-RoPE positions [vision tokens, 3].
+  std::vector<PicturePart> pictures;
   std::vector<int64_t> visionTokens, visionPositions;
   /// Must include the features of `pictures`. `forwardFromKept` does not need them.
   const Features* features = nullptr;
 
-  /// Appends `tokens`, the first at `position`, and returns their index range.
-  Span append(std::span<const int32_t> tokens, int64_t position);
-  Span append(const Prompt& prompt);
+  /// Appends `span` of the prompt and the completion together.
+  void append(const Prompt& prompt, std::span<const int32_t> completion, Span span);
   /// One dummy token, for a rank that has no work but must issue the same collectives as the others.
   static PackedTokens dummy();
 };
@@ -40,7 +39,7 @@ struct DeviceTokens {
   /// The forward pass fills in the RoPE cos and sin.
   LayerContext layerContext;
   KeptActivations* kept = nullptr;
-  Tensor keptSlots = {};
+  KeptActivations::Places keptPlaces = {};
   /// Undefined without pictures. `features` is [levels, vision tokens, D], concatenated over the pictures.
   Tensor visionTokens = {}, visionPositions = {}, features = {};
 };
@@ -61,7 +60,7 @@ class Decoder {
   const ModelSpec& spec() const { return spec_; }
   const Kernels& kernels() const { return kernels_; }
   at::Device device() const { return device_; }
-  HeadFormat headFormat() const { return {activationType_, attentionOf(spec_.layers).headSize}; }
+  HeadFormat headFormat() const { return headFormatOf(spec_.layers, activationType_); }
   /// One for the root bucket, and then one for each layer.
   std::vector<Declaration> declare() const;
 

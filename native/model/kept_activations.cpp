@@ -1,50 +1,67 @@
 #include "native/model/kept_activations.h"
 
 namespace cohort {
+namespace {
+
+constexpr int64_t kSmallestSlab = 256;
+
+Tensor emptyWithRows(const Tensor& like, int64_t rows) {
+  std::vector<int64_t> shape = like.sizes().vec();
+  shape[0] = rows;
+  return at::empty(shape, like.options());
+}
+
+}  // namespace
 
 KeptActivations::KeptActivations(const Kernels& kernels, int64_t layers, int64_t tokens, bool inputsOnly)
-    : kernels_(kernels), layers_(layers), tokens_(tokens), inputsOnly_(inputsOnly) {
+    : kernels_(kernels), layers_(layers), inputsOnly_(inputsOnly), index_(tokens) {
+  while (starts_.back() < tokens) {
+    starts_.push_back(std::min(tokens, starts_.back() + std::max(kSmallestSlab, starts_.back() / 4)));
+  }
   clear();
 }
 
 void KeptActivations::clear() {
-  pools_.assign(layers_ + 1, {});
-  prompts_.clear();
-  free_ = {};
-  free_.release(kScratchSlot + 1, tokens_);
+  slabs_.assign(layers_ + 1, std::vector<Activations>(starts_.size() - 1));
+  index_.clear();
 }
 
-void KeptActivations::store(int64_t layer, const Tensor& slots, const Activations& activations) {
-  Activations& pools = pools_[layer];
-  for (size_t i = 0; i < (inputsOnly_ ? 1 : activations.size()); ++i) {
-    if (i == pools.size()) {
-      std::vector<int64_t> shape = activations[i].sizes().vec();
-      shape[0] = tokens_ + 1;
-      pools.push_back(at::empty(shape, activations[i].options()));
+KeptActivations::Places KeptActivations::placesOf(std::span<const int64_t> slots, at::Device device) const {
+  std::vector<std::vector<int64_t>> tokens(starts_.size()), rows(starts_.size());
+  for (size_t token = 0; token < slots.size(); ++token) {
+    if (slots[token] < 0) continue;
+    const size_t slab = std::ranges::upper_bound(starts_, slots[token]) - starts_.begin() - 1;
+    tokens[slab].push_back(token), rows[slab].push_back(slots[token] - starts_[slab]);
+  }
+  Places places;
+  for (size_t slab = 0; slab < tokens.size(); ++slab) {
+    if (!tokens[slab].empty()) places.push_back({slab, toTensor(tokens[slab], device), toTensor(rows[slab], device)});
+  }
+  return places;
+}
+
+void KeptActivations::store(int64_t layer, const Places& places, const Activations& activations) {
+  for (const auto& [slab, tokens, rows] : places) {
+    Activations& pools = slabs_[layer][slab];
+    for (size_t i = 0; i < (inputsOnly_ ? 1 : activations.size()); ++i) {
+      if (i == pools.size()) pools.push_back(emptyWithRows(activations[i], starts_[slab + 1] - starts_[slab]));
+      kernels_.scatterRows(pools[i], rows, activations[i], tokens);
     }
-    kernels_.scatterRows(pools[i], slots, activations[i]);
   }
 }
 
-Activations KeptActivations::load(int64_t layer, const Tensor& slots) const {
+Activations KeptActivations::load(int64_t layer, const Places& places) const {
+  int64_t count = 0;
+  for (const Part& part : places) count += part.tokens.size(0);
   Activations loaded;
-  for (const Tensor& pool : pools_[layer]) loaded.push_back(pool.index_select(0, slots));
+  for (const auto& [slab, tokens, rows] : places) {
+    const Activations& pools = slabs_[layer][slab];
+    for (size_t i = 0; i < pools.size(); ++i) {
+      if (i == loaded.size()) loaded.push_back(emptyWithRows(pools[i], count));
+      kernels_.scatterRows(loaded[i], tokens, pools[i], rows);
+    }
+  }
   return loaded;
-}
-
-void KeptActivations::remember(const std::vector<int32_t>& prompt, const std::vector<int32_t>& completion,
-                               Place place) {
-  prompts_.try_emplace(prompt, Prompt{place.prompt, {}}).first->second.rows.try_emplace(completion, place.row);
-}
-
-const KeptActivations::Prompt* KeptActivations::find(std::span<const int32_t> prompt) const {
-  const auto found = prompts_.empty() ? prompts_.end() : prompts_.find({prompt.begin(), prompt.end()});
-  return found == prompts_.end() ? nullptr : &found->second;
-}
-
-std::optional<KeptActivations::Place> KeptActivations::Prompt::find(std::span<const int32_t> completion) const {
-  const auto row = rows.find({completion.begin(), completion.end()});
-  return row == rows.end() ? std::nullopt : std::optional(Place{start, row->second});
 }
 
 }  // namespace cohort

@@ -2,57 +2,45 @@
 // its forward pass, so training can start at the LM head.
 #pragma once
 
-#include <map>
-#include <optional>
-
-#include "native/memory/free_list.h"
+#include "native/model/kept_index.h"
 #include "native/model/layer.h"
 
 namespace cohort {
 
+/// The slots lie in slabs, which are allocated as they are first used, so memory follows the tokens and nothing is
+/// moved.
 class KeptActivations {
  public:
-  /// A write-only slot for the tokens of a decode batch whose activations are not kept.
-  static constexpr int64_t kScratchSlot = 0;
-
-  /// The first slots of a prompt and of one completion's inputs.
-  struct Place {
-    int64_t prompt, row;
+  /// For each slab that a pass touches, some of the pass's tokens and their rows in the slab.
+  struct Part {
+    size_t slab;
+    Tensor tokens, rows;
   };
-
-  struct Prompt {
-    int64_t start;
-    std::map<std::vector<int32_t>, int64_t> rows;
-
-    std::optional<Place> find(std::span<const int32_t> completion) const;
-  };
+  using Places = std::vector<Part>;
 
   /// With `inputsOnly`, only layer inputs are kept and the backward pass recomputes the rest, as in activation
   /// checkpointing.
   KeptActivations(const Kernels& kernels, int64_t layers, int64_t tokens, bool inputsOnly);
 
-  /// Frees the memory, and invalidates every allocated span.
+  KeptIndex& index() { return index_; }
+  /// Frees the memory, and clears the index.
   void clear();
-  std::optional<Span> allocate(int64_t length) { return free_.allocateSpan(length); }
-  void release(Span span) { free_.release(span.start, span.length); }
 
+  /// `slots` has one for each token of a pass, or -1 for a token that is not to be stored.
+  Places placesOf(std::span<const int64_t> slots, at::Device device) const;
   /// Layer index `layers` means the final norm, which has only an input.
-  void store(int64_t layer, const Tensor& slots, const Activations& activations);
-  Activations load(int64_t layer, const Tensor& slots) const;
-
-  /// Rows are looked up by their tokens and pictures, so a caller cannot get another row's activations.
-  void remember(const std::vector<int32_t>& prompt, const std::vector<int32_t>& completion, Place place);
-  /// Null if no row of this prompt is kept.
-  const Prompt* find(std::span<const int32_t> prompt) const;
+  void store(int64_t layer, const Places& places, const Activations& activations);
+  Activations load(int64_t layer, const Places& places) const;
 
  private:
   const Kernels& kernels_;
-  int64_t layers_, tokens_;
+  int64_t layers_;
   bool inputsOnly_;
-  FreeList free_;
-  /// One entry per layer, with tensors of [slots, ...] that are allocated on the first store.
-  std::vector<Activations> pools_;
-  std::map<std::vector<int32_t>, Prompt> prompts_;
+  KeptIndex index_;
+  /// The first slot of each slab, and then the capacity.
+  std::vector<int64_t> starts_{0};
+  /// By layer and then by slab, tensors of [slots, ...].
+  std::vector<std::vector<Activations>> slabs_;
 };
 
 }  // namespace cohort

@@ -61,6 +61,11 @@ Tensor Layer::backward(const BlockPass& pass, const Activations& saved, const Te
   return grad;
 }
 
+HeadFormat headFormatOf(std::span<const LayerSpec> specs, at::ScalarType dtype) {
+  const AttentionSpec& heads = attentionOf(specs);
+  return {dtype, heads.headSize, heads.heads, heads.keyHeads};
+}
+
 std::vector<Layer> makeLayers(std::span<const LayerSpec> specs, int64_t width, const NormSpec& norm) {
   std::vector<Layer> layers;
   for (const LayerSpec& spec : specs) layers.emplace_back(spec, width, norm);

@@ -37,6 +37,8 @@ class Layer {
   Declaration declaration_;
 };
 
+HeadFormat headFormatOf(std::span<const LayerSpec> specs, at::ScalarType dtype);
+
 std::vector<Layer> makeLayers(std::span<const LayerSpec> specs, int64_t width, const NormSpec& norm);
 
 }  // namespace cohort

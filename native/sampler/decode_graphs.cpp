@@ -12,31 +12,35 @@ int64_t paddedSize(int64_t rows) {
   return rows > kStep ? (rows + kStep - 1) / kStep * kStep : std::bit_ceil<uint64_t>(std::max(rows, kSmallest));
 }
 
-/// Padding rows duplicate the last row. They write the same keys to the same slot, so they need no slot of their own.
-void pad(PackedTokens& tokens, std::vector<int64_t>& slots, int64_t size) {
-  std::vector<AttentionSequence>& members = tokens.layout.back().members;
+/// Padding rows attend to one key, and store theirs in a slot that no page has.
+void pad(PackedTokens& tokens, std::vector<int64_t>& slots, int64_t size, int64_t scratchSlot) {
+  AttentionLayout& layout = tokens.layout;
   for (int64_t row = std::ssize(slots); row < size; ++row) {
-    members.push_back({{row, 1}, members.back().keys});
+    layout.segments.push_back({{row, 1}, {std::ssize(layout.pages) * layout.pageSize, 1}, true});
+    layout.pages.push_back(layout.pages.front());
     tokens.outputs.push_back(row);
-    for (auto* values : {&tokens.ids, &tokens.positions, &slots}) values->push_back(values->back());
+    for (auto* values : {&tokens.ids, &tokens.positions}) values->push_back(values->back());
+    slots.push_back(scratchSlot);
   }
 }
 
 }  // namespace
 
-bool DecodeGraphs::prepare(Weights& weights, int64_t ownKeys) {
+bool DecodeGraphs::prepare(Weights& weights, int64_t keys) {
   if (!weights.holdsAllLayers()) return false;
   std::vector<const void*> addresses{weights.root().flat().const_data_ptr()};
   for (int64_t layer = 0; layer < decoder_.spec().depth(); ++layer) {
     addresses.push_back(weights.layer(layer, -1).flat().const_data_ptr());
   }
-  for (const Tensor& pool : cache_.pools()) addresses.push_back(pool.const_data_ptr());
-  if (addresses != addresses_ || cache_.capacity() != capacity_ || ownKeys > ownKeys_) {
+  for (const std::vector<Tensor>& pools : cache_.pools()) {
+    for (const Tensor& pool : pools) addresses.push_back(pool.const_data_ptr());
+  }
+  if (addresses != addresses_ || cache_.pages() != pages_ || keys > keys_) {
     clear();
     capturer_ = decoder_.kernels().graphCapturer(decoder_.headFormat());
     addresses_ = std::move(addresses);
-    capacity_ = cache_.capacity();
-    ownKeys_ = std::bit_ceil<uint64_t>(ownKeys);
+    pages_ = cache_.pages();
+    keys_ = std::bit_ceil<uint64_t>(keys);
   }
   return capturer_ != nullptr;
 }
@@ -49,7 +53,7 @@ void DecodeGraphs::clear() {
 
 Tensor DecodeGraphs::decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots) {
   const int64_t rows = std::ssize(slots), size = paddedSize(rows);
-  pad(tokens, slots, size);
+  pad(tokens, slots, size, cache_.scratchSlot());
   std::vector<int64_t> inputs;
   for (const auto* values : {&tokens.ids, &tokens.positions, &tokens.outputs, &slots}) {
     inputs.insert(inputs.end(), values->begin(), values->end());
@@ -66,7 +70,7 @@ DecodeGraphs::Graph& DecodeGraphs::graphFor(int64_t rows) {
   if (const auto known = graphs_.find(rows); known != graphs_.end()) return known->second;
   const at::TensorOptions onDevice(decoder_.device());
   return graphs_[rows] = {at::empty({4, rows}, onDevice.dtype(at::kLong)),
-                          capturer_->planDecode({rows, ownKeys_, capacity_}),
+                          capturer_->planDecode({rows, keys_, cache_.pageSize()}),
                           at::empty({rows, decoder_.spec().width}, onDevice.dtype(decoder_.headFormat().dtype)),
                           {}};
 }

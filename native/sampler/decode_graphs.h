@@ -13,9 +13,9 @@ class DecodeGraphs {
  public:
   DecodeGraphs(const Decoder& decoder, const KvCache& cache) : decoder_(decoder), cache_(cache) {}
 
-  /// Returns whether graphs can be used for rows with up to `ownKeys` keys of their own. Drops the graphs if the
+  /// Returns whether graphs can be used for rows with up to `keys` keys. Drops the graphs if the
   /// weights or the KV cache have moved, or if they were captured for shorter rows.
-  bool prepare(Weights& weights, int64_t ownKeys);
+  bool prepare(Weights& weights, int64_t keys);
   /// Decodes one token per row, and writes its keys and values to `slots`. The result, [rows, D], is valid until the
   /// next step.
   Tensor decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots);
@@ -37,7 +37,7 @@ class DecodeGraphs {
   const KvCache& cache_;
   /// The addresses and sizes that the graphs were captured with.
   std::vector<const void*> addresses_;
-  int64_t capacity_ = 0, ownKeys_ = 0;
+  int64_t pages_ = 0, keys_ = 0;
   std::unique_ptr<GraphCapturer> capturer_;
   /// By padded batch size.
   std::map<int64_t, Graph> graphs_;

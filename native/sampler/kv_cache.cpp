@@ -1,30 +1,67 @@
 #include "native/sampler/kv_cache.h"
 
 namespace cohort {
+namespace {
 
-void KvCache::growTo(int64_t capacity) {
-  if (capacity <= capacity_) return;
-  pools_.resize(2 * spec_.depth());
-  const AttentionSpec& heads = attentionOf(spec_.layers);
-  for (Tensor& pool : pools_) {
-    // Stored head-major, so that attention reads a span of keys as contiguous memory.
-    const Tensor larger = at::empty({heads.keyHeads, capacity, heads.headSize}, options_).transpose(0, 1);
-    if (pool.defined()) larger.narrow(0, 0, capacity_).copy_(pool);
-    pool = larger;
+constexpr int64_t kFewestTokens = 512;
+
+}  // namespace
+
+KvCache::KvCache(const Decoder& decoder, int64_t pageSize) : decoder_(decoder), pageSize_(pageSize) {}
+
+void KvCache::reserve(int64_t pages, int64_t useful) {
+  needed_ = std::max(needed_, pages);
+  if (pages <= pages_) return;
+  // Growing copies the pools and invalidates CUDA graphs, so it starts from what the last rollout needed.
+  const int64_t ahead = std::max({pages * 3 / 2, neededBefore_ * 9 / 8, kFewestTokens / pageSize_});
+  const int64_t wanted = std::max(pages, std::min(ahead, useful)), slots = (wanted + 1) * pageSize_;
+  const std::vector<Declaration> declared = decoder_.declare();
+  const auto options = at::dtype(decoder_.headFormat().dtype).device(decoder_.device());
+  pools_.resize(decoder_.spec().depth());
+  for (size_t layer = 0; layer < pools_.size(); ++layer) {
+    const std::vector<PerToken>& cached = declared[layer + 1].cached;
+    pools_[layer].resize(cached.size());
+    for (size_t i = 0; i < cached.size(); ++i) {
+      // Stored head-major, so that attention reads a page of keys as contiguous memory.
+      const Tensor larger = at::empty({cached[i].shape[0], slots, cached[i].shape[1]}, options).transpose(0, 1);
+      Tensor& pool = pools_[layer][i];
+      if (pool.defined()) larger.narrow(0, 0, pool.size(0)).copy_(pool);
+      pool = larger;
+    }
   }
-  free_.release(capacity_, capacity - capacity_);
-  capacity_ = capacity;
+  pages_ = wanted;
 }
 
 void KvCache::clear() {
   pools_.clear();
-  free_ = {};
-  capacity_ = 0;
+  pages_ = 0;
+  if (needed_ > 0) neededBefore_ = std::exchange(needed_, 0);
+}
+
+Tensor KvCache::slotsOf(const BlockTable& pages) const {
+  std::vector<int64_t> slots;
+  for (const int64_t page : pages) {
+    for (int64_t i = 0; i < pageSize_; ++i) slots.push_back(page * pageSize_ + i);
+  }
+  return toTensor(slots, decoder_.device());
+}
+
+void KvCache::copy(const BlockTable& from, const BlockTable& to) const {
+  if (from.empty()) return;
+  const Tensor sources = slotsOf(from), targets = slotsOf(to);
+  // If a page is both read and written, all must be read first.
+  const bool overlaps = std::ranges::find_first_of(from, to) != from.end();
+  for (const std::vector<Tensor>& layer : pools_) {
+    for (const Tensor& pool : layer) {
+      overlaps ? decoder_.kernels().scatterRows(pool, targets, pool.index_select(0, sources))
+               : decoder_.kernels().scatterRows(pool, targets, pool, sources);
+    }
+  }
 }
 
 Tensor KvCache::store(int64_t layer, size_t index, const Tensor& slots, const Tensor& rows) const {
-  kernels_.scatterRows(pools_[2 * layer + index], slots, rows);
-  return pools_[2 * layer + index];
+  decoder_.kernels().scatterRows(pools_[layer][index], slots, rows);
+  return pools_[layer][index];
 }
 
 }  // namespace cohort

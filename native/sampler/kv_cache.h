@@ -1,41 +1,38 @@
 #pragma once
 
-#include <optional>
-
-#include "native/kernels/kernels.h"
-#include "native/memory/free_list.h"
-#include "native/model/spec.h"
+#include "native/model/decoder.h"
+#include "native/sampler/block_manager.h"
 
 namespace cohort {
 
-/// The KV cache: a pool with one slot per token. A prompt has one contiguous span, shared by its group, and each row
-/// has its own.
+/// The memory of the KV cache: a pool for each tensor that a layer caches, with one slot for each token of each page.
 class KvCache {
  public:
-  KvCache(const ModelSpec& spec, const Kernels& kernels, at::TensorOptions options)
-      : spec_(spec), kernels_(kernels), options_(options) {}
+  KvCache(const Decoder& decoder, int64_t pageSize);
 
-  int64_t capacity() const { return capacity_; }
-  const std::vector<Tensor>& pools() const { return pools_; }
-  /// Spans that are in use keep their place and contents.
-  void growTo(int64_t capacity);
-  /// Frees the memory. No span may be in use.
+  int64_t pageSize() const { return pageSize_; }
+  int64_t pages() const { return pages_; }
+  /// A write-only slot, in a page after the last.
+  int64_t scratchSlot() const { return pages_ * pageSize_; }
+  /// By layer, each [slots, heads, size].
+  const std::vector<std::vector<Tensor>>& pools() const { return pools_; }
+
+  /// Makes room for at least `pages`, and ahead of need for at most `useful`. Pages keep their contents.
+  void reserve(int64_t pages, int64_t useful);
   void clear();
 
-  std::optional<Span> allocate(int64_t length) { return free_.allocateSpan(length); }
-  void release(Span span) { free_.release(span.start, span.length); }
-
-  /// Stores a layer's new keys (index 0) or values (1) at `slots`, and returns their whole pool.
+  void copy(const BlockTable& from, const BlockTable& to) const;
+  /// See `LayerContext::updateCache`.
   Tensor store(int64_t layer, size_t index, const Tensor& slots, const Tensor& rows) const;
 
  private:
-  const ModelSpec& spec_;
-  const Kernels& kernels_;
-  at::TensorOptions options_;
-  int64_t capacity_ = 0;
-  FreeList free_;
-  /// Keys then values for each layer, each [slots, KV, d].
-  std::vector<Tensor> pools_;
+  Tensor slotsOf(const BlockTable& pages) const;
+
+  const Decoder& decoder_;
+  int64_t pageSize_, pages_ = 0;
+  /// The most pages asked for since `clear`, and before it.
+  int64_t needed_ = 0, neededBefore_ = 0;
+  std::vector<std::vector<Tensor>> pools_;
 };
 
 }  // namespace cohort

@@ -31,8 +31,9 @@ struct SampleRequest {
   std::shared_ptr<const Visuals> visuals = {};
   /// Whether to stream: every token but a turn's last is also reported as soon as it is sampled.
   bool streams = false;
-
-  Prompt wholePrompt() const { return {prompt, visuals.get()}; }
+  /// Whether it may use the cached prefixes of other calls that say so too. Otherwise it starts cold, so that its
+  /// rounding does not depend on what came before it.
+  bool sharesCache = false;
 };
 
 /// Tokens to insert after a row's turn, such as a tool result. An empty reply ends the row.

@@ -17,12 +17,12 @@ TokenRequest SampledRow::nextTokenRequest() const {
   return {request_->filters, foldIn(key_, tokens_.size()), seen_.data(), std::ssize(seen_)};
 }
 
-bool SampledRow::append(const SampledToken& sampled, const TokenBytes& tokenBytes) {
-  computed_ = std::ssize(tokens_);
+bool SampledRow::append(const SampledToken& sampled, std::optional<float> value, const TokenBytes& tokenBytes) {
   tokens_.push_back(sampled.token);
   turn_.tokens.push_back(sampled.token);
   turn_.logprobs.push_back(sampled.logprob);
   turn_.entropies.push_back(sampled.entropy);
+  if (value) turn_.values.push_back(*value);
   markSeen(sampled.token);
   turn_.stopped =
       std::ranges::count(request_->stopTokens, sampled.token) > 0 || completesStopString(sampled.token, tokenBytes);

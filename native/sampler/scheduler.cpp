@@ -1,393 +1,381 @@
 #include "native/sampler/scheduler.h"
 
-#include <algorithm>
-#include <cmath>
-
-#include "native/model/spec.h"
-#include "native/model/value_head.h"
-#include "native/profile.h"
+#include <map>
+#include <ranges>
 
 namespace cohort {
 namespace {
 
-/// A row's last token is never fed back, so it needs no slot.
-int64_t slotsPerRow(const SampleRequest& request) { return request.maxTokens - 1; }
+/// A sequence is admitted only if every row could then grow by this many tokens, so it is not preempted at once.
+constexpr int64_t kHeadroomTokens = 128;
+/// How far cached pages may grow the cache beyond its peak use: within a call, and when later calls can use them.
+constexpr double kSlack = 1.25, kSharedSlack = 4;
 
-/// Maps the next tokens to `part` of the kept-activation `slots`, or to the scratch slot if there are none.
-void keep(PackedTokens& tokens, KeptActivations& kept, const std::optional<Span>& slots, Span part) {
-  if (slots) tokens.kept = &kept;
-  for (int64_t i = part.start; i < part.end(); ++i) {
-    tokens.keptSlots.push_back(slots ? slots->start + i : KeptActivations::kScratchSlot);
+int64_t tokensIn(const Pass& pass) {
+  int64_t tokens = 0;
+  for (const Chunk& chunk : pass) tokens += chunk.tokens.length;
+  return tokens;
+}
+
+/// Moves the chunks of `later` into `pass`, joining those that continue one of its own.
+void merge(Pass& pass, Pass later) {
+  for (Chunk& chunk : later) {
+    const auto earlier = std::ranges::find(pass, chunk.sequence, &Chunk::sequence);
+    if (earlier == pass.end()) {
+      pass.push_back(std::move(chunk));
+      continue;
+    }
+    earlier->kept.resize(earlier->tokens.length);
+    earlier->kept.insert(earlier->kept.end(), chunk.kept.begin(), chunk.kept.end());
+    earlier->tokens.length += chunk.tokens.length;
   }
 }
 
 }  // namespace
 
-Scheduler::Scheduler(const Decoder& decoder, FeatureCache& features, at::TensorOptions cacheOptions,
-                     SamplerLimits limits, bool keepsOnlyInputs)
-    : decoder_(decoder),
-      features_(features),
-      planned_(limits),
+struct Scheduler::Draft {
+  Step step;
+  Pass prefill;
+  /// The first has the decode tokens. Short chunks join it, or further passes that are batch-invariant too.
+  std::vector<Pass> small{1};
+  int64_t budget, evictFrom;
+  std::unordered_set<const Sequence*> scheduled, preempted;
+  /// The calls whose prefill goes on after this step.
+  std::unordered_set<int64_t> prefilling;
+};
+
+Scheduler::Scheduler(const ModelSpec& spec, const SamplerLimits& limits, KeptIndex& kept, int64_t invariantTokens,
+                     bool mergesRows)
+    : spec_(spec),
       limits_(limits),
-      cache_(decoder.spec(), decoder.kernels(), cacheOptions),
-      kept_(decoder.kernels(), decoder.spec().depth(), limits.keptTokens, keepsOnlyInputs),
-      graphs_(decoder, cache_) {}
-
-void Scheduler::setTokenBytes(TokenBytes tokenBytes) {
-  const auto& [bytes, offsets] = tokenBytes;
-  requireOffsets(offsets, bytes.size());
-  tokenBytes_ = std::move(tokenBytes);
-}
-
-void Scheduler::validate(const SampleRequest& request) const {
-  const auto& [temperature, topK, topP, minP, penalty] = request.filters;
-  require(!request.prompt.empty(), "a prompt needs at least one token");
-  requireTokenIds(request.prompt, decoder_.spec());
-  if (request.visuals) request.visuals->validate(decoder_.spec(), std::ssize(request.prompt));
-  require(request.members.length > 0 && request.maxTokens > 0 && request.turnTokens >= 0,
-          "a request needs at least one row and one token");
-  require(request.members.start >= 0 && request.members.start < 1 << 30 && request.members.length < 1 << 30,
-          "a request's rows are out of range");
-  require(request.maxTokens <= decoder_.spec().context - std::ssize(request.prompt),
-          "prompt and completion do not fit the model's context");
-  require(std::isfinite(temperature) && temperature >= 0 && topK >= 0 && topP >= 0 && topP <= 1 && minP >= 0 &&
-              minP <= 1 && std::isfinite(penalty) && penalty > 0,
-          "a sampling setting is out of range");
-  require(request.stopStrings.empty() || !tokenBytes_.offsets.empty(), "stop strings need the tokens' bytes");
-}
+      kept_(kept),
+      invariantTokens_(invariantTokens),
+      mergesRows_(mergesRows),
+      store_(limits.pageSize, mergesRows, kept) {}
 
 void Scheduler::submit(std::vector<SampleRequest> requests) {
-  for (const SampleRequest& request : requests) validate(request);
-  for (SampleRequest& request : requests) {
-    SequenceGroup& group = *waiting_.emplace_back(std::make_shared<SequenceGroup>());
-    group.unfinished = request.members.length;
-    submittedRows_ += request.members.length;
-    group.nextPosition = request.wholePrompt().nextPosition();
-    group.request = std::move(request);
+  if (idle()) dependsOnTiming_ = false;
+  ++calls_;
+  const int64_t rowsBefore = rows_;
+  int64_t pages = 0;
+  bool hasEpisodes = false;
+  for (SampleRequest& given : requests) {
+    const auto group = std::make_shared<const SequenceGroup>(std::move(given), spec_, calls_, rows_ + 1);
+    const SampleRequest& request = group->request;
+    store_.waiting.push_back(std::make_unique<Sequence>(Sequence{group}));
+    rows_ += request.members.length;
+    pages += blocks().pagesFor(group->prompt.length()) + pagesToGrow(request.members.length, request.maxTokens);
+    hasEpisodes |= request.turnTokens > 0;
+    sharesCache_ |= request.sharesCache;
   }
+  dependsOnTiming_ |= hasEpisodes && invariantTokens_ > 0 && (rows_ - rowsBefore > limits_.rows || pages > capacity());
+  isStalled_ = false;
 }
 
-void Scheduler::releaseRows(SequenceGroup& group, int64_t rows) {
-  isCacheFull_ = false;
-  group.unfinished -= rows;
-  if (group.unfinished == 0 && group.promptSlots) cache_.release(*group.promptSlots);
-}
-
-void Scheduler::finish(const Sequence& sequence) {
-  const std::vector<int32_t>& tokens = sequence.row.tokens();
-  if (const std::optional<Span>& slots = sequence.keptSlots) {
-    const int64_t used = std::ssize(tokens) - 1;
-    kept_.release({slots->start + used, slots->length - used});
-    kept_.remember(sequence.group->request.wholePrompt().identity(), tokens,
-                   {sequence.group->keptSlots->start, slots->start});
+void Scheduler::abort(const std::function<bool(int64_t)>& isAborted) {
+  std::erase_if(store_.waiting, [&](const auto& sequence) { return isAborted(sequence->group->request.id); });
+  for (const auto& sequence : store_.running) {
+    if (isAborted(sequence->group->request.id)) sequence->rows.clear();
   }
-  cache_.release(sequence.slots);
-  releaseRows(*sequence.group, 1);
+  store_.tidy();
+  isStalled_ = false;
 }
 
 void Scheduler::reply(const Reply& reply) {
-  const auto paused = std::ranges::find_if(paused_, [&](const Sequence& sequence) {
-    return sequence.group->request.id == reply.request && sequence.row.member() == reply.member;
-  });
-  if (paused == paused_.end()) return;
-  if (reply.tokens.empty()) {
-    finish(*paused);
-  } else {
-    requireTokenIds(reply.tokens, decoder_.spec());
-    require(std::ssize(paused->row.tokens()) + std::ssize(reply.tokens) < paused->group->request.maxTokens,
+  for (const auto& paused : store_.running) {
+    if (!paused->isPaused || paused->group->request.id != reply.request) continue;
+    const auto row = std::ranges::find(paused->rows, reply.member, &SampledRow::member);
+    if (row == paused->rows.end()) continue;
+    requireTokenIds(reply.tokens, spec_);
+    require(reply.tokens.empty() || paused->length() + std::ssize(reply.tokens) <= paused->group->longest(),
             "a reply leaves no room for another turn");
-    paused->row.insert(reply.tokens);
-    isCacheFull_ &= !paused->isPreempted;
-    (paused->isPreempted ? preempted_ : replied_).push_back(std::move(*paused));
-  }
-  paused_.erase(paused);
-  endIfIdle();
-}
-
-void Scheduler::forgetActivations() {
-  kept_.clear();
-  for (auto* rows : allRows()) {
-    for (Sequence& sequence : *rows) sequence.keptSlots = sequence.group->keptSlots = std::nullopt;
-  }
-  for (const std::shared_ptr<SequenceGroup>& group : waiting_) group->keptSlots.reset();
-}
-
-void Scheduler::freeMemory() {
-  graphs_.clear();
-  cache_.clear();
-}
-
-void Scheduler::endIfIdle() {
-  if (!idle()) return;
-  freeMemory();
-  submittedRows_ = requestedSlots_ = 0;
-}
-
-bool Scheduler::hasRowsInCache() const {
-  return !running_.empty() || !replied_.empty() || !std::ranges::all_of(paused_, &Sequence::isPreempted);
-}
-
-void Scheduler::preemptAll() {
-  forgetActivations();
-  freeMemory();
-  isCacheFull_ = false;
-  // Rows that have sampled nothing were admitted last, and go back to the waiting queue.
-  for (; !running_.empty() && running_.back().row.tokens().empty(); running_.pop_back()) {
-    const std::shared_ptr<SequenceGroup>& group = running_.back().group;
-    if (group->admitted-- == group->request.members.length) waiting_.push_front(group);
-  }
-  for (auto* rows : {&replied_, &running_}) {
-    preempted_.insert(preempted_.begin(), std::move_iterator(rows->begin()), std::move_iterator(rows->end()));
-    rows->clear();
-  }
-  const auto evict = [](SequenceGroup& group) { group.promptSlots.reset(), group.hidden.reset(); };
-  for (auto* rows : {&paused_, &preempted_}) {
-    for (Sequence& sequence : *rows) {
-      sequence.slots = {}, sequence.isPreempted = true;
-      sequence.row.resetComputed();
-      evict(*sequence.group);
+    row->insert(reply.tokens);
+    std::vector rows{std::move(*row)};
+    paused->rows.erase(row);
+    if (!reply.tokens.empty()) {
+      Sequence& replied = store_.fork(*paused, std::move(rows));
+      for (const int32_t token : reply.tokens) replied.symbols.push_back(replied.group->prompt.symbolAfter(token));
+      if (mergesRows_) mergeWithSibling(replied);
+      if (replied.pages.empty() && !replied.rows.empty()) {
+        store_.requeue([&](const Sequence& sequence) { return &sequence == &replied; });
+      }
     }
+    store_.tidy();
+    isStalled_ = false;
+    return;
   }
-  for (const std::shared_ptr<SequenceGroup>& group : waiting_) evict(*group);
 }
 
-bool Scheduler::shrink() {
-  if (limits_.rows == 1) {
-    limits_ = planned_;
-    return false;
+void Scheduler::mergeWithSibling(Sequence& replied) {
+  for (const auto& sibling : store_.running) {
+    if (sibling.get() == &replied || sibling->group != replied.group || sibling->isPaused) continue;
+    if (sibling->rows.empty() || sibling->computed != replied.computed || sibling->symbols != replied.symbols) continue;
+    // The earlier one stays, because its kept activations are the last to be evicted.
+    const bool isEarlier = sibling->number() < replied.number();
+    std::vector<SampledRow>&rows = (isEarlier ? *sibling : replied).rows,
+    &others = (isEarlier ? replied : *sibling).rows;
+    std::ranges::move(std::exchange(others, {}), std::back_inserter(rows));
+    std::ranges::sort(rows, {}, &SampledRow::member);
+    return;
   }
-  const auto half = [](int64_t limit) { return std::max<int64_t>(1, limit / 2); };
-  const int64_t rows = half(std::min(limits_.rows, submittedRows_));
-  limits_ = {.rows = rows,
-             .cacheTokens = rows == 1 ? 1 : half(std::min(limits_.cacheTokens, requestedSlots_)),
-             .prefillTokens = half(limits_.prefillTokens),
-             .hasShrunk = true};
-  return true;
 }
 
-void Scheduler::abort(const std::unordered_set<int64_t>& requests) {
-  for (auto* rows : allRows()) {
-    std::erase_if(*rows, [&](const Sequence& sequence) {
-      if (!requests.contains(sequence.group->request.id)) return false;
-      cache_.release(sequence.slots);
-      releaseRows(*sequence.group, 1);
-      return true;
-    });
-  }
-  std::erase_if(waiting_, [&](const std::shared_ptr<SequenceGroup>& group) {
-    if (!requests.contains(group->request.id)) return false;
-    releaseRows(*group, group->unfinished);
-    return true;
-  });
-  endIfIdle();
+void Scheduler::clearCache() {
+  for (const auto& sequence : store_.running) store_.preempt(*sequence);
+  store_.requeue([](const Sequence& sequence) { return !sequence.isPaused; });
+  store_.clearPages();
+  isStalled_ = false;
+  sharesCache_ &= !idle();
 }
 
-void Scheduler::abortAll() {
-  for (auto* rows : allRows()) rows->clear();
-  isCacheFull_ = false;
-  waiting_.clear();
-  kept_.clear();
-  endIfIdle();
+int64_t Scheduler::prefillBudget() const {
+  return dependsOnTiming_ ? std::min(limits_.prefillTokens, invariantTokens_) : limits_.prefillTokens;
 }
 
-std::vector<Completion> Scheduler::advance(Weights& weights) {
-  resumePreempted(weights);
-  resumeReplied();
-  std::vector<Tensor> hidden;
-  if (!running_.empty()) hidden.push_back(decode(weights));
-  const size_t continuing = running_.size();
-  admit();
-  isCacheFull_ = running_.empty();
-  if (isCacheFull_) return {};
-  const std::span<Sequence> joined = std::span(running_).subspan(continuing);
-  prefill(weights, joined);
-  for (const Sequence& sequence : joined) hidden.push_back(sequence.group->hidden);
-
-  const Phase phase("head and draw");
-  std::vector<TokenRequest> requests;
-  for (const Sequence& sequence : running_) {
-    TokenRequest& request = requests.emplace_back(sequence.row.nextTokenRequest());
-    if (const std::optional<TowerSpec>& tower = decoder_.spec().tower) {
-      request.banned = tower->placeholders.data(), request.bannedCount = std::ssize(tower->placeholders);
-    }
-  }
-  const Tensor states = at::cat(hidden);
-  const std::vector<SampledToken> samples = decoder_.kernels().sampleTokens(decoder_.logits(weights, states), requests);
-  if (decoder_.spec().valueHead) {
-    const std::vector<float> values = toVector<float>(valuesOf(weights.root(), states));
-    for (size_t i = 0; i < values.size(); ++i) running_[i].row.appendValue(values[i]);
-  }
-
-  std::vector<Completion> finished;
-  std::vector<Sequence> unfinished;
-  for (size_t i = 0; i < samples.size(); ++i) {
-    if (!std::isfinite(samples[i].logprob)) throw std::runtime_error("the model's logits are not finite");
-    Sequence& sequence = running_[i];
-    if (!sequence.row.append(samples[i], tokenBytes_)) {
-      if (sequence.group->request.streams) finished.push_back(sequence.row.newestToken());
-      unfinished.push_back(std::move(sequence));
-      continue;
-    }
-    finished.push_back(sequence.row.takeTurn());
-    sequence.group->request.turnTokens > 0 ? paused_.push_back(std::move(sequence)) : finish(sequence);
-  }
-  running_ = std::move(unfinished);
-  endIfIdle();
-  return finished;
+int64_t Scheduler::pagesToGrow(int64_t rows, int64_t tokens) const {
+  // One more for the copy of the page that a row forks in.
+  return rows * (blocks().pagesFor(tokens) + 1);
 }
 
-void Scheduler::resumePreempted(Weights& weights) {
-  const size_t before = replied_.size();
-  while (!preempted_.empty() && std::ssize(running_) + std::ssize(replied_) < limits_.rows) {
-    const std::optional<Span> slots = allocateSlots(*preempted_.front().group);
-    if (!slots) break;
-    Sequence& sequence = replied_.emplace_back(std::move(preempted_.front()));
-    sequence.slots = *slots, sequence.isPreempted = false;
-    preempted_.erase(preempted_.begin());
-  }
-  prefill(weights, std::span(replied_).subspan(before));
+int64_t Scheduler::pagesPromisedTo(const Sequence& sequence) const {
+  if (sequence.isPaused && sequence.pages.empty()) return 0;
+  const int64_t headroom = std::min(kHeadroomTokens, sequence.group->longest() - sequence.length());
+  return blocks().pagesFor(sequence.length()) - std::ssize(sequence.pages) +
+         pagesToGrow(std::min(std::ssize(sequence.rows), limits_.rows), std::max<int64_t>(0, headroom));
 }
 
-void Scheduler::resumeReplied() {
-  const int64_t count = std::min(std::ssize(replied_), limits_.rows - std::ssize(running_));
-  for (Sequence& sequence : std::span(replied_).first(count)) {
-    running_.insert(std::ranges::find(running_, sequence.group, &Sequence::group), std::move(sequence));
-  }
-  replied_.erase(replied_.begin(), replied_.begin() + count);
-}
-
-Tensor Scheduler::decode(Weights& weights) {
-  // A reply's tokens are batched with the decode tokens if there is room, which saves a read of the weights. The limit
-  // keeps CPU GEMMs on the batch-invariant small-M kernel, so results do not depend on when a reply arrives.
-  std::vector<std::vector<int64_t>> passes(1);
-  const auto lengthOf = [](const Sequence& sequence) { return sequence.row.uncomputed().length; };
-  std::vector<int64_t> loads{std::ranges::count(running_, 1, lengthOf)};
-  for (int64_t row = 0; row < std::ssize(running_); ++row) {
-    const int64_t length = lengthOf(running_[row]);
-    size_t pass = 0;
-    if (length > 1) {
-      while (pass < loads.size() && loads[pass] > 0 && loads[pass] + length > limits_.rows) ++pass;
-      if (pass == loads.size()) passes.emplace_back(), loads.push_back(0);
-      loads[pass] += length;
-    }
-    passes[pass].push_back(row);
-  }
-  if (passes.size() == 1) return decodePass(weights, passes.front());
-  const Tensor hidden = at::empty({std::ssize(running_), decoder_.spec().width},
-                                  at::dtype(decoder_.headFormat().dtype).device(decoder_.device()));
-  for (const auto& rows : passes) hidden.index_copy_(0, toTensor(rows, decoder_.device()), decodePass(weights, rows));
-  return hidden;
-}
-
-Tensor Scheduler::decodePass(Weights& weights, const std::vector<int64_t>& rows) {
-  const Phase phase("decode");
-  PackedTokens tokens;
-  std::vector<int64_t> slots;
+int64_t Scheduler::usefulPages() const {
+  if (sharesCache_) return capacity();
+  int64_t pages = 0;
   const SequenceGroup* previous = nullptr;
-  int64_t maxOwnKeys = 0;
-  for (const int64_t row : rows) {
-    const Sequence& sequence = running_[row];
-    const Span prompt = *sequence.group->promptSlots, uncomputed = sequence.row.uncomputed();
-    if (std::exchange(previous, sequence.group.get()) != sequence.group.get()) tokens.layout.push_back({prompt, {}});
-    const Span queries = tokens.append(std::span(sequence.row.tokens()).last(uncomputed.length),
-                                       sequence.group->nextPosition + uncomputed.start);
-    tokens.layout.back().members.push_back({queries, {sequence.slots.start, uncomputed.end()}});
-    tokens.outputs.push_back(queries.end() - 1);
-    for (int64_t token = uncomputed.start; token < uncomputed.end(); ++token)
-      slots.push_back(sequence.slots.start + token);
-    maxOwnKeys = std::max(maxOwnKeys, sequence.slots.length);
-    keep(tokens, kept_, sequence.keptSlots, uncomputed);
+  for (const auto& sequence : store_.running) {
+    const SequenceGroup* group = sequence->group.get();
+    if (std::exchange(previous, group) != group) pages += blocks().pagesFor(group->prompt.length());
+    pages += pagesToGrow(std::ssize(sequence->rows), group->request.maxTokens - 1);
   }
-  if (!tokens.kept && slots.size() == rows.size() && graphs_.prepare(weights, maxOwnKeys)) {
-    return graphs_.decode(weights, std::move(tokens), std::move(slots));
+  return std::min(pages, capacity());
+}
+
+int64_t Scheduler::prefillEnd(const Sequence& sequence) const {
+  const SequenceGroup& group = *sequence.group;
+  const int64_t promptLength = group.prompt.length();
+  if (sequence.computed >= promptLength) {
+    const bool isReply = group.request.turnTokens > 0 && invariantTokens_ > 0;
+    return isReply || sequence.pending() <= 1 ? 0 : sequence.length();
   }
-  return forwardWithKvCache(weights, std::move(tokens), slots);
+  // A later call finds the prompt's pages but for its last, and computes that in a small pass. Doing the same now makes
+  // a repeated call bit-identical.
+  const bool mayBeRepeated = group.request.sharesCache && invariantTokens_ > 0 && sequence.length() == promptLength;
+  return mayBeRepeated ? (promptLength - 1) / limits_.pageSize * limits_.pageSize : sequence.length();
 }
 
 void Scheduler::admit() {
-  while (preempted_.empty() && !waiting_.empty() && std::ssize(running_) < limits_.rows) {
-    const std::shared_ptr<SequenceGroup> group = waiting_.front();
-    const SampleRequest& request = group->request;
-    const std::optional<Span> slots = allocateSlots(*group);
-    if (!slots) return;
-    running_.push_back(
-        {group, *slots, SampledRow(request, request.members.start + group->admitted), allocateKeptSlots(*group)});
-    if (++group->admitted == request.members.length) waiting_.pop_front();
+  if (store_.waiting.empty()) return;
+  int64_t rows = 0, promised = 0;
+  for (const auto& sequence : store_.running) {
+    rows += sequence->isPaused ? 0 : std::ssize(sequence->rows);
+    promised += pagesPromisedTo(*sequence);
   }
-}
-
-std::optional<Span> Scheduler::allocateSlots(SequenceGroup& group) {
-  if (!group.promptSlots) group.promptSlots = allocateSlots(std::ssize(group.request.prompt));
-  return group.promptSlots ? allocateSlots(slotsPerRow(group.request)) : std::nullopt;
-}
-
-void Scheduler::growCache(int64_t capacity) {
-  requestedSlots_ = std::max(requestedSlots_, capacity);
-  cache_.growTo(capacity);
-}
-
-std::optional<Span> Scheduler::allocateSlots(int64_t length) {
-  if (const std::optional<Span> slots = cache_.allocate(length)) return slots;
-  // Growing copies the cache, so grow once for all the waiting rows that can join the batch.
-  int64_t wanted = cache_.capacity(), room = limits_.rows - std::ssize(running_);
-  for (auto group = waiting_.begin(); group != waiting_.end() && room > 0; ++group) {
-    const SampleRequest& request = (*group)->request;
-    const int64_t rows = std::min(room, request.members.length - (*group)->admitted);
-    wanted += std::ssize(request.prompt) + rows * slotsPerRow(request);
-    room -= rows;
-  }
-  // While rows are running, grow geometrically to avoid repeated small copies.
-  if (hasRowsInCache()) wanted = std::max(wanted, cache_.capacity() * 5 / 4);
-  growCache(preempted_.empty() ? std::min(wanted, limits_.cacheTokens) : limits_.cacheTokens);
-  if (const std::optional<Span> slots = cache_.allocate(length); slots || hasRowsInCache()) return slots;
-  growCache(cache_.capacity() + length);
-  return cache_.allocate(length);
-}
-
-std::optional<Span> Scheduler::allocateKeptSlots(SequenceGroup& group) {
-  if (!group.request.keepsActivations || limits_.hasShrunk) return std::nullopt;
-  const int64_t promptLength = std::ssize(group.request.prompt), rowLength = slotsPerRow(group.request);
-  if (group.admitted > 0) return group.keptSlots ? kept_.allocate(rowLength) : std::nullopt;
-  // Keeping a prompt's activations is useless without at least one row's.
-  const std::optional<Span> both = kept_.allocate(promptLength + rowLength);
-  if (!both) return std::nullopt;
-  group.keptSlots = Span{both->start, promptLength};
-  return Span{group.keptSlots->end(), rowLength};
-}
-
-void Scheduler::prefill(Weights& weights, std::span<Sequence> rows) {
-  std::vector<SequenceGroup*> groups;
-  for (const Sequence& sequence : rows) {
-    SequenceGroup* group = sequence.group.get();
-    if (!group->hidden.defined() && std::ranges::find(groups, group) == groups.end()) groups.push_back(group);
-  }
-  for (size_t first = 0, next = 0; first < groups.size(); first = next) {
-    const Phase phase("prefill");
-    PackedTokens tokens;
-    std::vector<int64_t> slots;
-    for (; next < groups.size(); ++next) {
-      const Span keys = *groups[next]->promptSlots;
-      if (next > first && std::ssize(slots) + keys.length > limits_.prefillTokens) break;
-      const Span queries = tokens.append(groups[next]->request.wholePrompt());
-      tokens.layout.push_back({{}, {{queries, keys}}});
-      tokens.outputs.push_back(queries.end() - 1);
-      for (int64_t slot = keys.start; slot < keys.end(); ++slot) slots.push_back(slot);
-      keep(tokens, kept_, groups[next]->keptSlots, {0, keys.length});
+  for (; !store_.waiting.empty() && rows < limits_.rows; store_.waiting.pop_front()) {
+    Sequence& sequence = *store_.waiting.front();
+    if (sequence.rows.empty()) {
+      const SampleRequest& request = sequence.group->request;
+      for (int64_t member = request.members.start; member < request.members.end(); ++member) {
+        sequence.rows.emplace_back(request, member);
+      }
+      sequence.symbols = sequence.group->prompt.symbols;
+      if (request.keepsActivations) sequence.kept.emplace();
     }
-    const Features features = features_.featuresOf(weights, tokens.pictures);
-    tokens.features = &features;
-    prefilledTokens_ += std::ssize(slots);
-    const Tensor hidden = forwardWithKvCache(weights, std::move(tokens), slots);
-    for (size_t i = first; i < next; ++i) groups[i]->hidden = hidden.narrow(0, i - first, 1);
+    const bool isAlone = promised == 0;
+    store_.reusePrefix(sequence, sequence.length() - 1);
+    promised += pagesPromisedTo(sequence);
+    if (!isAlone && blocks().used() + promised > capacity()) {
+      store_.preempt(sequence);
+      break;
+    }
+    rows += std::ssize(sequence.rows);
+    store_.running.push_back(std::move(store_.waiting.front()));
+  }
+  store_.tidy();
+}
+
+bool Scheduler::makeRoom(Draft& draft, const Sequence& sequence, int64_t end) {
+  const auto fits = [&] {
+    const int64_t pages = store_.pagesToReach(sequence, end);
+    return pages == 0 || blocks().used() + pages <= capacity();
+  };
+  for (auto last = store_.running.rbegin(); !fits() && last->get() != &sequence; ++last) {
+    Sequence& victim = **last;
+    if (victim.pages.empty() || draft.scheduled.contains(&victim)) continue;
+    store_.preempt(victim);
+    draft.preempted.insert(&victim);
+  }
+  return fits() || std::ranges::all_of(store_.running, [&](const auto& other) {
+           return other.get() == &sequence || other->pages.empty();
+         });
+}
+
+std::optional<Chunk> Scheduler::takeChunk(Draft& draft, Sequence& sequence, int64_t end) {
+  // A chunk is never cut to fit what is left of the budget, so its length does not depend on the other sequences.
+  const int64_t budget = prefillBudget(), wanted = end - sequence.computed;
+  sequence.isChunked |= wanted > budget;
+  const int64_t chunk = dependsOnTiming_ ? budget : std::max<int64_t>(1, budget / 4);
+  const int64_t length = sequence.isChunked ? std::min(wanted, chunk) : wanted;
+  const int64_t cost = sequence.isChunked ? budget : length > 1 ? length : 0;
+  if (cost > draft.budget || !makeRoom(draft, sequence, sequence.computed + length)) return std::nullopt;
+  draft.budget -= cost;
+  draft.scheduled.insert(&sequence);
+  draft.step.hasLongPrefill |= sequence.isChunked;
+  sequence.isChunked &= length < wanted;
+  return store_.extend(sequence, sequence.computed + length, draft.evictFrom, draft.step);
+}
+
+void Scheduler::addPrefills(Draft& draft, bool defersLong) {
+  std::vector<Sequence*> all;
+  std::map<int64_t, int64_t> tokensOfCall;
+  for (const auto& sequence : store_.running) {
+    const int64_t tokens = prefillEnd(*sequence) - sequence->computed;
+    if (sequence->isPaused || tokens <= 0) continue;
+    all.push_back(sequence.get());
+    tokensOfCall[sequence->group->call] += tokens + sequence->isChunked * prefillBudget();
+  }
+  const auto isShort = [&](const Sequence* sequence) { return tokensOfCall[sequence->group->call] <= prefillBudget(); };
+  std::ranges::stable_partition(all, isShort);
+  for (Sequence* sequence : all) {
+    // A short call is not made to share its pass with a long one.
+    const bool waits = !isShort(sequence) && (defersLong || (!draft.prefill.empty() && isShort(all.front())));
+    if (draft.preempted.contains(sequence)) continue;
+    if (waits || draft.budget == 0) {
+      draft.prefilling.insert(sequence->group->call);
+      continue;
+    }
+    store_.reusePrefix(*sequence, sequence->length() - 1);
+    const int64_t end = prefillEnd(*sequence);
+    if (end <= sequence->computed) continue;
+    if (std::optional<Chunk> chunk = takeChunk(draft, *sequence, end)) {
+      draft.prefill.push_back(std::move(*chunk));
+      draft.step.hasLongPrefill |= !isShort(sequence);
+    }
+    // A sequence that only lacks pages must not hold up the rows that will free them.
+    if (sequence->computed < end && !draft.prefill.empty()) draft.prefilling.insert(sequence->group->call);
   }
 }
 
-Tensor Scheduler::forwardWithKvCache(Weights& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const {
-  const Tensor index = toTensor(slots, decoder_.device());
-  tokens.updateCache = [&](int64_t layer, size_t pool, const Tensor& rows) {
-    return cache_.store(layer, pool, index, rows);
+void Scheduler::addDecodes(Draft& draft) {
+  // Leaves room for every decode token in the first pass.
+  std::vector<int64_t> loads{std::min(std::ssize(store_.running), limits_.rows)};
+  int64_t room = limits_.rows;
+  for (auto next = store_.running.begin(); next != store_.running.end() && room > 0; ++next) {
+    Sequence& sequence = **next;
+    if (sequence.isPaused || draft.prefilling.contains(sequence.group->call) || draft.preempted.contains(&sequence) ||
+        prefillEnd(sequence) > sequence.computed) {
+      continue;
+    }
+    if (sequence.pending() > 0) {
+      std::optional<Chunk> chunk = takeChunk(draft, sequence, sequence.length());
+      if (!chunk) continue;
+      size_t pass = 0;
+      if (const int64_t length = chunk->tokens.length; length > 1) {
+        while (pass < loads.size() && loads[pass] + length > invariantTokens_) ++pass;
+        if (pass == loads.size()) loads.push_back(0), draft.small.emplace_back();
+        loads[pass] += length;
+      }
+      draft.small[pass].push_back(std::move(*chunk));
+    }
+    if (sequence.pending() > 0) continue;
+    draft.scheduled.insert(&sequence);
+    draft.step.draws.emplace_back(&sequence, std::min(room, std::ssize(sequence.rows)));
+    room -= draft.step.draws.back().second;
+  }
+}
+
+Step Scheduler::fill(bool defersLongPrefill) {
+  admit();
+  Draft draft;
+  draft.budget = prefillBudget();
+  draft.evictFrom = std::min<int64_t>(usefulPages(), store_.peak() * (sharesCache_ ? kSharedSlack : kSlack));
+  addPrefills(draft, defersLongPrefill);
+  addDecodes(draft);
+  store_.requeue([&](const Sequence& sequence) { return !sequence.isPaused && draft.preempted.contains(&sequence); });
+
+  // One pass in place of two saves a read of the weights.
+  int64_t tokens = tokensIn(draft.prefill);
+  for (const Pass& pass : draft.small) tokens += tokensIn(pass);
+  Step step = std::move(draft.step);
+  step.passes.push_back(std::move(draft.prefill));
+  for (Pass& pass : draft.small) {
+    if (tokens <= invariantTokens_ && !step.passes.front().empty()) {
+      merge(step.passes.front(), std::move(pass));
+    } else {
+      step.passes.push_back(std::move(pass));
+    }
+  }
+  std::erase_if(step.passes, [](const Pass& pass) { return pass.empty(); });
+  for (Pass& pass : step.passes) {
+    for (Chunk& chunk : pass) {
+      // A later chunk may have evicted the node, and taken its slot.
+      std::ranges::replace_if(chunk.kept, [&](KeptIndex::Node node) { return !kept_.has(node); }, KeptIndex::Node{});
+    }
+  }
+  return step;
+}
+
+bool Scheduler::preemptForOtherCall() {
+  for (const auto& paused : std::views::reverse(store_.running)) {
+    if (!paused->isPaused || paused->pages.empty()) continue;
+    const auto isHeldUp = [&](const auto& other) {
+      return !other->isPaused && other->group->call != paused->group->call;
+    };
+    if (std::ranges::none_of(store_.running, isHeldUp) && std::ranges::none_of(store_.waiting, isHeldUp)) continue;
+    store_.preempt(*paused);
+    return true;
+  }
+  return false;
+}
+
+Step Scheduler::schedule(bool defersLongPrefill) {
+  Step step = fill(defersLongPrefill);
+  if (step.empty()) step = fill(false);
+  // An episode's reply may itself be waiting for another call, such as a judge's.
+  while (step.empty() && preemptForOtherCall()) step = fill(false);
+  isStalled_ = step.empty();
+  return step;
+}
+
+std::vector<Completion> Scheduler::commit(const Step& step, std::span<const Draw> draws, const TokenBytes& tokenBytes) {
+  struct Branch {
+    int32_t token;
+    bool isPaused;
+    std::vector<SampledRow> rows = {};
   };
-  return decoder_.forward(weights, tokens);
+  std::vector<Completion> finished;
+  auto draw = draws.begin();
+  for (const auto& [sequence, count] : step.draws) {
+    const SampleRequest& request = sequence->group->request;
+    std::vector<Branch> branches;
+    for (SampledRow& row : std::span(sequence->rows).first(count)) {
+      const auto& [sampled, value] = *draw++;
+      const bool isOver = row.append(sampled, value, tokenBytes);
+      if (isOver || request.streams) finished.push_back(isOver ? row.takeTurn() : row.newestToken());
+      if (isOver && request.turnTokens == 0) continue;
+      auto branch = std::ranges::find_if(branches, [&, token = sampled.token](const Branch& other) {
+        return mergesRows_ && other.token == token && other.isPaused == isOver;
+      });
+      if (branch == branches.end()) branch = branches.insert(branch, {sampled.token, isOver});
+      branch->rows.push_back(std::move(row));
+    }
+    sequence->rows.erase(sequence->rows.begin(), sequence->rows.begin() + count);
+    for (Branch& branch : branches) {
+      const bool takesOver = &branch == &branches.back() && sequence->rows.empty();
+      Sequence& next = takesOver ? *sequence : store_.fork(*sequence, {});
+      next.rows = std::move(branch.rows), next.isPaused = branch.isPaused;
+      next.symbols.push_back(next.group->prompt.symbolAfter(branch.token));
+      next.hidden.reset();
+    }
+  }
+  store_.tidy();
+  isStalled_ = store_.waiting.empty() && std::ranges::all_of(store_.running, &Sequence::isPaused);
+  return finished;
 }
 
 }  // namespace cohort

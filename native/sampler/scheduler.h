@@ -1,126 +1,93 @@
-// Continuous batching: requests wait in order, and a row joins the decode batch as soon as there is room. Between its
-// turns, an episode leaves the batch but keeps its KV cache.
+// Continuous batching over a paged KV cache. The scheduler decides what each step computes, and never sees the model.
+//
+// Requests are admitted in order, while the batch and the cache have room. When the cache is full, the sequences that
+// came last are preempted. Between its turns, an episode leaves the batch but keeps its pages.
 #pragma once
 
-#include <deque>
-#include <memory>
 #include <unordered_set>
 
-#include "native/model/decoder.h"
-#include "native/sampler/decode_graphs.h"
-#include "native/sampler/kv_cache.h"
-#include "native/sampler/row.h"
-#include "native/vision/feature_cache.h"
+#include "native/sampler/sequence_store.h"
 
 namespace cohort {
 
 struct SamplerLimits {
-  /// Maximum decode batch size. Reply tokens join a decode pass up to the same total number of tokens.
+  /// The most rows that draw a token in one step.
   int64_t rows = 256;
   /// KV cache capacity. It is exceeded only for a single row that needs more by itself.
   int64_t cacheTokens = 1 << 16;
-  /// Token budget of one prefill pass. It is exceeded only for a single longer prompt.
+  /// Token budget of one step's prefill. A prompt that is longer goes in chunks of a quarter of it.
   int64_t prefillTokens = 2048;
-  /// Capacity of `KeptActivations`. A row that would not fit at its maximum length is not kept.
+  /// Capacity of `KeptActivations`.
   int64_t keptTokens = 0;
   /// Whether an OOM has reduced these from the planned limits.
   bool hasShrunk = false;
+  int64_t pageSize = 16;
 };
 
 class Scheduler {
  public:
-  Scheduler(const Decoder& decoder, FeatureCache& features, at::TensorOptions cacheOptions, SamplerLimits limits,
-            bool keepsOnlyInputs);
+  /// A pass of up to `invariantTokens` gives each token a result that does not depend on the others; see
+  /// `Kernels::batchInvariantRows`. With `mergesRows` off, rows with equal tokens are still computed apart.
+  Scheduler(const ModelSpec& spec, const SamplerLimits& limits, KeptIndex& kept, int64_t invariantTokens,
+            bool mergesRows);
 
-  void setTokenBytes(TokenBytes tokenBytes);
-  /// Takes all the requests, or none if one of them is not valid.
+  /// The requests must have been validated. They are one call: none decodes while another's prompt is being prefilled.
   void submit(std::vector<SampleRequest> requests);
-  /// Drops these requests' unfinished rows.
-  void abort(const std::unordered_set<int64_t>& requests);
-  void abortAll();
-
+  /// Drops the unfinished rows of the requests that satisfy `isAborted`.
+  void abort(const std::function<bool(int64_t request)>& isAborted);
   /// A reply to a row that has been dropped is ignored.
   void reply(const Reply& reply);
 
-  bool idle() const { return !hasQueue() && running_.empty() && paused_.empty() && replied_.empty(); }
+  bool idle() const { return store_.running.empty() && store_.waiting.empty(); }
   /// False if nothing can happen before a reply.
-  bool canAdvance() const { return !running_.empty() || !replied_.empty() || (hasQueue() && !isCacheFull_); }
-  /// Samples one token for every row in the batch, and returns the finished turns and the streamed tokens.
-  std::vector<Completion> advance(Weights& weights);
+  bool canAdvance() const { return !idle() && !isStalled_; }
+  /// With `defersLongPrefill`, a prefill of several steps waits if there is anything else to do.
+  Step schedule(bool defersLongPrefill = false);
+  /// Takes the draws of the last step, in order. Returns the finished turns and the streamed tokens.
+  std::vector<Completion> commit(const Step& step, std::span<const Draw> draws, const TokenBytes& tokenBytes);
 
-  /// Frees the KV cache after an OOM in `advance`. Rows keep their tokens, and are recomputed from them.
-  void preemptAll();
-  /// Halves the limits permanently. If they were already down to one row, restores the planned ones and returns false.
-  bool shrink();
-  const SamplerLimits& limits() const { return limits_; }
-
-  KeptActivations& kept() { return kept_; }
-  /// Frees the kept activations. Running rows continue, but their activations are no longer kept.
-  void forgetActivations();
-
-  /// Prompt tokens computed so far.
-  int64_t prefilledTokens() const { return prefilledTokens_; }
+  /// Preempts every sequence, and forgets the cached pages.
+  void clearCache();
+  /// Whether the cache may have pages that a later call can use.
+  bool sharesCache() const { return sharesCache_; }
+  const BlockManager& blocks() const { return store_.blocks(); }
+  /// The most pages that can be of use to the admitted requests.
+  int64_t usefulPages() const;
 
  private:
-  struct SequenceGroup {
-    SampleRequest request;
-    int64_t admitted = 0, nextPosition = 0;
-    std::optional<Span> promptSlots, keptSlots;
-    /// The hidden state of the prompt's last token, [1, D]. Every row of the group samples its first token from it.
-    Tensor hidden;
-    int64_t unfinished = 0;
-  };
+  /// A step while it is being filled.
+  struct Draft;
 
-  struct Sequence {
-    std::shared_ptr<SequenceGroup> group;
-    Span slots;
-    SampledRow row;
-    std::optional<Span> keptSlots;
-    bool isPreempted = false;
-  };
+  int64_t capacity() const { return std::max<int64_t>(1, limits_.cacheTokens / limits_.pageSize); }
+  int64_t prefillBudget() const;
+  /// The pages that `rows` rows take for `tokens` more tokens each.
+  int64_t pagesToGrow(int64_t rows, int64_t tokens) const;
+  int64_t pagesPromisedTo(const Sequence& sequence) const;
+  /// Its tokens up to here go into a prefill pass, in which results may depend on the other tokens.
+  int64_t prefillEnd(const Sequence& sequence) const;
 
-  void validate(const SampleRequest& request) const;
-  bool hasQueue() const { return !waiting_.empty() || !preempted_.empty(); }
-  bool hasRowsInCache() const;
-  std::array<std::vector<Sequence>*, 4> allRows() { return {&running_, &paused_, &replied_, &preempted_}; }
-  void resumePreempted(Weights& weights);
-  void resumeReplied();
-  /// Returns the hidden state of each running row: [rows, D].
-  Tensor decode(Weights& weights);
-  Tensor decodePass(Weights& weights, const std::vector<int64_t>& rows);
   void admit();
-  /// Allocates KV cache slots for one more row, and for the prompt if the group has none yet.
-  std::optional<Span> allocateSlots(SequenceGroup& group);
-  std::optional<Span> allocateSlots(int64_t length);
-  void growCache(int64_t capacity);
-  std::optional<Span> allocateKeptSlots(SequenceGroup& group);
-  void prefill(Weights& weights, std::span<Sequence> rows);
-  Tensor forwardWithKvCache(Weights& weights, PackedTokens tokens, const std::vector<int64_t>& slots) const;
-  void finish(const Sequence& sequence);
-  void releaseRows(SequenceGroup& group, int64_t rows);
-  void freeMemory();
-  void endIfIdle();
+  Step fill(bool defersLongPrefill);
+  void addPrefills(Draft& draft, bool defersLong);
+  void addDecodes(Draft& draft);
+  /// Takes the next chunk of the tokens up to `end`, if the step's budget and the cache have room for it.
+  std::optional<Chunk> takeChunk(Draft& draft, Sequence& sequence, int64_t end);
+  /// Preempts later sequences until this one can have pages for its tokens up to `end`.
+  bool makeRoom(Draft& draft, const Sequence& sequence, int64_t end);
+  bool preemptForOtherCall();
+  void mergeWithSibling(Sequence& replied);
 
-  const Decoder& decoder_;
-  FeatureCache& features_;
-  const SamplerLimits planned_;
-  SamplerLimits limits_;
-  KvCache cache_;
-  KeptActivations kept_;
-  DecodeGraphs graphs_;
-  TokenBytes tokenBytes_;
-  std::deque<std::shared_ptr<SequenceGroup>> waiting_;
-  /// Rows of one group are always adjacent.
-  std::vector<Sequence> running_;
-  /// Episodes that wait for a reply, and those that have one and wait for room in the batch.
-  std::vector<Sequence> paused_, replied_;
-  /// Rows that have lost their KV cache. They are scheduled before the waiting ones.
-  std::vector<Sequence> preempted_;
-  /// This rollout's actual demand. Shrinking starts from it, because limits above it did not cause the OOM.
-  int64_t submittedRows_ = 0, requestedSlots_ = 0;
-  /// Whether paused rows hold the KV cache slots that the next waiting row needs.
-  bool isCacheFull_ = false;
-  int64_t prefilledTokens_ = 0;
+  const ModelSpec& spec_;
+  const SamplerLimits& limits_;
+  KeptIndex& kept_;
+  const int64_t invariantTokens_;
+  const bool mergesRows_;
+  SequenceStore store_;
+  int64_t calls_ = 0, rows_ = 0;
+  bool isStalled_ = false, sharesCache_ = false;
+  /// Whether the timing of replies can change which tokens are prefilled together. Then every pass is kept
+  /// batch-invariant, so that it still cannot change a result.
+  bool dependsOnTiming_ = false;
 };
 
 }  // namespace cohort

@@ -4,9 +4,9 @@ namespace cohort {
 namespace {
 
 /// Bidirectional attention among the patches of a range of vision tokens.
-AttentionGroup bidirectional(int64_t firstToken, int64_t endToken) {
+AttentionSegment bidirectional(int64_t firstToken, int64_t endToken) {
   const Span patches{4 * firstToken, 4 * (endToken - firstToken)};
-  return {patches, {{patches, {}}}};
+  return {patches, patches};
 }
 
 /// Returns the vision tokens' indexes, window by window. Windows are tiled from the top left, and those at the edges
@@ -22,7 +22,7 @@ std::vector<int64_t> orderByWindow(Grid grid, int64_t window, AttentionLayout& w
             order.push_back((pair * grid.rows + row) * grid.columns + column);
           }
         }
-        windows.push_back(bidirectional(first, std::ssize(order)));
+        windows.segments.push_back(bidirectional(first, std::ssize(order)));
       }
     }
   }
@@ -38,7 +38,7 @@ Patches::Patches(const Picture& picture, const TowerSpec& tower, const Kernels& 
       orderByWindow(grid_, tower.window > 0 ? tower.window : std::max(grid_.rows, grid_.columns), windows);
   const int64_t perPair = grid_.rows * grid_.columns;
   for (int64_t pair = 0; pair < grid_.pairs; ++pair)
-    frames.push_back(bidirectional(pair * perPair, (pair + 1) * perPair));
+    frames.segments.push_back(bidirectional(pair * perPair, (pair + 1) * perPair));
   std::vector<float> rows, columns;
   for (const int64_t merged : order) {
     for (int64_t patch = 0; patch < 4; ++patch) {
@@ -51,7 +51,7 @@ Patches::Patches(const Picture& picture, const TowerSpec& tower, const Kernels& 
 
   const Tensor frequencies = toTensor(tower.frequencies, device);
   const Tensor angles = at::cat({at::outer(rows_, frequencies), at::outer(columns_, frequencies)}, 1);
-  const HeadFormat heads{activations.dtype().toScalarType(), attentionOf(tower.layers).headSize};
+  const HeadFormat heads = headFormatOf(tower.layers, activations.dtype().toScalarType());
   frames_ = {kernels.planAttention(std::move(frames), heads), angles.cos(), angles.sin(), {}};
   if (tower.window > 0) windows_ = {kernels.planAttention(std::move(windows), heads), frames_.cos, frames_.sin, {}};
 }

@@ -27,19 +27,4 @@ void Visuals::validate(const ModelSpec& spec, int64_t promptLength) const {
           "each token of a prompt with pictures needs three positions for M-RoPE");
 }
 
-int64_t Prompt::nextPosition() const {
-  return visuals ? int64_t{*std::ranges::max_element(visuals->positions)} + 1 : std::ssize(tokens);
-}
-
-std::vector<int32_t> Prompt::identity() const {
-  std::vector<int32_t> identity(tokens.begin(), tokens.end());
-  if (!visuals) return identity;
-  for (const Picture& picture : visuals->pictures) {
-    identity.push_back(-1);
-    identity.insert(identity.end(), picture.key.begin(), picture.key.end());
-  }
-  identity.insert(identity.end(), visuals->positions.begin(), visuals->positions.end());
-  return identity;
-}
-
 }  // namespace cohort

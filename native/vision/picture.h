@@ -41,18 +41,6 @@ struct Visuals {
   void validate(const ModelSpec& spec, int64_t promptLength) const;
 };
 
-/// A prompt as the decoder takes it.
-struct Prompt {
-  std::span<const int32_t> tokens;
-  /// Null for text alone.
-  const Visuals* visuals = nullptr;
-
-  /// The position id of the first token after the prompt.
-  int64_t nextPosition() const;
-  /// A lookup key that covers the pictures and positions as well as the tokens.
-  std::vector<int32_t> identity() const;
-};
-
 /// Maps a picture's key to [1 + DeepStack levels, vision tokens, the decoder's hidden size]. Level 0 replaces the
 /// placeholders' embeddings, and each further level is added to the output of one of the decoder's first layers.
 using Features = std::map<std::string, Tensor>;

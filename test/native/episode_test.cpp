@@ -19,13 +19,13 @@ struct Episode {
 };
 using Episodes = std::map<std::pair<int64_t, int64_t>, Episode>;
 
-std::vector<SampleRequest> someRequests() {
+std::vector<SampleRequest> someRequests(int64_t longerBy = 0) {
   at::manual_seed(9);
   std::vector<SampleRequest> requests;
   for (const int64_t promptLength : {17, 1, 60}) {
     SampleRequest& request = requests.emplace_back();
     request.id = std::ssize(requests) - 1, request.key = {request.id}, request.members = {0, 5};
-    request.prompt = randomTokens(promptLength);
+    request.prompt = randomTokens(promptLength + longerBy);
     request.maxTokens = kMaxTokens, request.turnTokens = 9, request.stopTokens = {3, 4, 5};
     request.filters.temperature = 1.5, request.keepsActivations = true;
   }
@@ -49,11 +49,11 @@ Reply answer(Episode& episode, const Completion& turn) {
 }
 
 /// In each step, a pending reply arrives with the given chance.
-Episodes play(Engine& engine, double chance = 1) {
+Episodes play(Engine& engine, double chance = 1, int64_t longerBy = 0) {
   Episodes episodes;
   std::vector<Reply> pending;
   std::mt19937 random(1);
-  for (engine.submit(someRequests()); engine.sampling();) {
+  for (engine.submit(someRequests(longerBy)); engine.sampling();) {
     EXPECT(engine.canAdvanceSampler() || !pending.empty());
     for (const Completion& turn : engine.advanceSampler()) {
       EXPECT(turn.stopped || turn.tokens.size() == 9);
@@ -81,7 +81,7 @@ DEVICE_TEST(
     // A budget of 1 gives every row its own micro-batch and copy of the prompt.
     const auto engine = engineWith(spec, {.rows = 16, .keptTokens = 2000}), plain = engineWith(spec, {}, 1);
     const Episodes episodes = play(*engine, 0.3);
-    EXPECT(episodes.size() == 15 && engine->sampler().prefilledTokens() == 17 + 1 + 60);
+    EXPECT(episodes.size() == 15 && engine->sampler().counts().promptTokens == 17 + 1 + 60);
     Batch batch;
     std::vector<float> sampled;
     for (const SampleRequest& request : someRequests()) {
@@ -111,6 +111,17 @@ TEST("late replies, a small batch and a full cache change no episode, bit for bi
   for (const SamplerLimits limits : {SamplerLimits{}, {.rows = 3}, {.cacheTokens = 400}, {.cacheTokens = 1}}) {
     const Context context(limits.rows, " rows, ", limits.cacheTokens, " slots");
     EXPECT(play(*engineWith(spec, limits), 0.1) == expected);
+  }
+}
+
+TEST("the timing of replies changes no bit in bf16, where large GEMMs round differently, even under preemption") {
+  for (const SamplerLimits limits : {SamplerLimits{}, {.rows = 7}, {.cacheTokens = 900}}) {
+    const Context context(limits.rows, " rows, ", limits.cacheTokens, " slots");
+    EngineOptions options;
+    options.placement.dtype = at::kBFloat16, options.sampler = limits;
+    ModelSpec spec = rotarySpec();
+    spec.context = 512;
+    EXPECT(play(*randomEngine(spec, options), 1, 260) == play(*randomEngine(spec, options), 0.03, 260));
   }
 }
 

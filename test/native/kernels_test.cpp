@@ -1,7 +1,9 @@
 // Compares every tuned kernel with its portable version, on every instruction set that this processor supports.
+#include <numeric>
 #include <random>
 
 #include "native/kernels/cpu/cpu_kernels.h"
+#include "native/loss/prefix_tree.h"
 #include "test/native/check.h"
 
 namespace cohort::test {
@@ -129,37 +131,67 @@ TEST("scattered rows land where index_copy puts them, whatever the strides") {
       const Tensor expected = pool.clone();
       tuned.scatterRows(pool, slots, rows);
       plain.scatterRows(expected, slots, rows);
+      tuned.scatterRows(pool, slots.narrow(0, 0, 40), rows, slots.narrow(0, 40, 40) % 300);
+      plain.scatterRows(expected, slots.narrow(0, 0, 40), rows, slots.narrow(0, 40, 40) % 300);
       EXPECT(at::equal(pool, expected));
     }
   });
 }
 
-/// Groups with and without a prompt; sequences with one query or many, and with or without cached keys.
-AttentionLayout randomLayout(std::mt19937& random, int64_t& queries, int64_t& keys) {
-  const auto upTo = [&](int64_t most) { return static_cast<int64_t>(random() % (most + 1)); };
-  AttentionLayout layout(1 + upTo(2));
-  for (AttentionGroup& group : layout) {
-    group.sharedKeys = {keys, upTo(1) * upTo(120)};
-    keys += group.sharedKeys.length + upTo(2);
-    for (int64_t members = 1 + upTo(9); members > 0; --members) {
-      const int64_t count = 1 + upTo(1) * upTo(members == 1 ? 300 : 20), past = upTo(1) * upTo(70);
-      group.members.push_back({{queries, count}, {keys, past + count}});
-      queries += count;
-      keys += past + count;
+/// A random forest of prefix trees, with nodes of one token or many.
+AttentionLayout treeLayout(std::mt19937& random) {
+  std::vector<int64_t> parents, trail;
+  for (int rows = 1 + random() % 12; rows > 0; --rows) {
+    trail.resize(random() % (trail.size() + 1));
+    for (int added = 1 + random() % 2 * (random() % (rows == 1 ? 300 : 60)); added > 0; --added) {
+      parents.push_back(trail.empty() ? -1 : trail.back());
+      trail.push_back(std::ssize(parents) - 1);
     }
+  }
+  return treeLayoutOf(parents);
+}
+
+/// A vision tower's layout: runs of tokens with bidirectional attention.
+AttentionLayout bidirectionalLayout(std::mt19937& random) {
+  AttentionLayout layout;
+  for (const int64_t most : {3, 300, 70}) {
+    const Span run{layout.queries(), 1 + static_cast<int64_t>(random() % most)};
+    layout.segments.push_back({run, run});
   }
   return layout;
 }
 
-/// A vision tower's layout: runs of tokens with bidirectional attention.
-AttentionLayout bidirectionalLayout(std::mt19937& random, int64_t& queries, int64_t& keys) {
-  AttentionLayout layout;
-  for (const int64_t most : {3, 300, 70}) {
-    const Span run{queries, 1 + static_cast<int64_t>(random() % most)};
-    layout.push_back({run, {{run, {}}}});
-    queries = keys = run.end();
-  }
-  return layout;
+TEST("paged attention matches, and gives a query the same bits however its keys are paged, shared and chunked") {
+  forEachTuned([](const Kernels& tuned) {
+    for (const auto& [heads, size] : {std::pair{1, 16}, {3, 64}, {7, 48}}) {
+      constexpr int64_t kKeys = 150, kRoom = 192;
+      const Tensor q = at::randn({kKeys, 2 * heads, size}) * 2, kv = at::randn({2, kKeys, 2, size});
+      const Tensor expected = plain.attend({q, kv[0], kv[1]}, {{{{0, kKeys}, {0, kKeys}, true}}}).output;
+      Tensor first;
+      for (const int64_t pageSize : {16, 1, 12, 32, 64}) {
+        const Context context(heads, " heads of ", size, ", pages of ", pageSize);
+        AttentionLayout layout{{}, toVector<int32_t>(at::randperm(kRoom / pageSize)), pageSize};
+        const Tensor pool = at::full({2, 2, kRoom, size}, NAN).transpose(1, 2);
+        for (int64_t key = 0; key < kKeys; ++key) pool.select(1, layout.slotOf(key)).copy_(kv.select(1, key));
+        const auto attend = [&](Span queries, std::vector<AttentionSegment> segments) {
+          layout.segments = std::move(segments);
+          return tuned.attend({q.narrow(0, queries.start, queries.length), pool[0], pool[1]}, layout).output;
+        };
+        const Tensor whole = attend({0, kKeys}, {{{0, kKeys}, {0, kKeys}, true}});
+        checkClose(whole, expected);
+        EXPECT(whole.equal(first.defined() ? first : first = whole));
+        for (const int64_t token : {0, 31, 32, 77, 149}) {
+          EXPECT(attend({token, 1}, {{{0, 1}, {0, token + 1}, true}})[0].equal(whole[token]));
+        }
+        const int64_t shared = std::lcm(pageSize, kPagedKeyBlock);
+        const auto leaf = [&](Span queries) {
+          return AttentionSegment{queries, {shared, 120 + queries.end() - shared}, true};
+        };
+        EXPECT(attend({120, 9}, {{{0, 9}, {0, shared}}, leaf({0, 1}), leaf({1, 7}), leaf({8, 1})})
+                   .equal(whole.narrow(0, 120, 9)));
+      }
+    }
+  });
 }
 
 TEST("attention matches on random layouts, forward and backward") {
@@ -169,8 +201,8 @@ TEST("attention matches on random layouts, forward and backward") {
       const Context context("trial ", trial);
       const int64_t size = std::array{16, 64, 48, 12}[trial % 4], keyHeads = 1 + trial % 2;
       const int64_t heads = keyHeads * std::array{1, 3, 7, 2, 20}[trial % 5];
-      int64_t queries = 0, keys = 0;
-      const AttentionLayout layout = (trial % 3 < 2 ? randomLayout : bidirectionalLayout)(random, queries, keys);
+      const AttentionLayout layout = (trial % 3 < 2 ? treeLayout : bidirectionalLayout)(random);
+      const int64_t queries = layout.queries(), keys = queries;
       const Qkv inputs{at::randn({queries, heads + 1, size}).narrow(1, 0, heads) * 2,
                        at::randn({keyHeads, keys, size}).transpose(0, 1), at::randn({keys, keyHeads, size})};
       const AttentionResult actual = tuned.attend(inputs, layout), expected = plain.attend(inputs, layout);

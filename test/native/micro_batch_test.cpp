@@ -138,7 +138,8 @@ TEST("a prompt is computed once, and micro-batches keep to the token budget") {
   addPrompt(batch, randomTokens(5), {randomTokens(3), randomTokens(3)});
   const auto sizes = [&](int64_t budget) {
     std::vector<size_t> tokens;
-    for (const MicroBatch& microBatch : planMicroBatches(batch, budget)) tokens.push_back(microBatch.tokens.ids.size());
+    for (const MicroBatch& microBatch : planMicroBatches(batch, rotarySpec(), {.tokens = budget, .minSharedTokens = 4}))
+      tokens.push_back(microBatch.tokens.ids.size());
     return tokens;
   };
   EXPECT((sizes(100) == std::vector<size_t>{20 + 30 + 5 + 4}));

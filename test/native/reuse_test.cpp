@@ -106,7 +106,7 @@ DEVICE_TEST("rows in flight when the activations are freed are not reused") {
   const auto engine = keepingEngine(rotarySpec(), {.rows = 7, .keptTokens = 800});
   int steps = 0;
   const Batch batch = sample(*engine, requestsOf(), [&] {
-    if (++steps == 3) engine->sampler().forgetActivations();
+    if (++steps == 3) engine->sampler().kept().clear();
   });
   const double share = checkAgainstPlain(*engine, rotarySpec(), batch);
   EXPECT(share > 0 && share < 1);

@@ -1,210 +1,292 @@
+// The scheduler over a model that only hashes: a token's "keys" are a hash of its whole prefix, so any wrong page,
+// missed copy or stale slot shows at once.
 #include <map>
+#include <random>
+#include <set>
 
-#include "test/native/oom.h"
+#include "native/kernels/counter_rng.h"
+#include "test/native/models.h"
 
 namespace cohort::test {
 namespace {
 
-using Completions = std::map<std::pair<int64_t, int64_t>, Completion>;
+using Tokens = std::vector<int32_t>;
+using RowId = std::pair<int64_t, int64_t>;
 
-std::vector<SampleRequest> someRequests() {
-  at::manual_seed(9);
-  std::vector<SampleRequest> requests;
-  for (const auto& [promptLength, maxTokens] : {std::pair{17, 40}, {1, 1}, {60, 25}, {5, 70}}) {
-    SampleRequest& request = requests.emplace_back();
-    request.id = std::ssize(requests) - 1;
-    request.prompt = randomTokens(promptLength);
-    request.members = {0, 5};
-    request.key = {42, request.id};
-    request.maxTokens = maxTokens;
-    request.filters.temperature = 1.5;
-    request.stopTokens = {3, 4};
+uint64_t hashOf(const auto& tokens) { return std::accumulate(tokens.begin(), tokens.end(), uint64_t{1}, foldIn); }
+
+/// Mostly the same for all rows, so that they fork at every depth. Token 0 stops a turn.
+int32_t drawFrom(uint64_t prefix, uint64_t key) { return (key % 6 == 0 ? foldIn(prefix, key) : prefix) % 23; }
+
+/// Empty, and so the end of the episode, one time in three.
+Tokens replyTo(const Tokens& own, const SampleRequest& request) {
+  const uint64_t hash = hashOf(own);
+  const Tokens reply(hash % 3 == 0 ? 0 : 1 + hash / 3 % 40, 1 + hash % 5);
+  return std::ssize(own) + std::ssize(reply) < request.maxTokens ? reply : Tokens();
+}
+
+/// One row by itself, with no cache.
+Tokens sampleAlone(const SampleRequest& request, int64_t member) {
+  for (SampledRow row(request, member);;) {
+    Tokens all = request.prompt;
+    all.insert(all.end(), row.tokens().begin(), row.tokens().end());
+    if (!row.append({drawFrom(hashOf(all), row.nextTokenRequest().key)}, {}, {})) continue;
+    row.takeTurn();
+    const Tokens reply = request.turnTokens > 0 ? replyTo(row.tokens(), request) : Tokens();
+    if (reply.empty()) return row.tokens();
+    row.insert(reply);
   }
-  return requests;
 }
 
-Completions drain(Engine& engine, int* steps = nullptr) {
-  Completions completions;
-  while (engine.sampling()) {
-    for (Completion& done : engine.advanceSampler()) completions[{done.request, done.member}] = done;
-    if (steps && engine.sampling()) ++*steps;
+class Rig {
+ public:
+  explicit Rig(SamplerLimits given, int64_t invariantTokens = 0, bool mergesRows = true)
+      : limits(given), kept(limits.keptTokens), scheduler(spec_, limits, kept, invariantTokens, mergesRows) {}
+
+  void submit(const std::vector<SampleRequest>& call) {
+    for (const SampleRequest& request : call) requests.emplace(request.id, request);
+    scheduler.submit(call);
   }
-  return completions;
-}
 
-Completions sample(std::vector<SampleRequest> requests, SamplerLimits limits = {}, int* steps = nullptr) {
-  EngineOptions options;
-  options.sampler = limits;
-  const auto engine = randomEngine(rotarySpec(), options);
-  engine->submit(std::move(requests));
-  return drain(*engine, steps);
-}
+  Step advance(bool defers = false) {
+    Step step = scheduler.schedule(defers);
+    const auto before = keys_;
+    for (size_t i = 0; i < step.from.size(); ++i) {
+      for (int64_t slot = 0; slot < limits.pageSize; ++slot) {
+        const auto source = before.find(step.from[i] * limits.pageSize + slot);
+        if (source != before.end()) keys_[step.to[i] * limits.pageSize + slot] = source->second;
+      }
+    }
+    for (Pass& pass : step.passes) forward(pass);
+    std::vector<Draw> draws;
+    for (const auto& [sequence, count] : step.draws) {
+      EXPECT(sequence->pending() == 0 && count > 0);
+      for (const SampledRow& row : std::span(sequence->rows).first(count)) {
+        draws.push_back({{drawFrom(keys_.at(slotOf(*sequence, sequence->length() - 1)), row.nextTokenRequest().key)}});
+      }
+    }
+    EXPECT(std::ssize(draws) <= limits.rows);
+    mostPages = std::max(mostPages, scheduler.blocks().size());
+    for (const Completion& turn : scheduler.commit(step, draws, {})) {
+      Tokens& own = rows[{turn.request, turn.member}];
+      own.insert(own.end(), turn.tokens.begin(), turn.tokens.end());
+      if (requests.at(turn.request).turnTokens == 0) continue;
+      const Tokens& reply =
+          replies.emplace_back(turn.request, turn.member, replyTo(own, requests.at(turn.request))).tokens;
+      own.insert(own.end(), reply.begin(), reply.end());
+    }
+    return step;
+  }
 
-DEVICE_TEST("sampled log-probs and entropies are those of the training pass") {
-  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec(), 0.5)}) {
-    const auto engine = randomEngine(spec);
-    const auto requests = someRequests();
-    engine->submit(requests);
-    const Completions completions = drain(*engine);
-    EXPECT(completions.size() == 20);
-    EXPECT(engine->sampler().prefilledTokens() == 17 + 1 + 60 + 5);
-    for (const auto& [key, completion] : completions) {
-      Batch batch;
-      addPrompt(batch, requests[key.first].prompt, {completion.tokens});
-      const BatchScores scores = engine->score(batch, 1.5, false);
-      checkClose(toTensor(completion.logprobs, at::kCPU), toTensor(scores.logprobs, at::kCPU));
-      checkClose(toTensor(completion.entropies, at::kCPU), toTensor(scores.entropies, at::kCPU));
+  /// A pending reply arrives in a step with the given chance.
+  void drain(double chance = 1, int steps = INT32_MAX) {
+    for (int step = 0; step < steps && !scheduler.idle(); ++step) {
+      EXPECT(step < 100'000 && (scheduler.canAdvance() || !replies.empty()));
+      if (scheduler.canAdvance()) advance(random_() % 2);
+      std::erase_if(replies, [&](const Reply& reply) {
+        return std::bernoulli_distribution(chance)(random_) && (scheduler.reply(reply), true);
+      });
     }
   }
-}
 
-DEVICE_TEST("a completion ends at its first stop token, or keeps its tokens at the limit") {
-  auto requests = someRequests();
-  // Nearly uniform, so that both stop tokens come up.
-  for (SampleRequest& request : requests) request.filters.temperature = 20;
-  std::map<int32_t, int> endings;
-  for (const auto& [key, completion] : sample(requests)) {
-    const auto stops = std::ranges::count_if(completion.tokens, [](int32_t id) { return id == 3 || id == 4; });
-    EXPECT(stops == (completion.stopped ? 1 : 0));
-    EXPECT(completion.stopped || std::ssize(completion.tokens) == requests[key.first].maxTokens);
-    ++endings[completion.stopped ? completion.tokens.back() : -1];
-  }
-  EXPECT(endings.size() == 3 && endings[3] > 0 && endings[4] > 0 && endings[-1] > 0);
-}
-
-DEVICE_TEST("batch size, cache size and order do not change the sampled tokens") {
-  const Completions expected = sample(someRequests());
-  for (const SamplerLimits limits :
-       {SamplerLimits{1, 1 << 16, 2048}, {7, 1 << 16, 1}, {256, 150, 64}, {256, 1, 2048}}) {
-    const Context context(limits.rows, " rows, ", limits.cacheTokens, " slots");
-    auto requests = someRequests();
-    std::ranges::reverse(requests);
-    const Completions actual = sample(requests, limits);
-    for (const auto& [key, completion] : expected) EXPECT(actual.at(key).tokens == completion.tokens);
-  }
-  auto lastTwo = someRequests();
-  for (SampleRequest& request : lastTwo) request.members = {3, 2};
-  for (const auto& [key, completion] : sample(lastTwo)) EXPECT(expected.at(key).tokens == completion.tokens);
-}
-
-DEVICE_TEST("a waiting row takes a finished one's place at once") {
-  int steps = 0;
-  std::vector<size_t> busyUntil(4);
-  for (const auto& [key, completion] : sample(someRequests(), {.rows = 4}, &steps)) {
-    *std::ranges::min_element(busyUntil) += completion.tokens.size();
-  }
-  EXPECT(static_cast<size_t>(steps) == std::ranges::max(busyUntil));
-}
-
-DEVICE_TEST("rows may join and be aborted in mid-flight") {
-  const Completions expected = sample(someRequests());
-  const auto engine = randomEngine(rotarySpec());
-  const auto requests = someRequests();
-  engine->submit({requests[0], requests[2]});
-  Completions actual;
-  for (int step = 0; step < 3; ++step) {
-    for (Completion& done : engine->advanceSampler()) actual[{done.request, done.member}] = done;
-  }
-  engine->submit({requests[3], requests[1]});
-  engine->sampler().abort({1, 2});
-  for (const auto& [key, completion] : drain(*engine)) {
-    EXPECT(key.first == 0 || key.first == 3);
-    actual[key] = completion;
-  }
-  for (const auto& [key, completion] : expected) {
-    if (key.first == 0 || key.first == 3) EXPECT(actual.at(key).tokens == completion.tokens);
-  }
-}
-
-DEVICE_TEST("a stop string ends a row with the token that completes it") {
-  SampleRequest request = someRequests()[3];
-  request.stopTokens.clear();
-  request.members = {0, 1};
-  const std::vector<int32_t> free = sample({request}).begin()->second.tokens;
-  // Token i reads "<c>", so the stop string begins inside one token and ends inside the next but one.
-  TokenBytes table{{}, {0}};
-  for (uint8_t id = 0; id < 53; ++id) {
-    table.bytes.insert(table.bytes.end(), {'<', static_cast<uint8_t>(id + 64), '>'});
-    table.offsets.push_back(table.bytes.size());
-  }
-  const auto letter = [&](int position) { return std::string(1, static_cast<char>(free[position] + 64)); };
-  request.stopStrings = {"never", letter(8) + "><" + letter(9) + "><" + letter(10)};
-  const auto engine = randomEngine(rotarySpec());
-  engine->sampler().setTokenBytes(table);
-  engine->submit({request});
-  const Completion stopped = drain(*engine).begin()->second;
-  EXPECT(stopped.stopped && stopped.tokens == std::vector(free.begin(), free.begin() + 11));
-}
-
-std::unique_ptr<Engine> engineOn(std::shared_ptr<OomKernels> kernels) {
-  EngineOptions options;
-  options.kernels = std::move(kernels);
-  return randomEngine(rotarySpec(), options);
-}
-
-DEVICE_TEST("rows that are preempted after an OOM sample the same tokens") {
-  const Completions expected = sample(someRequests());
-  // In prefill, in the first LM head GEMM, and in decode steps.
-  for (const int64_t failAt : {0, 8, 9, 40, 300}) {
-    const Context context("GEMM ", failAt);
-    const auto kernels = std::make_shared<OomKernels>();
-    const auto engine = engineOn(kernels);
-    kernels->failAt = failAt;
-    engine->submit(someRequests());
-    const Completions actual = drain(*engine);
-    EXPECT(engine->limits().sampler.rows == 10);
-    for (const auto& [key, completion] : expected) {
-      EXPECT(actual.at(key).tokens == completion.tokens);
-      checkClose(toTensor(actual.at(key).logprobs, at::kCPU), toTensor(completion.logprobs, at::kCPU), 1e-4);
+  /// The rows whose activations are all kept. Each slot must hold its own token's.
+  std::set<RowId> keptRows() const {
+    std::set<RowId> found;
+    for (const auto& [id, own] : rows) {
+      const Tokens& prompt = requests.at(id.first).prompt;
+      std::vector<Symbol> symbols(prompt.begin(), prompt.end());
+      symbols.insert(symbols.end(), own.begin(), own.end() - 1);
+      const auto slots = kept.find(symbols);
+      for (size_t i = 0; slots && i < symbols.size(); ++i) {
+        EXPECT(activations_.at((*slots)[i]) == hashOf(std::span(symbols).first(i + 1)));
+      }
+      if (slots) found.insert(id);
     }
+    return found;
+  }
+
+ private:
+  int64_t slotOf(const Sequence& sequence, int64_t token) const {
+    const int32_t page = sequence.pages.at(token / limits.pageSize);
+    EXPECT(page < scheduler.blocks().size());
+    return page * limits.pageSize + token % limits.pageSize;
+  }
+
+  void forward(Pass& pass) {
+    const AttentionLayout layout = pagedLayoutOf(pass, limits.pageSize);
+    for (const auto& [sequence, tokens, nodes] : pass) {
+      uint64_t hash = hashOf(std::span(sequence->symbols).first(tokens.start));
+      for (int64_t i = 0; i < tokens.length; ++i, ++computed) {
+        keys_[slotOf(*sequence, tokens.start + i)] = hash = foldIn(hash, sequence->symbols[tokens.start + i]);
+        if (i < std::ssize(nodes) && nodes[i].slot >= 0) activations_[nodes[i].slot] = hash;
+      }
+    }
+    auto chunk = pass.begin();
+    layout.forEachLeaf([&](std::span<const AttentionSegment> chain) {
+      int64_t token = 0;
+      uint64_t hash = 1;
+      bool isRight = chain.back().causal && chain.back().queries.length == chunk->tokens.length;
+      for (const AttentionSegment& segment : chain) {
+        for (int64_t key = segment.keys.start; key < segment.keys.end(); ++key) {
+          isRight &= keys_.at(layout.slotOf(key)) == (hash = foldIn(hash, chunk->sequence->symbols.at(token++)));
+        }
+      }
+      EXPECT(isRight && token == chunk->tokens.end());
+      ++chunk;
+    });
+    EXPECT(chunk == pass.end());
+  }
+
+  const ModelSpec spec_ = rotarySpec();
+  std::unordered_map<int64_t, uint64_t> keys_, activations_;
+  std::mt19937 random_{3};
+
+ public:
+  SamplerLimits limits;
+  KeptIndex kept;
+  Scheduler scheduler;
+  std::map<int64_t, SampleRequest> requests;
+  std::map<RowId, Tokens> rows;
+  std::vector<Reply> replies;
+  int64_t computed = 0, mostPages = 0;
+};
+
+SampleRequest requestOf(int64_t id, Tokens prompt, int64_t rows, int64_t maxTokens, int64_t turnTokens = 0) {
+  SampleRequest request;
+  request.id = id, request.key = {id}, request.prompt = std::move(prompt), request.members = {2, rows};
+  request.maxTokens = maxTokens, request.turnTokens = turnTokens, request.keepsActivations = true;
+  return request;
+}
+
+/// Prompts of up to 100 tokens, which often start alike.
+std::vector<SampleRequest> randomCall(std::mt19937& random, int64_t firstId, bool hasEpisodes) {
+  std::vector<SampleRequest> call;
+  const bool sharesCache = random() % 2;
+  for (int count = 1 + random() % 4; count > 0; --count) {
+    Tokens prompt(random() % 3 * 40, 7);
+    for (int added = 1 + random() % 20; added > 0; --added) prompt.push_back(random() % 2);
+    call.push_back(requestOf(firstId++, prompt, 1 + random() % 6, 1 + random() % 90, hasEpisodes ? 12 : 0));
+    call.back().stopTokens = {0}, call.back().sharesCache = sharesCache;
+  }
+  return call;
+}
+
+TEST("under any limits, preemption and timing, every row gets the tokens that it would get alone") {
+  std::mt19937 random(1);
+  const auto pick = [&](auto... options) -> int64_t { return std::array{options...}[random() % sizeof...(options)]; };
+  for (int trial = 0; trial < 400; ++trial) {
+    const Context context("trial ", trial);
+    const SamplerLimits limits{.rows = pick(1, 3, 64, 64),
+                               .cacheTokens = pick(1, 200, 400, 700, 1 << 16),
+                               .prefillTokens = pick(1, 30, 64, 2048),
+                               .keptTokens = pick(0, 90, 300, 5000),
+                               .pageSize = pick(1, 4, 16, 32)};
+    Rig rig(limits, pick(0, 24, 256), trial % 8 != 0);
+    int64_t aborted = -1;
+    for (int64_t call = 0; call < 3; ++call) {
+      rig.submit(randomCall(random, 10 * call, trial % 2));
+      rig.drain(0.4, pick(0, 3, 20, 1000));
+      if (random() % 8 == 0) rig.scheduler.clearCache(), rig.kept.clear();
+      if (call == 1 && random() % 4 == 0)
+        rig.scheduler.abort([id = aborted = 10](int64_t other) { return other == id; });
+    }
+    rig.drain(0.4);
+    for (const auto& [id, request] : rig.requests) {
+      for (int64_t member = 2; id != aborted && member < request.members.end(); ++member) {
+        EXPECT(rig.rows.at({id, member}) == sampleAlone(request, member));
+      }
+    }
+    rig.keptRows();
+    EXPECT(rig.scheduler.blocks().used() == 0);
+    // No row has more than 190 tokens.
+    EXPECT(rig.mostPages <= std::max(limits.cacheTokens / limits.pageSize, rig.scheduler.blocks().pagesFor(190)));
   }
 }
 
-DEVICE_TEST("a prompt that cannot fit is an error, which leaves the limits as they were") {
-  const auto kernels = std::make_shared<OomKernels>();
-  const auto engine = engineOn(kernels);
-  kernels->maxRows = 59;
-  std::string message;
-  try {
-    engine->submit(someRequests());
-    drain(*engine);
-  } catch (const c10::OutOfMemoryError& error) {
-    message = error.what();
+TEST("the rows whose activations stay are the first that fit, whenever their replies arrive") {
+  int partlyKept = 0;
+  for (int trial = 0; trial < 60; ++trial) {
+    const Context context("trial ", trial);
+    std::mt19937 random(trial);
+    const std::vector<SampleRequest> call = randomCall(random, 0, true);
+    std::vector<std::set<RowId>> outcomes;
+    for (const double chance : {1.0, 0.05}) {
+      Rig rig({.rows = trial % 2 ? 64 : 5, .cacheTokens = trial % 3 ? 1 << 16 : 500, .keptTokens = 250}, 256);
+      rig.submit(call);
+      rig.drain(chance);
+      outcomes.push_back(rig.keptRows());
+      partlyKept += !outcomes.back().empty() && outcomes.back().size() < rig.rows.size();
+    }
+    EXPECT(outcomes[0] == outcomes[1]);
   }
-  EXPECT(message.starts_with("out of memory while sampling, even with one row"));
-  engine->abandonRollout();
-  engine->submit({someRequests()[0]});
-  EXPECT(drain(*engine).size() == 5 && engine->limits().sampler.rows == 256);
+  EXPECT(partlyKept > 30);
 }
 
-TEST("ranks that sample from shards stay in lockstep wherever one of them runs out of memory") {
-  const std::vector<SampleRequest> requests = someRequests();
-  const auto work = [&](Engine& engine, int rank) {
-    SampleRequest request = requests[2 * rank];
-    request.maxTokens = 6 - 2 * rank;
-    engine.submit({request});
-    std::vector<float> logprobs;
-    for (const auto& [key, row] : drain(engine)) std::ranges::copy(row.logprobs, std::back_inserter(logprobs));
-    return toTensor(logprobs, at::kCPU);
+TEST("a prefix is computed once across groups, and across the calls that share the cache") {
+  const auto promptOf = [](int32_t question) {
+    Tokens prompt(64, 7);
+    prompt.resize(74, question);
+    return prompt;
   };
-  EngineOptions fromShards;
-  fromShards.gatherForSampling = false;
-  checkRanksSurvive(rotarySpec(), 5, work, fromShards);
+  for (const bool sharesCache : {false, true}) {
+    Rig rig({});
+    for (const int32_t first : {1, 3}) {
+      std::vector call{requestOf(first, promptOf(first), 4, 1), requestOf(first + 1, promptOf(first + 1), 4, 1)};
+      for (SampleRequest& request : call) request.sharesCache = sharesCache, request.keepsActivations = false;
+      rig.submit(call);
+      rig.drain();
+    }
+    EXPECT(rig.computed == (sharesCache ? 64 : 128) + 4 * 10);
+  }
 }
 
-TEST("one invalid request rejects the whole submission") {
-  const auto engine = randomEngine(rotarySpec());
-  const auto refuses = [&](const char* text, const std::function<void(SampleRequest&)>& spoil) {
-    auto requests = someRequests();
-    spoil(requests.back());
-    checkRefused([&] { engine->submit(requests); }, text);
-    EXPECT(engine->sampler().idle());
-  };
-  refuses("context", [](SampleRequest& r) { r.maxTokens = 252; });
-  refuses("vocabulary", [](SampleRequest& r) { r.prompt[0] = 53; });
-  refuses("at least one token", [](SampleRequest& r) { r.prompt.clear(); });
-  refuses("out of range", [](SampleRequest& r) { r.filters.temperature = NAN; });
-  refuses("bytes", [](SampleRequest& r) { r.stopStrings = {"x"}; });
+TEST("equal completions are computed once, unless merging is off") {
+  for (const bool mergesRows : {true, false}) {
+    Rig rig({}, 0, mergesRows);
+    rig.submit({requestOf(0, {1, 2, 3}, 8, 6)});
+    rig.drain();
+    std::set<Tokens> prefixes;
+    for (const auto& [id, own] : rig.rows) {
+      for (int length = 1; length < 6; ++length) prefixes.emplace(own.begin(), own.begin() + length);
+    }
+    EXPECT(prefixes.size() < 35 && rig.computed == 3 + (mergesRows ? std::ssize(prefixes) : 8 * 5));
+  }
+}
+
+TEST("the cache follows the tokens, not their limit") {
+  std::vector<int64_t> pages;
+  for (const int64_t limit : {200, 100'000}) {
+    Rig rig({});
+    SampleRequest request = requestOf(0, Tokens(30, 1), 16, limit);
+    request.stopTokens = {0, 1};
+    rig.submit({request});
+    rig.drain();
+    pages.push_back(rig.mostPages);
+  }
+  EXPECT(pages[0] == pages[1] && pages[0] < 40);
+}
+
+TEST("a short call is answered during a long prefill, which goes in chunks and can be aborted") {
+  Rig rig({.prefillTokens = 256}, 256);
+  rig.submit({requestOf(0, Tokens(3000, 1), 1, 5)});
+  EXPECT(rig.advance().hasLongPrefill && rig.computed == 64);
+  rig.submit({requestOf(1, Tokens(20, 2), 1, 10)});
+  for (int step = 0; step < 10; ++step) EXPECT(!rig.advance(true).hasLongPrefill);
+  EXPECT(rig.rows.at({1, 2}).size() == 10 && rig.computed == 64 + 20 + 9);
+  EXPECT(rig.advance(true).hasLongPrefill && rig.computed == 128 + 20 + 9);
+  rig.scheduler.abort([](int64_t request) { return request == 0; });
+  EXPECT(rig.scheduler.idle() && rig.scheduler.blocks().used() == 0);
+}
+
+TEST("episodes that fill the cache while they wait do not hold up another call") {
+  Rig rig({.cacheTokens = 128});
+  rig.submit({requestOf(0, Tokens(100, 1), 1, 100, 5)});
+  while (rig.scheduler.canAdvance()) rig.advance();
+  rig.submit({requestOf(1, Tokens(100, 2), 1, 5)});
+  while (rig.scheduler.canAdvance()) rig.advance();
+  EXPECT(rig.rows.size() == 2);
+  rig.drain();
+  EXPECT(rig.rows.at({0, 2}) == sampleAlone(rig.requests.at(0), 2));
 }
 
 }  // namespace

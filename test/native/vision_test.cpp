@@ -96,6 +96,19 @@ DEVICE_TEST("a picture is encoded once while its tower stays the same, and again
   EXPECT(cramped->features().encodedPictures() == 3);
 }
 
+DEVICE_TEST("a picture that chunks cut is encoded once, and a prefix is shared only under the same picture") {
+  EngineOptions chunked;
+  chunked.sampler.prefillTokens = 12, chunked.sampler.pageSize = 2;
+  const auto engine = randomEngine(visionSpec(false), chunked);
+  EXPECT(sample(*engine).tokens == sample(*randomEngine(visionSpec(false))).tokens);
+  EXPECT(engine->features().encodedPictures() == 2 && engine->sampler().counts().promptTokens == 28);
+
+  SampleRequest again = requestWith(0);
+  again.id = 1;
+  for (engine->submit({requestWith(0), again}); engine->sampling();) engine->advanceSampler();
+  EXPECT(engine->sampler().counts().promptTokens == 28 + 14 + 2);
+}
+
 DEVICE_TEST("kept activations are found by a prompt's pictures as well as its tokens") {
   EngineOptions keeping;
   keeping.sampler.keptTokens = 100;

@@ -6,6 +6,9 @@
 
 namespace cohort::cpu {
 
+/// Up to this many rows, a library GEMM loses more by repacking the weights than it gains from better blocking.
+inline constexpr int64_t kMaxSmallM = 256;
+
 /// The libtorch library that runs large GEMMs.
 enum class GemmBackend { Blas, OneDnn };
 
@@ -18,6 +21,7 @@ class CpuKernels final : public Kernels {
   CpuKernels(const Routines& routines, GemmBackend gemmBackend);
 
   std::string describe() const override;
+  int64_t batchInvariantRows() const override { return kMaxSmallM; }
 
   Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const override;
   void addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const override;
@@ -32,7 +36,7 @@ class CpuKernels final : public Kernels {
   Tensor swiglu(const Tensor& gateUp) const override;
   Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const override;
   Tensor dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const override;
-  void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const override;
+  void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows, const Tensor& picks) const override;
 
   AttentionResult attend(const Qkv& inputs, const AttentionLayout& layout) const override;
   void attendBackward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& attended,

@@ -6,9 +6,6 @@
 namespace cohort::cpu {
 namespace {
 
-// Up to this many rows, a library GEMM loses more by repacking the weights than it gains from better blocking.
-constexpr int64_t kMaxSmallM = 256;
-
 /// x wᵀ + bias through oneDNN. `w` may be a transposed view.
 Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias = {}) {
   static const auto linear = c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");

@@ -36,11 +36,15 @@ struct KeyHead {
   int64_t token;
 };
 
-/// Consecutive sequences of one attention group, for one KV head.
+/// Some consecutive leaves of an `AttentionLayout`, for one KV head.
 struct AttentionTask {
-  Span sharedKeys;
-  const AttentionSequence* members;
-  int64_t memberCount;
+  /// The leaves' tokens, and every segment that contains any of them.
+  Span tokens;
+  const AttentionSegment* segments;
+  int64_t segmentCount;
+  /// Null without pages.
+  const int32_t* pages;
+  int64_t pageSize;
   int64_t headsPerKey, headSize;
   QueryHeads q, output, logSumExp;
   KeyHead k, v;
@@ -49,7 +53,7 @@ struct AttentionTask {
 struct AttentionGradients {
   QueryHeads output, q;
   KeyHead k, v;
-  /// Zeroed buffers private to this task, indexed from the first shared key, because other tasks use those keys too.
+  /// Zeroed buffers for the keys of the task's segments that are not causal, in order. Other tasks use those keys too.
   KeyHead sharedK, sharedV;
 };
 

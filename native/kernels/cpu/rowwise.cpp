@@ -94,17 +94,19 @@ Tensor CpuKernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout)
   return output;
 }
 
-void CpuKernels::scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const {
-  if (rows.stride(-1) != 1) return Kernels::scatterRows(pool, slots, rows);
+void CpuKernels::scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows, const Tensor& picks) const {
+  if (rows.stride(-1) != 1) return Kernels::scatterRows(pool, slots, rows, picks);
   // A row is one run of floats, or one for each head.
   const int64_t runs = rows.dim() == 3 ? rows.size(1) : 1, length = rows.size(-1);
   const int64_t toRow = pool.stride(0), toRun = pool.stride(1), fromRow = rows.stride(0), fromRun = rows.stride(1);
   const int64_t* slot = slots.const_data_ptr<int64_t>();
+  const int64_t* pick = picks.defined() ? picks.const_data_ptr<int64_t>() : nullptr;
   const float* from = rows.const_data_ptr<float>();
   float* to = pool.data_ptr<float>();
-  forEachRow(rows.size(0), runs * length, [&](int64_t row) {
+  forEachRow(slots.size(0), runs * length, [&](int64_t i) {
+    const int64_t row = pick ? pick[i] : i;
     for (int64_t run = 0; run < runs; ++run) {
-      std::copy_n(from + row * fromRow + run * fromRun, length, to + slot[row] * toRow + run * toRun);
+      std::copy_n(from + row * fromRow + run * fromRun, length, to + slot[i] * toRow + run * toRun);
     }
   });
 }

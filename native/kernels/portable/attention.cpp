@@ -1,4 +1,4 @@
-// Attention one sequence at a time, with the shared keys concatenated in front of the sequence's own.
+// Attention one leaf of the layout at a time, with all the keys that it sees gathered in order.
 #include <cmath>
 
 #include "native/kernels/kernels.h"
@@ -9,11 +9,15 @@ namespace {
 // Bounds the size of the score matrix for a long sequence.
 constexpr int64_t kQueriesAtOnce = 256;
 
-/// A chunk of a sequence's queries, as float32 [KV, H / KV, rows, d], with all the keys and values that they attend to.
-class Block {
+/// A chunk of a leaf's queries, as float32 [KV, H / KV, rows, d], with all the keys and values that they attend to.
+class QueryChunk {
  public:
-  Block(const Qkv& inputs, Span shared, AttentionSequence member)
-      : shared_(shared), member_(member), kvHeads_(inputs.k.size(1)), scale(1 / std::sqrt(inputs.q.size(2))) {
+  QueryChunk(const Qkv& inputs, Span queries, Tensor slots, bool causal)
+      : queries_(queries),
+        slots_(std::move(slots)),
+        causal_(causal),
+        kvHeads_(inputs.k.size(1)),
+        scale(1 / std::sqrt(inputs.q.size(2))) {
     q = queryRows(inputs.q);
     k = keyRows(inputs.k);
     v = keyRows(inputs.v);
@@ -21,7 +25,7 @@ class Block {
 
   Tensor scores() const {
     const Tensor all = at::matmul(q, k.mT()) * scale;
-    if (member_.keys.length == 0) return all;
+    if (!causal_) return all;
     const int64_t keys = all.size(-1);
     const int64_t queries = all.size(-2);
     const Tensor future = at::ones({queries, keys}, all.options().dtype(at::kBool)).triu(keys - queries + 1);
@@ -31,24 +35,21 @@ class Block {
   Tensor queryRows(const Tensor& tensor) const { return queryView(tensor).to(at::kFloat); }
 
   Tensor queryView(const Tensor& tensor) const {
-    return rows(tensor, member_.queries).transpose(0, 1).unflatten(0, {kvHeads_, -1});
+    return tensor.narrow(0, queries_.start, queries_.length).transpose(0, 1).unflatten(0, {kvHeads_, -1});
   }
 
   void addToKeys(const Tensor& target, const Tensor& perQueryHead) const {
-    const Tensor summed = perQueryHead.sum(1).transpose(0, 1);
-    rows(target, shared_).add_(summed.narrow(0, 0, shared_.length));
-    rows(target, member_.keys).add_(summed.narrow(0, shared_.length, member_.keys.length));
+    target.index_add_(0, slots_, perQueryHead.sum(1).transpose(0, 1).to(target.scalar_type()));
   }
 
  private:
-  static Tensor rows(const Tensor& tensor, Span span) { return tensor.narrow(0, span.start, span.length); }
-
   Tensor keyRows(const Tensor& tensor) const {
-    return at::cat({rows(tensor, shared_), rows(tensor, member_.keys)}).transpose(0, 1).unsqueeze(1).to(at::kFloat);
+    return tensor.index_select(0, slots_).transpose(0, 1).unsqueeze(1).to(at::kFloat);
   }
 
-  Span shared_;
-  AttentionSequence member_;
+  Span queries_;
+  Tensor slots_;
+  bool causal_;
   int64_t kvHeads_;
 
  public:
@@ -57,16 +58,21 @@ class Block {
 };
 
 template <typename Visit>
-void forEachBlock(const Qkv& inputs, const AttentionLayout& layout, Visit visit) {
-  for (const AttentionGroup& group : layout) {
-    for (const auto& [queries, keys] : group.members) {
-      for (int64_t done = 0; done < queries.length; done += kQueriesAtOnce) {
-        const int64_t count = std::min(kQueriesAtOnce, queries.length - done);
-        const int64_t later = keys.length > 0 ? queries.length - done - count : 0;
-        visit(Block(inputs, group.sharedKeys, {{queries.start + done, count}, {keys.start, keys.length - later}}));
-      }
+void forEachChunk(const Qkv& inputs, const AttentionLayout& layout, Visit visit) {
+  layout.forEachLeaf([&](std::span<const AttentionSegment> chain) {
+    std::vector<int64_t> keys;
+    for (const AttentionSegment& segment : chain) {
+      for (int64_t key = segment.keys.start; key < segment.keys.end(); ++key) keys.push_back(layout.slotOf(key));
     }
-  }
+    const Tensor slots = toTensor(keys, inputs.k.device());
+    const AttentionSegment leaf = chain.back();
+    for (int64_t done = 0; done < leaf.queries.length; done += kQueriesAtOnce) {
+      const int64_t count = std::min(kQueriesAtOnce, leaf.queries.length - done);
+      const int64_t later = leaf.causal ? leaf.queries.length - done - count : 0;
+      visit(QueryChunk(inputs, {leaf.queries.start + done, count}, slots.narrow(0, 0, slots.size(0) - later),
+                       leaf.causal));
+    }
+  });
 }
 
 class UnpreparedAttention final : public Attention {
@@ -95,24 +101,24 @@ AttentionResult Kernels::attend(const Qkv& inputs, const AttentionLayout& layout
   const Tensor& q = inputs.q;
   AttentionResult result{at::empty(q.sizes(), q.options()),
                          at::empty({q.size(0), q.size(1)}, q.options().dtype(at::kFloat))};
-  forEachBlock(inputs, layout, [&](const Block& block) {
-    const Tensor scores = block.scores();
-    block.queryView(result.logSumExp).copy_(scores.logsumexp(-1));
-    block.queryView(result.output).copy_(at::matmul(scores.softmax(-1), block.v));
+  forEachChunk(inputs, layout, [&](const QueryChunk& chunk) {
+    const Tensor scores = chunk.scores();
+    chunk.queryView(result.logSumExp).copy_(scores.logsumexp(-1));
+    chunk.queryView(result.output).copy_(at::matmul(scores.softmax(-1), chunk.v));
   });
   return result;
 }
 
 void Kernels::attendBackward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult&,
                              const AttentionLayout& layout, const Qkv& gradients) const {
-  forEachBlock(inputs, layout, [&](const Block& block) {
-    const Tensor weights = block.scores().softmax(-1);
-    const Tensor grad = block.queryRows(gradOutput);
-    const Tensor gradWeights = at::matmul(grad, block.v.mT());
-    const Tensor gradScores = weights * (gradWeights - (weights * gradWeights).sum(-1, true)) * block.scale;
-    block.queryView(gradients.q).add_(at::matmul(gradScores, block.k));
-    block.addToKeys(gradients.k, at::matmul(gradScores.mT(), block.q));
-    block.addToKeys(gradients.v, at::matmul(weights.mT(), grad));
+  forEachChunk(inputs, layout, [&](const QueryChunk& chunk) {
+    const Tensor weights = chunk.scores().softmax(-1);
+    const Tensor grad = chunk.queryRows(gradOutput);
+    const Tensor gradWeights = at::matmul(grad, chunk.v.mT());
+    const Tensor gradScores = weights * (gradWeights - (weights * gradWeights).sum(-1, true)) * chunk.scale;
+    chunk.queryView(gradients.q).add_(at::matmul(gradScores, chunk.k));
+    chunk.addToKeys(gradients.k, at::matmul(gradScores.mT(), chunk.q));
+    chunk.addToKeys(gradients.v, at::matmul(weights.mT(), grad));
   });
 }
 

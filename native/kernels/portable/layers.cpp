@@ -70,8 +70,8 @@ Tensor Kernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) co
   return (x / (1 - dropout.probability)).masked_fill_(bits < static_cast<int64_t>(dropout.probability * 0x1p32), 0);
 }
 
-void Kernels::scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows) const {
-  pool.index_copy_(0, slots, rows);
+void Kernels::scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows, const Tensor& picks) const {
+  pool.index_copy_(0, slots, picks.defined() ? rows.index_select(0, picks) : rows);
 }
 
 }  // namespace cohort

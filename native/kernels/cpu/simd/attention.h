@@ -1,7 +1,7 @@
 // Flash attention with one query per SIMD lane.
 //
-// A tile of queries attends to the shared prompt once, whichever completions they belong to, and then to each
-// completion's own keys. Keys and values are read in place, and the softmax needs no reduction across lanes.
+// A tile of queries attends to each shared prefix once, whichever sequences they belong to, and then to each
+// sequence's own keys. Keys and values are read in place, and the softmax needs no reduction across lanes.
 #pragma once
 
 #include "native/kernels/cpu/simd/decode_attention.h"
@@ -13,20 +13,22 @@ constexpr int64_t kKeyBlock = 48;
 
 /// Up to kKeyBlock keys, and the range of a tile's SIMD vectors that attend to any of them.
 struct KeyBlock {
-  int64_t firstKey, keyCount;
+  Span keys;
   int64_t firstLane, vectors;
-  /// The causal mask: for each lane, how many keys of the span it sees. `offset` is this block's start in the span.
+  /// The causal mask: for each lane, how many keys of the segment it sees. `offset` is this block's start in the
+  /// segment.
   const float* visible;
   int64_t offset;
-  bool shared;
-  /// The length of the span's next block, or 0.
+  /// Its first row in the private gradient buffers, or -1 if its segment is causal.
+  int64_t sharedRow;
+  /// The length of the segment's next block, or 0.
   int64_t keysAfter;
 };
 
 class QueryTile {
  public:
   QueryTile(const AttentionTask& task, Span queries)
-      : task_(task), first_(task.members[0].queries.start * task.headsPerKey + queries.start), count_(queries.length) {}
+      : task_(task), first_(task.tokens.start * task.headsPerKey + queries.start), count_(queries.length) {}
 
   float* at(const QueryHeads& heads, int64_t lane) const {
     const int64_t query = first_ + lane;
@@ -43,40 +45,42 @@ class QueryTile {
     transpose(rows, size, count_, size, columns, kPanel);
   }
 
-  /// Calls `visit(member, begin, end)` for each sequence that has queries in this tile, with their lane range.
+  /// Calls `visit(segment, begin, end, sharedRow)` for each segment that has queries in this tile, with their lane
+  /// range.
   template <typename Visit>
-  void forEachMember(Visit visit) const {
+  void forEachSegment(Visit visit) const {
     const int64_t heads = task_.headsPerKey;
-    for (int64_t m = 0; m < task_.memberCount; ++m) {
-      const Span queries = task_.members[m].queries;
-      const int64_t begin = larger<int64_t>(queries.start * heads - first_, 0);
-      const int64_t end = smaller((queries.start + queries.length) * heads - first_, count_);
-      if (begin < end) visit(task_.members[m], begin, end);
+    for (int64_t i = 0, sharedRow = 0; i < task_.segmentCount; ++i) {
+      const AttentionSegment& segment = task_.segments[i];
+      const int64_t begin = larger<int64_t>(segment.queries.start * heads - first_, 0);
+      const int64_t end = smaller((segment.queries.start + segment.queries.length) * heads - first_, count_);
+      if (begin >= count_) return;
+      if (begin < end) visit(segment, begin, end, sharedRow);
+      if (!segment.causal) sharedRow += segment.keys.length;
     }
   }
 
-  /// Skips the own keys of sequences with fewer than `minQueries` queries.
+  /// Skips the segments with fewer than `minQueries` queries.
   template <typename Visit>
   void forEachKeyBlock(int64_t minQueries, Visit visit) const {
-    alignas(64) float visible[kPanel];
-    const auto visitSpan = [&](int64_t firstKey, int64_t keys, int64_t begin, int64_t end, bool shared) {
-      const int64_t firstLane = begin / kLanes * kLanes;
-      for (int64_t offset = 0; offset < keys; offset += kKeyBlock) {
-        visit(KeyBlock{firstKey + offset, smaller(kKeyBlock, keys - offset), firstLane, vectorsFor(end - firstLane),
-                       visible, offset, shared, larger<int64_t>(0, smaller(kKeyBlock, keys - offset - kKeyBlock))});
-      }
-    };
-    for (int64_t lane = 0; lane < kPanel; ++lane) visible[lane] = lane < count_ ? kInfinity : 0;
-    visitSpan(task_.sharedKeys.start, task_.sharedKeys.length, 0, count_, true);
-
-    const int64_t heads = task_.headsPerKey;
-    forEachMember([&](const AttentionSequence& member, int64_t begin, int64_t end) {
-      const auto [queries, keys] = member;
+    const int64_t heads = task_.headsPerKey, size = task_.pages ? kPagedKeyBlock : kKeyBlock;
+    forEachSegment([&](const AttentionSegment& segment, int64_t begin, int64_t end, int64_t sharedRow) {
+      const auto [queries, keys, causal] = segment;
       if (queries.length < minQueries) return;
-      const int64_t past = keys.length - queries.length;
-      for (int64_t lane = 0; lane < kPanel; ++lane) visible[lane] = 0;
-      for (int64_t lane = begin; lane < end; ++lane) visible[lane] = past + (first_ + lane) / heads - queries.start + 1;
-      visitSpan(keys.start, static_cast<int64_t>(visible[end - 1]), begin, end, false);
+      const int64_t past = keys.length - queries.length, firstLane = begin / kLanes * kLanes;
+      alignas(64) float visible[kPanel] = {};
+      for (int64_t lane = begin; lane < end; ++lane) {
+        visible[lane] = causal ? past + (first_ + lane) / heads - queries.start + 1 : keys.length;
+      }
+      for (int64_t offset = 0, count = visible[end - 1]; offset < count; offset += size) {
+        visit(KeyBlock{{keys.start + offset, smaller(size, count - offset)},
+                       firstLane,
+                       vectorsFor(end - firstLane),
+                       visible,
+                       offset,
+                       causal ? -1 : sharedRow + offset,
+                       larger<int64_t>(0, smaller(size, count - offset - size))});
+      }
     });
   }
 
@@ -86,23 +90,32 @@ class QueryTile {
 };
 
 /// result[key, lane] = Σ_e head[key, e] * columns[e, lane]
-void dotWithKeys(const KeyHead& head, const KeyBlock& block, int64_t size, const float* columns, float* result) {
-  multiply<Mode::Overwrite>({head.data + block.firstKey * head.token, head.token, 1, columns + block.firstLane, kPanel,
-                             result + block.firstLane, kPanel, size},
-                            block.keyCount, block.vectors);
+void dotWithKeys(const AttentionTask& task, KeyHead head, const KeyBlock& block, const float* columns, float* result) {
+  forEachRun(task, block.keys, [&](int64_t slot, int64_t offset, int64_t length) {
+    multiply<Mode::Overwrite>({head.data + slot * head.token, head.token, 1, columns + block.firstLane, kPanel,
+                               result + offset * kPanel + block.firstLane, kPanel, task.headSize},
+                              length, block.vectors);
+  });
 }
 
 /// columns[e, lane] += Σ_key head[key, e] * weights[key, lane]
-void addWeightedKeys(const KeyHead& head, const KeyBlock& block, int64_t size, const float* weights, float* columns) {
-  multiply<Mode::Accumulate>({head.data + block.firstKey * head.token, 1, head.token, weights + block.firstLane, kPanel,
-                              columns + block.firstLane, kPanel, block.keyCount},
-                             size, block.vectors);
+void addWeightedKeys(const AttentionTask& task, KeyHead head, const KeyBlock& block, const float* weights,
+                     float* columns) {
+  forEachRun(task, block.keys, [&](int64_t slot, int64_t offset, int64_t length) {
+    multiply<Mode::Accumulate>(
+        {head.data + slot * head.token, 1, head.token, weights + offset * kPanel + block.firstLane, kPanel,
+         columns + block.firstLane, kPanel, length},
+        task.headSize, block.vectors);
+  });
 }
 
-void prefetchKeys(const KeyHead& head, int64_t firstKey, int64_t count, int64_t size) {
-  for (int64_t key = firstKey; key < firstKey + count; ++key) {
-    for (int64_t e = 0; e < size; e += kLineFloats) __builtin_prefetch(head.data + key * head.token + e, 0, 2);
-  }
+void prefetchKeys(const AttentionTask& task, KeyHead head, Span keys) {
+  forEachRun(task, keys, [&](int64_t first, int64_t, int64_t length) {
+    for (int64_t slot = first; slot < first + length; ++slot) {
+      for (int64_t e = 0; e < task.headSize; e += kLineFloats)
+        __builtin_prefetch(head.data + slot * head.token + e, 0, 2);
+    }
+  });
 }
 
 void attend(const AttentionTask& task, Span queries) {
@@ -110,48 +123,49 @@ void attend(const AttentionTask& task, Span queries) {
   const int64_t size = task.headSize;
   alignas(64) float rows[kPanel * kMaxHeadSize], q[kMaxHeadSize * kPanel], sums[kMaxHeadSize * kPanel];
   alignas(64) float scores[kKeyBlock * kPanel], runningMax[kPanel], total[kPanel];
-  prefetchKeys(task.k, task.sharedKeys.start, smaller(kKeyBlock, task.sharedKeys.length), size);
+  const Span firstKeys = task.segments[0].keys;
+  prefetchKeys(task, task.k, {firstKeys.start, smaller(kPagedKeyBlock, firstKeys.length)});
   tile.gather(task.q, 1 / __builtin_sqrtf(size), rows, q);
   __builtin_memset(sums, 0, size * kPanel * sizeof(float));
   // The running maximum starts finite, so that a lane that has seen no key yet does not compute inf - inf.
   for (int lane = 0; lane < kPanel; ++lane) runningMax[lane] = -1e30f, total[lane] = 0;
 
   tile.forEachKeyBlock(2, [&](const KeyBlock& block) {
-    prefetchKeys(task.v, block.firstKey, block.keyCount, size);
-    dotWithKeys(task.k, block, size, q, scores);
+    prefetchKeys(task, task.v, block.keys);
+    dotWithKeys(task, task.k, block, q, scores);
     for (int64_t lane = block.firstLane; lane < block.firstLane + block.vectors * kLanes; lane += kLanes) {
       const Floats visible = load(block.visible + lane) - static_cast<float>(block.offset);
       const Floats before = load(runningMax + lane);
       Floats peak = before;
-      for (int64_t key = 0; key < block.keyCount; ++key) {
+      for (int64_t key = 0; key < block.keys.length; ++key) {
         float* at = scores + key * kPanel + lane;
         const Floats score = visible > static_cast<float>(key) ? load(at) : splat(-kInfinity);
         store(at, score);
         peak = larger(score, peak);
       }
       const Floats rescale = exponential(before - peak);
-      Floats sum = load(total + lane) * rescale;
-      for (int64_t key = 0; key < block.keyCount; ++key) {
+      Floats sum{};
+      for (int64_t key = 0; key < block.keys.length; ++key) {
         float* at = scores + key * kPanel + lane;
         const Floats weight = exponential(load(at) - peak);
         store(at, weight);
         sum += weight;
       }
       store(runningMax + lane, peak);
-      store(total + lane, sum);
+      store(total + lane, load(total + lane) * rescale + sum);
       for (int64_t e = 0; e < size; ++e) store(sums + e * kPanel + lane, load(sums + e * kPanel + lane) * rescale);
     }
-    prefetchKeys(task.k, block.firstKey + block.keyCount, block.keysAfter, size);
-    addWeightedKeys(task.v, block, size, scores, sums);
+    prefetchKeys(task, task.k, {block.keys.start + block.keys.length, block.keysAfter});
+    addWeightedKeys(task, task.v, block, scores, sums);
   });
 
   // The transposed queries are no longer needed, so the row-major sums reuse their memory.
   float* const rowMajorSums = q;
   transpose(sums, kPanel, size, queries.length, rowMajorSums, size);
-  tile.forEachMember([&](const AttentionSequence& member, int64_t begin, int64_t end) {
-    if (member.queries.length > 1) return;
+  tile.forEachSegment([&](const AttentionSegment& segment, int64_t begin, int64_t end, int64_t) {
+    if (segment.queries.length > 1) return;
     addOwnKeys({rows + begin * size, rowMajorSums + begin * size, runningMax + begin, total + begin, end - begin}, task,
-               member.keys);
+               segment.keys);
   });
   for (int64_t lane = 0; lane < queries.length; ++lane) {
     float* output = tile.at(task.output, lane);
@@ -181,13 +195,13 @@ void attendBackward(const AttentionTask& task, const AttentionGradients& gradien
   }
 
   tile.forEachKeyBlock(1, [&](const KeyBlock& block) {
-    dotWithKeys(task.k, block, size, q, weights);
-    dotWithKeys(task.v, block, size, grad, gradScores);
+    dotWithKeys(task, task.k, block, q, weights);
+    dotWithKeys(task, task.v, block, grad, gradScores);
     const int64_t endLane = block.firstLane + block.vectors * kLanes;
     for (int64_t lane = block.firstLane; lane < endLane; lane += kLanes) {
       const Floats visible = load(block.visible + lane) - static_cast<float>(block.offset);
       const Floats normalizer = load(logSumExp + lane), mean = load(meanGrad + lane);
-      for (int64_t key = 0; key < block.keyCount; ++key) {
+      for (int64_t key = 0; key < block.keys.length; ++key) {
         const int64_t at = key * kPanel + lane;
         const Floats weight =
             visible > static_cast<float>(key) ? exponential(load(weights + at) - normalizer) : Floats{};
@@ -195,16 +209,17 @@ void attendBackward(const AttentionTask& task, const AttentionGradients& gradien
         store(gradScores + at, weight * (load(gradScores + at) - mean));
       }
     }
-    addWeightedKeys(task.k, block, size, gradScores, gradQ);
+    addWeightedKeys(task, task.k, block, gradScores, gradQ);
 
+    const bool isShared = block.sharedRow >= 0;
     const auto addToKeys = [&](const KeyHead& target, const float* perKey, const float* perQuery) {
-      float* first = target.data + (block.shared ? block.offset : block.firstKey) * target.token;
+      float* first = target.data + (isShared ? block.sharedRow : block.keys.start) * target.token;
       multiply<Mode::Accumulate>({perKey + block.firstLane, kPanel, 1, perQuery + block.firstLane * size, size, first,
                                   target.token, smaller(endLane, queries.length) - block.firstLane},
-                                 block.keyCount, size / kLanes);
+                                 block.keys.length, size / kLanes);
     };
-    addToKeys(block.shared ? gradients.sharedK : gradients.k, gradScores, qRows);
-    addToKeys(block.shared ? gradients.sharedV : gradients.v, weights, gradRows);
+    addToKeys(isShared ? gradients.sharedK : gradients.k, gradScores, qRows);
+    addToKeys(isShared ? gradients.sharedV : gradients.v, weights, gradRows);
   });
 
   transpose(gradQ, kPanel, size, queries.length, qRows, size);

@@ -1,7 +1,8 @@
 // Decode attention: the few query heads of one token attend to a long span of its own keys.
 //
-// They would fill little of a query tile, so here the SIMD lanes run over the head dimension. That leaves so little
-// arithmetic that the kernel is bound by reading the KV cache.
+// They would fill little of a query tile, so here the SIMD lanes run over the keys, and then over the head dimension.
+// Every sum has the same terms in the same order as in the query tile, so a token's result is bit-identical whether it
+// was decoded or prefilled, and whichever of its keys were shared.
 #pragma once
 
 #include "native/kernels/cpu/simd/gemm.h"
@@ -9,8 +10,25 @@
 namespace cohort::cpu {
 namespace {
 
-constexpr int64_t kOwnKeyBlock = 32;
-constexpr int kHeadsAtOnce = 3, kKeysAtOnce = 4;
+constexpr int kHeadsAtOnce = 3;
+
+COHORT_INLINE int64_t slotOf(const AttentionTask& task, int64_t key) {
+  if (!task.pages) return key;
+  // 32-bit division is several times faster on older processors.
+  const uint32_t page = static_cast<uint32_t>(key) / static_cast<uint32_t>(task.pageSize);
+  return (task.pages[page] - int64_t{page}) * task.pageSize + key;
+}
+
+/// Calls `visit(slot, offset, length)` for each run of `keys` that is contiguous in memory.
+template <typename Visit>
+COHORT_INLINE void forEachRun(const AttentionTask& task, Span keys, Visit visit) {
+  for (int64_t offset = 0, end; offset < keys.length; offset = end) {
+    const int64_t slot = slotOf(task, keys.start + offset);
+    end = task.pages ? offset + task.pageSize - slot % task.pageSize : keys.length;
+    while (end < keys.length && slotOf(task, keys.start + end) == slot + end - offset) end += task.pageSize;
+    visit(slot, offset, smaller(end, keys.length) - offset);
+  }
+}
 
 /// Online-softmax state for `count` consecutive queries. The scaled queries and the weighted sums of values are [count,
 /// size]; the running maximum and the denominator are [count].
@@ -20,92 +38,87 @@ struct OnlineSoftmax {
   int64_t count;
 };
 
-/// Lane i of the result is the sum of the lanes of `vectors[i]`.
-COHORT_INLINE Floats sumsOf(Floats* vectors) {
-#pragma GCC unroll 4
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < half; ++i) {
-      const Floats a = vectors[i], b = vectors[i + half];
-      vectors[i] = COHORT_SHUFFLE(a, b, COHORT_ZIP_LOW) + COHORT_SHUFFLE(a, b, COHORT_ZIP_HIGH);
+/// Writes `keys` into `columns` [size, kPagedKeyBlock]. Meanwhile it prefetches their values, and the next block's keys
+/// if they come before `end`.
+void transposeKeys(const AttentionTask& task, Span keys, int64_t end, float* columns) {
+  const KeyHead k = task.k, v = task.v;
+  forEachRun(task, keys, [&](int64_t slot, int64_t offset, int64_t length) {
+    if (offset % kLanes != 0) {
+      return transpose<false>(k.data + slot * k.token, k.token, length, task.headSize, columns + offset,
+                              kPagedKeyBlock);
     }
-  }
-  return vectors[0];
-}
-
-/// Computes scores[head, key] for `count` keys. The padding up to a whole vector repeats the last score.
-template <int kHeads>
-void scoreKeys(const float* queries, int64_t size, KeyHead k, KeyHead v, int64_t count, float* scores) {
-  for (int64_t first = 0; first < count; first += kLanes) {
-    Floats products[kHeads][kLanes];
-    for (int group = 0; group < kLanes; group += kKeysAtOnce) {
-      int64_t index[kKeysAtOnce];
-      Floats sums[kHeads][kKeysAtOnce] = {};
-#pragma GCC unroll 4
-      for (int key = 0; key < kKeysAtOnce; ++key) index[key] = smaller(first + group + key, count - 1);
-      for (int64_t e = 0; e < size; e += kLanes) {
-#pragma GCC unroll 4
-        for (int key = 0; key < kKeysAtOnce; ++key) {
-          const float* at = k.data + index[key] * k.token + e;
-          __builtin_prefetch(at + kOwnKeyBlock * k.token, 0, 2);
-          __builtin_prefetch(v.data + index[key] * v.token + e, 0, 2);
-#pragma GCC unroll 3
-          for (int head = 0; head < kHeads; ++head) sums[head][key] += load(at) * load(queries + head * size + e);
+    forEachVector(length, [&](int64_t first, int64_t count) {
+      const int64_t ahead = keys.start + offset + first + kPagedKeyBlock;
+      const float *own = k.data + (slot + first) * k.token, *values = v.data + (slot + first) * v.token;
+      const float* next = ahead < end ? k.data + slotOf(task, ahead) * k.token : own;
+      for (int64_t e = 0; e < task.headSize; e += kLanes) {
+        for (int64_t key = 0; key < count && e % kLineFloats == 0; ++key) {
+          __builtin_prefetch(values + key * v.token + e, 0, 2);
+          __builtin_prefetch(next + key * k.token + e, 0, 2);
         }
+        Floats block[kLanes];
+        loadTransposed(own + e, k.token, count, kLanes, block);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) store(columns + (e + i) * kPagedKeyBlock + offset + first, block[i]);
       }
-#pragma GCC unroll 3
-      for (int head = 0; head < kHeads; ++head) {
-#pragma GCC unroll 4
-        for (int key = 0; key < kKeysAtOnce; ++key) products[head][group + key] = sums[head][key];
-      }
-    }
-    for (int head = 0; head < kHeads; ++head) store(scores + head * kOwnKeyBlock + first, sumsOf(products[head]));
-  }
+    });
+  });
 }
 
 /// Turns one query's scores into softmax weights, and rescales its accumulators if the running maximum has risen.
 void updateSoftmax(float* scores, int64_t count, float& runningMax, float& total, float* sums, int64_t size) {
-  Floats peaks = splat(runningMax), added{};
-  for (int64_t key = 0; key < count; key += kLanes) peaks = larger(load(scores + key), peaks);
-  const float peak = maxOf(peaks);
-  if (peak > runningMax) {
-    const Floats rescale = exponential(splat(runningMax - peak));
-    for (int64_t e = 0; e < size; e += kLanes) store(sums + e, load(sums + e) * rescale);
-    total *= rescale[0];
-    runningMax = peak;
-  }
-  Floats lanes;
+  Floats lanes, peaks = splat(runningMax);
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   for (int64_t key = 0; key < count; key += kLanes) {
-    const Floats weight = lanes < static_cast<float>(count - key) ? exponential(load(scores + key) - peak) : Floats{};
-    store(scores + key, weight);
-    added += weight;
+    const Floats score = lanes < static_cast<float>(count - key) ? load(scores + key) : splat(-kInfinity);
+    store(scores + key, score);
+    peaks = larger(score, peaks);
   }
-  total += sumOf(added);
+  const float peak = maxOf(peaks);
+  const Floats rescale = exponential(splat(runningMax - peak));
+  for (int64_t e = 0; e < size && peak > runningMax; e += kLanes) store(sums + e, load(sums + e) * rescale);
+  for (int64_t key = 0; key < count; key += kLanes) store(scores + key, exponential(load(scores + key) - peak));
+  float added = 0;
+  for (int64_t key = 0; key < count; ++key) added += scores[key];
+  runningMax = peak;
+  total = (splat(total) * rescale + added)[0];
 }
 
 template <int kHeads = kHeadsAtOnce>
-void addKeyBlock(const OnlineSoftmax& softmax, int64_t size, KeyHead k, KeyHead v, int64_t count, int64_t first = 0) {
+void addKeyBlock(const OnlineSoftmax& softmax, const AttentionTask& task, Span keys, const float* columns,
+                 int64_t first = 0) {
+  constexpr int kVectors = kPagedKeyBlock / kLanes < 4 ? kPagedKeyBlock / kLanes : 4;
+  const int64_t size = task.headSize;
   for (; first + kHeads <= softmax.count; first += kHeads) {
-    alignas(64) float scores[kHeads * kOwnKeyBlock];
-    float* sums = softmax.sums + first * size;
-    scoreKeys<kHeads>(softmax.queries + first * size, size, k, v, count, scores);
-    for (int head = 0; head < kHeads; ++head) {
-      updateSoftmax(scores + head * kOwnKeyBlock, count, softmax.runningMax[first + head], softmax.total[first + head],
-                    sums + head * size, size);
+    alignas(64) float scores[kHeads * kPagedKeyBlock];
+    const Gemm scoring{softmax.queries + first * size, size, 1, columns, kPagedKeyBlock, scores, kPagedKeyBlock, size};
+    for (int64_t key = 0; key < keys.length; key += kVectors * kLanes) {
+      multiplyTile<Mode::Overwrite, kHeads, kVectors>(scoring, 0, key);
     }
-    const Gemm gemm{scores, kOwnKeyBlock, 1, v.data, v.token, sums, size, count};
-    int64_t e = 0;
-    for (; e + 4 * kLanes <= size; e += 4 * kLanes) multiplyTile<Mode::Accumulate, kHeads, 4>(gemm, 0, e);
-    for (; e < size; e += kLanes) multiplyTile<Mode::Accumulate, kHeads, 1>(gemm, 0, e);
+    float* sums = softmax.sums + first * size;
+    for (int head = 0; head < kHeads; ++head) {
+      updateSoftmax(scores + head * kPagedKeyBlock, keys.length, softmax.runningMax[first + head],
+                    softmax.total[first + head], sums + head * size, size);
+    }
+    forEachRun(task, keys, [&](int64_t slot, int64_t offset, int64_t length) {
+      const KeyHead v = task.v;
+      const Gemm gemm{scores + offset, kPagedKeyBlock, 1, v.data + slot * v.token, v.token, sums, size, length};
+      int64_t e = 0;
+      for (; e + 4 * kLanes <= size; e += 4 * kLanes) multiplyTile<Mode::Accumulate, kHeads, 4>(gemm, 0, e);
+      for (; e < size; e += kLanes) multiplyTile<Mode::Accumulate, kHeads, 1>(gemm, 0, e);
+    });
   }
-  if constexpr (kHeads > 1) addKeyBlock<kHeads - 1>(softmax, size, k, v, count, first);
+  if constexpr (kHeads > 1) addKeyBlock<kHeads - 1>(softmax, task, keys, columns, first);
 }
 
 void addOwnKeys(const OnlineSoftmax& softmax, const AttentionTask& task, Span keys) {
-  for (int64_t done = 0; done < keys.length; done += kOwnKeyBlock) {
-    const auto from = [&](KeyHead head) { return KeyHead{head.data + (keys.start + done) * head.token, head.token}; };
-    addKeyBlock(softmax, task.headSize, from(task.k), from(task.v), smaller(kOwnKeyBlock, keys.length - done));
+  // Columns past a short block's end are never written, and their scores are masked.
+  alignas(64) float columns[kMaxHeadSize * kPagedKeyBlock];
+  const int64_t end = keys.start + keys.length;
+  for (int64_t first = keys.start; first < end; first += kPagedKeyBlock) {
+    const Span block{first, smaller(kPagedKeyBlock, end - first)};
+    transposeKeys(task, block, end, columns);
+    addKeyBlock(softmax, task, block, columns);
   }
 }
 

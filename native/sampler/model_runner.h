@@ -1,0 +1,37 @@
+// Runs the scheduler's steps on the model.
+#pragma once
+
+#include "native/sampler/decode_graphs.h"
+#include "native/sampler/sequence.h"
+#include "native/vision/feature_cache.h"
+
+namespace cohort {
+
+/// Sorts the chunks so that those with common pages are adjacent, and returns their layout. Each run of common pages is
+/// one segment, so attention reads it once for all of its sequences.
+AttentionLayout pagedLayoutOf(Pass& pass, int64_t pageSize);
+
+class ModelRunner {
+ public:
+  ModelRunner(const Decoder& decoder, FeatureCache& features, KeptActivations& kept, int64_t pageSize);
+
+  KvCache& cache() { return cache_; }
+  /// The cache must have the step's pages. Returns a draw for each row that the step asks for, in order.
+  std::vector<Draw> run(Weights& weights, Step& step);
+  void freeMemory();
+
+ private:
+  /// The hidden state of each chunk's last token: [chunks, D].
+  Tensor forward(Weights& weights, Pass& pass);
+  Features featuresOf(Weights& weights, const Pass& pass, std::span<const PicturePart> parts);
+  /// `hidden` has a row for each sequence that draws.
+  std::vector<Draw> draw(const Weights& weights, const Step& step, const Tensor& hidden) const;
+
+  const Decoder& decoder_;
+  FeatureCache& features_;
+  KeptActivations& kept_;
+  KvCache cache_;
+  DecodeGraphs graphs_;
+};
+
+}  // namespace cohort
