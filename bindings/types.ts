@@ -52,7 +52,7 @@ export interface Placement {
 }
 
 /** The parts of the plan that shrink after an OOM. */
-export type EngineLimits = Omit<WorkPlan, "pictureTokens" | "zeroStage" | "allocatorBytes">;
+export type EngineLimits = Omit<Required<WorkPlan>, "pictureTokens" | "zeroStage" | "allocatorBytes">;
 
 export type HeldBytes = Record<"weights" | "masters" | "gradients" | "moments" | "reference" | "base", number>;
 

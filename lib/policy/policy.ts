@@ -201,6 +201,7 @@ export class TokenPolicy {
       headSlice: least("headSlice"),
       decodeRows: least("decodeRows"),
       cacheTokens: least("cacheTokens"),
+      prefillTokens: least("prefillTokens"),
       keptTokens: least("keptTokens"),
       recompute: all.some((limits) => limits.recompute),
       gatherForSampling: all.every((limits) => limits.gatherForSampling),
