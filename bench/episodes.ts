@@ -77,7 +77,7 @@ await runBenchmark(async (args, scratch) => {
   writeFileSync(join(model, "chat_template.jinja"), TEMPLATE);
   writeFileSync(join(scratch, "replies.mjs"), ENVIRONMENT);
   await using environment = await openEnvironment(join(scratch, "replies.mjs"));
-  const engine = await openOnCpu(model, threads, PROMPTS_PER_STEP * (PROMPT + GROUP_SIZE * TOKENS));
+  const engine = await openOnCpu(model, threads, { keptTokens: PROMPTS_PER_STEP * (PROMPT + GROUP_SIZE * TOKENS) });
 
   const seconds = CASES.map((): number[] => []);
   await secondsOfStep(engine, environment, at(CASES, 2));

@@ -17,15 +17,18 @@ const ROOMY: WorkPlan = {
 export const UNFILTERED = { temperature: 1, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, stopStrings: [] };
 
 /** In float32. It can train if it is given room to keep activations in. */
-export async function openOnCpu(folder: string, threads: number, keptTokens = 0): Promise<Engine> {
+export async function openOnCpu(folder: string, threads: number, changes: Partial<WorkPlan> = {}): Promise<Engine> {
   const model = await openModelFolder(folder);
-  const placement = { device: "cpu", threads, trains: keptTokens > 0, offload: false, float32Head: false, tf32: false };
-  const engine = await Engine.open(
-    model,
-    await loadTokenizer(folder),
-    { ...ROOMY, keptTokens },
-    { ...placement, dtype: "float32" },
-  );
+  const plan = { ...ROOMY, ...changes };
+  const placement = {
+    device: "cpu",
+    threads,
+    trains: plan.keptTokens > 0,
+    offload: false,
+    float32Head: false,
+    tf32: false,
+  };
+  const engine = await Engine.open(model, await loadTokenizer(folder), plan, { ...placement, dtype: "float32" });
   await engine.load();
   return engine;
 }

@@ -89,6 +89,7 @@ export function inferenceOver(
   encoder: PromptEncoder,
   queue: CallQueue,
   requireReference: () => void,
+  { sharesCache }: { sharesCache: boolean },
 ): Pick<Policy, "sample" | "logprobs"> {
   async function toSample(row: Promise<SampledRow>, stream: TokenStream | undefined): Promise<Sample> {
     const { tokens, logprobs, finishReason } = await row;
@@ -136,7 +137,7 @@ export function inferenceOver(
             key: [seed, place],
             listeners: streams?.[place],
           }));
-          return policy.sample(groups, { ...settings, n, sharesCache: true }, stop.signal);
+          return policy.sample(groups, { ...settings, n, sharesCache }, stop.signal);
         },
       );
       const all = submitted.then((parts) =>
@@ -208,7 +209,10 @@ export function frozenModelOver(policy: PolicyMethods, encoder: PromptEncoder): 
   if (isClassifier(config))
     return { sample: onlyScores, logprobs: onlyScores, score: (texts) => classify(policy, encoder, texts) };
   return {
-    ...inferenceOver(policy, encoder, new CallQueue(), refuse("is frozen, so it has no reference")),
+    // It serves a run, which may be resumed with an empty cache.
+    ...inferenceOver(policy, encoder, new CallQueue(), refuse("is frozen, so it has no reference"), {
+      sharesCache: false,
+    }),
     score: async () => refuse("is not a classifier, so it cannot score")(),
   };
 }

@@ -136,7 +136,7 @@ function policyOver(policy: Backend, encoder: PromptEncoder, chosen: LoadOptions
   return {
     tokenizer: tokenizerOver(encoder.tokenizer),
     renderer: (options = {}) => rendererOver(encoder.renderer(argument("renderer options", schemas.chat, options))),
-    ...inferenceOver(policy, encoder, queue, requireReference),
+    ...inferenceOver(policy, encoder, queue, requireReference, { sharesCache: true }),
 
     async forwardBackward(rows, options = {}) {
       requireTraining();
