@@ -261,7 +261,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   Napi::Value unload(const Napi::CallbackInfo&) {
     return post(Effect::Other, [](std::unique_ptr<Engine>& engine) {
       engine.reset();
-      trimHostArena();
+      trimHostArenaAndMalloc();
       return std::monostate();
     });
   }

@@ -3,6 +3,7 @@
 #include <ATen/core/grad_mode.h>
 
 #include "native/memory/host_arena.h"
+#include "native/memory/onednn_caches.h"
 #include "native/profile.h"
 
 namespace cohort {
@@ -17,7 +18,8 @@ void prepareComputeThreads(int threads) {
 }
 
 EngineThread::EngineThread(int threads, SamplerListener listener)
-    : listener_(std::move(listener)), thread_(&EngineThread::loop, this, threads) {}
+    : listener_(std::move(listener)),
+      thread_(startWithSmallOneDnnCaches([threads] { prepareComputeThreads(threads); }, [this] { loop(); })) {}
 
 void EngineThread::stop() {
   if (!thread_.joinable()) return;
@@ -106,8 +108,7 @@ void EngineThread::serveSampler() {
   busySince_ = Clock::now();
 }
 
-void EngineThread::loop(int threads) {
-  prepareComputeThreads(threads);
+void EngineThread::loop() {
   const at::NoGradGuard noGrad;
   for (;;) {
     std::unique_lock lock(mutex_);

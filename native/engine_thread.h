@@ -53,7 +53,7 @@ class EngineThread {
  private:
   using Clock = std::chrono::steady_clock;
 
-  void loop(int threads);
+  void loop();
   bool canRunJob() const;
   bool canSample() const { return engine_ && engine_->canAdvanceSampler(); }
   /// These three need `mutex_` held. The last two release it.

@@ -89,9 +89,12 @@ export function hostRuntimeBytes({ work }: Job): number {
   return 220 * MIB + 512 * work.spec.vocabulary;
 }
 
+/** The kernels that oneDNN keeps for recent shapes of GEMM. native/memory/onednn_caches.cpp bounds them. */
+const ONEDNN_CACHE_BYTES = 48 * MIB;
+
 export function runtimeBytes(job: Job): number {
   // On a GPU, besides the context: cuBLAS's workspaces, the graphs' pool, and blocks that are rounded up.
-  return onGpu(job) ? CUDA_CONTEXT_BYTES + 256 * MIB : hostRuntimeBytes(job);
+  return onGpu(job) ? CUDA_CONTEXT_BYTES + 256 * MIB : hostRuntimeBytes(job) + ONEDNN_CACHE_BYTES;
 }
 
 /** Of a GPU, what is left to NCCL's buffers and to the kernels that CUDA loads as they are first used. */

@@ -8,6 +8,10 @@
 #include <unordered_map>
 #include <utility>
 
+#if defined(__GLIBC__)
+#include <malloc.h>
+#endif
+
 #include "native/memory/free_list.h"
 
 namespace cohort {
@@ -110,6 +114,13 @@ HostArenaLimit::HostArenaLimit(int64_t bytes) : before_(std::exchange(limitBytes
 HostArenaLimit::~HostArenaLimit() { limitBytes = before_; }
 
 void trimHostArena() { HostArena::instance().trim(); }
+
+void trimHostArenaAndMalloc() {
+  trimHostArena();
+#if defined(__GLIBC__)
+  malloc_trim(0);
+#endif
+}
 
 ArenaUse takeHostArenaUse() { return HostArena::instance().takeUse(); }
 

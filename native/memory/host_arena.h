@@ -12,6 +12,9 @@ void installHostArena();
 /// Returns unused pages to the operating system.
 void trimHostArena();
 
+/// Also returns malloc's unused pages, which small tensors and oneDNN's evicted shapes leave behind.
+void trimHostArenaAndMalloc();
+
 /// While it lives, this thread gets an OutOfMemoryError if large tensors would exceed `bytes` in total. Linux would
 /// otherwise overcommit, and then OOM-kill the process. 0 is no limit.
 class HostArenaLimit {

@@ -5,6 +5,7 @@ import { existsSync } from "node:fs";
 import { join } from "node:path";
 import { promisify } from "node:util";
 import { expect, it, onTestFinished } from "vitest";
+import { randomModel } from "../../bench/shared/runs.js";
 import { loadPolicy } from "../../lib/index.js";
 import { SMALL_RUN } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
@@ -104,6 +105,34 @@ it("has the same memory after 100 loads and closes as after 20", async () => {
   );
   expect(resident[1] - resident[0]).toBeLessThan(16);
   expect(threads[1]).toBeLessThanOrEqual(threads[0]);
+});
+
+it.for(["float32", "bfloat16"])("keeps little for each new length of pass in %s", async (dtype) => {
+  const model = await randomModel(await scratchFolder(), {
+    vocab_size: 256,
+    hidden_size: 128,
+    intermediate_size: 384,
+    num_hidden_layers: 1,
+    num_attention_heads: 2,
+  });
+  const { grown, left, variables } = await inHost(
+    `import { loadPolicy } from "cohort-rl";
+    const resident = () => (gc(), process.memoryUsage.rss() / 2 ** 20);
+    process.env.COHORT_PRODUCTS = "onednn";
+    const before = new Set(Object.keys(process.env));
+    const policy = await loadPolicy(${JSON.stringify(model)}, { device: "cpu", dtype: "${dtype}", threads: 1 });
+    const opened = resident();
+    for (let length = 260; length < 320; length++)
+      await policy.forwardBackward([{ prompt: "w1", tokens: Array(length).fill(1), advantage: 1 }]);
+    const [grown, variables] = [resident() - opened, Object.keys(process.env).filter((name) => !before.has(name))];
+    await policy.close();
+    console.log(JSON.stringify({ grown, left: resident() - opened, variables }));`,
+    "--expose-gc",
+  );
+  // With oneDNN's default caches, both are over 300 MiB.
+  expect(grown).toBeLessThan(120);
+  expect(left).toBeLessThan(60);
+  expect(variables).toEqual([]);
 });
 
 it("examples/service.js streams answers, learns from feedback, refuses bad requests, and saves", async () => {

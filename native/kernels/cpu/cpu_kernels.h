@@ -16,6 +16,9 @@ enum class GemmBackend { Blas, OneDnn };
 std::vector<const Routines*> supportedRoutines();
 GemmBackend fastestGemmBackend();
 
+/// x wᵀ + bias through oneDNN. `w` may be a transposed view.
+Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias = {});
+
 class CpuKernels final : public Kernels {
  public:
   CpuKernels(const Routines& routines, GemmBackend gemmBackend);

@@ -4,18 +4,14 @@
 #include "native/kernels/cpu/parallel.h"
 
 namespace cohort::cpu {
-namespace {
 
-/// x wᵀ + bias through oneDNN. `w` may be a transposed view.
-Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias = {}) {
+Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias) {
   static const auto linear = c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");
   const c10::IValue optionalBias = bias.defined() ? c10::IValue(bias) : c10::IValue();
   std::vector<c10::IValue> stack{x, w, optionalBias, "none", c10::List<std::optional<at::Scalar>>(), ""};
   linear.callBoxed(stack);
   return stack.front().toTensor();
 }
-
-}  // namespace
 
 void CpuKernels::smallMLinear(const Tensor& output, const Tensor& x, const Tensor& w, const Tensor& bias,
                               const float* residual) const {
