@@ -3,6 +3,7 @@ import { join } from "node:path";
 import { pathToFileURL } from "node:url";
 import { examineRun } from "../lib/cli/doctor-run.js";
 import { packageRoot } from "../lib/common/files.js";
+import { describeMachine } from "../lib/policy/hardware.js";
 import { total } from "../lib/policy/memory-sizes.js";
 import { markdownTable } from "./shared/table.js";
 
@@ -22,7 +23,7 @@ const gibibytes = (bytes = 0) => (bytes / 2 ** 30).toFixed(1);
 async function column({ size, gpus, options }: (typeof CASES)[number]): Promise<Record<string, string>> {
   const model = join(packageRoot, "test/fixtures/shapes", `qwen2.5-${size.toLowerCase()}`);
   const layer = { source: "the table", values: { model, ...BATCH, ...options } };
-  const run = await examineRun([layer], { gpus, gpu_memory: H100_GIBIBYTES, json: false }, undefined);
+  const run = await examineRun([layer], { gpus, gpu_memory: H100_GIBIBYTES, json: false }, await describeMachine());
   if (run === undefined) throw new Error(`${model} was not planned for`);
   const { plan, estimate, fits } = run;
   const { held, training, sampling, peak, host } = estimate.trainer;

@@ -21,7 +21,7 @@ const COMPLETIONS_PER_STEP = 12;
 const TOLERANCE = 0.15;
 const PARTS = ["weights", "masters", "gradients", "moments", "reference"] as const;
 
-const heldSchema = z.record(z.string(), z.number());
+const heldSchema = z.looseRecord(z.enum(PARTS), z.number());
 const peakSchema = z.object({ peak: z.number() });
 const doctorSchema = z.object({
   run: z.object({ trainers: z.number(), estimate: z.object({ trainer: peakSchema, sampler: peakSchema.optional() }) }),

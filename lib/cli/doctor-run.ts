@@ -13,7 +13,8 @@ import { openShape } from "../models/open.js";
 import { availableOn, type Hardware, type Machine } from "../policy/hardware.js";
 import { bestFit, type Fit } from "../policy/memory-fit.js";
 import { type Job, marginBytes, type PlanHardware } from "../policy/memory-sizes.js";
-import { planFrozen, remedies, shortfall } from "../policy/planner.js";
+import { remedies, shortfall, slowPlanNotices } from "../policy/plan-advice.js";
+import { planFrozen } from "../policy/planner.js";
 import { modelRequestOf, resolveConfig, workloadOf } from "../trainer/config.js";
 import { withDefaultProcesses } from "../trainer/launch-config.js";
 import { openSplit } from "../trainer/run-data.js";
@@ -38,7 +39,7 @@ export interface RunReport extends Fit {
 }
 
 /** --gpus stands for --processes, unless that flag is given too. */
-async function withProcesses(layers: Layer[], { gpus }: DoctorFlags, machine: Machine | undefined): Promise<Layer[]> {
+async function withProcesses(layers: Layer[], { gpus }: DoctorFlags): Promise<Layer[]> {
   if (gpus !== null) {
     return layers.toSpliced(1, 0, {
       source: "command line",
@@ -46,13 +47,13 @@ async function withProcesses(layers: Layer[], { gpus }: DoctorFlags, machine: Ma
       spellings: { processes: "--gpus" },
     });
   }
-  return machine ? withDefaultProcesses(layers) : layers;
+  return withDefaultProcesses(layers);
 }
 
 /** Taken to be recent enough for bfloat16, in hosts whose own memory is not known. */
-function describedGpu(config: RunConfig, flags: DoctorFlags, machine: Machine | undefined): PlanHardware {
+function describedGpu(config: RunConfig, flags: DoctorFlags, machine: Machine): PlanHardware {
   const gibibytes = config.memory_limit ?? flags.gpu_memory;
-  const memory = gibibytes === null ? machine?.gpus[0]?.memory : gibibytes * 2 ** 30;
+  const memory = gibibytes === null ? machine.gpus[0]?.memory : gibibytes * 2 ** 30;
   if (memory === undefined) throw badOption("--gpus needs --gpu-memory, in GiB: there is no GPU here to take it from");
   const dtype = config.dtype === "auto" ? "bfloat16" : config.dtype;
   return { device: "cuda", dtype, memory, hostMemory: Number.POSITIVE_INFINITY };
@@ -85,18 +86,18 @@ async function longestPrompt(config: RunConfig, model: ModelShape): Promise<RunR
   return { tokens: task.data.longest, source: "the longest in --data" };
 }
 
-/** Undefined without a model, or without a machine to plan for. */
+/** Undefined without a model. */
 export async function examineRun(
   layers: Layer[],
   flags: DoctorFlags,
-  machine: Machine | undefined,
+  machine: Machine,
 ): Promise<RunReport | undefined> {
-  const { config, notices } = resolveConfig("doctor", await withProcesses(layers, flags, machine));
+  const { config, notices } = resolveConfig("doctor", await withProcesses(layers, flags));
   const isDescribed = flags.gpus !== null || flags.gpu_memory !== null;
   if (isDescribed && config.model === "") throw badOption("--gpus and --gpu-memory need a --model to plan for");
-  const here = isDescribed ? undefined : machine && (await leastMemoryOn(machine, config));
-  const hardware = isDescribed ? describedGpu(config, flags, machine) : here;
-  if (hardware === undefined || config.model === "") return undefined;
+  const here = isDescribed ? undefined : await leastMemoryOn(machine, config);
+  const hardware = here ?? describedGpu(config, flags, machine);
+  if (config.model === "") return undefined;
 
   const shape = await openShape(modelRequestOf(config));
   const prompt = await longestPrompt(config, shape);
@@ -115,7 +116,7 @@ export async function examineRun(
     samplers: config.sampler_processes,
     prompt,
     completionTokens: algorithmOf(config).learnsFrom === "examples" ? 0 : config.max_completion_length,
-    notices: [...notices, ...(here?.notices ?? [])],
+    notices: [...notices, ...(here?.notices ?? []), ...(fit.fits ? slowPlanNotices(job, fit.plan) : [])],
     ...fit,
     shortfall: fit.fits ? undefined : shortfall(job, fit),
     remedies: fit.fits ? [] : remedies(job),

@@ -2,7 +2,7 @@ import { counted, formatBytes } from "../common/format.js";
 import type { Machine } from "../policy/hardware.js";
 import type { ProcessMemory } from "../policy/memory-estimate.js";
 import { type Parts, total } from "../policy/memory-sizes.js";
-import { advice } from "../policy/planner.js";
+import { advice } from "../policy/plan-advice.js";
 import type { Examination } from "./doctor-machine.js";
 import type { RunReport } from "./doctor-run.js";
 import { passText } from "./summary.js";
@@ -69,6 +69,8 @@ function planLines({ plan, samplers }: RunReport): Line[] {
   return [
     ["sharding", `stage ${plan.zeroStage}${shards ? gathering : ""}`],
     ["each pass", passText(plan)],
+    ["logits", `for up to ${counted(plan.headSlice, "token")} at a time`],
+    ["prefill", `up to ${counted(plan.prefillTokens, "token")} at a time`],
     [
       "decoding",
       `up to ${counted(plan.decodeRows, "row")}, with a cache of up to ${counted(plan.cacheTokens, "token")}`,

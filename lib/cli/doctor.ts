@@ -10,7 +10,8 @@ export async function runDoctor(layers: Layer[], flags: DoctorFlags, print: (tex
   const examination = await examineMachine();
   // Shown first, since it may explain an error in what follows.
   if (!flags.json) print(machineText(examination));
-  const run = await examineRun(layers, flags, examination.machine);
+  // Only the engine knows the sizes of a model's blocks.
+  const run = examination.machine && (await examineRun(layers, flags, examination.machine));
   if (flags.json) print(JSON.stringify({ ...examination, run }, null, 2));
   else if (run) print(`\n${runText(run)}`);
   if (!isHealthy(examination)) return 1;

@@ -1,5 +1,5 @@
 // The memory that each process reaches under a plan, if every prompt and completion has its full length.
-import type { WorkPlan } from "../../bindings/types.js";
+import type { EngineLimits, WorkPlan } from "../../bindings/types.js";
 import {
   adapterBytes,
   bytesPerCell,
@@ -18,10 +18,13 @@ import {
   wholeWeightBytes,
 } from "./memory-sizes.js";
 
+/** The planner always sets the prefill budget. */
+export type Plan = WorkPlan & Pick<EngineLimits, "prefillTokens">;
+
 export interface ProcessMemory {
   /** On the device, all the time. */
   held: Parts;
-  /** On the device, only in one of the two phases. They take turns. */
+  /** On the device, only in one of the two phases. They take turns. A model that is not trained scores instead. */
   training: Parts;
   sampling: Parts;
   peak: number;
@@ -60,7 +63,7 @@ export function rowsDecoded({ work, options }: Job, decodeRows: number): number 
   return Math.min(decodeRows, unit * Math.ceil(rows / unit / samplers));
 }
 
-function keptBytes(job: Job, { keptTokens, recompute }: WorkPlan): number {
+function keptBytes(job: Job, { keptTokens, recompute }: Plan): number {
   return keptTokens * bytesPerToken(job)[recompute ? "keptInputs" : "kept"];
 }
 
@@ -82,7 +85,7 @@ function towerBytes(job: Job, tape: "forward" | "taped" | "recomputed"): number 
   return perImageToken[tape] * (job.work.tower?.imageTokens ?? 0) + perImageToken.waiting * pictureTokens(job);
 }
 
-export function trainingBytes(job: Job, plan: WorkPlan) {
+function trainingBytes(job: Job, plan: Plan) {
   const copies = passCopyBytes(job, plan.zeroStage);
   const { hasWholeGroups, groupSize, tower } = job.work;
   const least = hasWholeGroups ? tokensIn(job, groupSize) : longestRow(job);
@@ -101,24 +104,39 @@ export function trainingBytes(job: Job, plan: WorkPlan) {
   };
 }
 
-function samplingBytes(job: Job, plan: WorkPlan, isSharded: boolean): Parts {
-  if (job.work.isSupervised) {
-    // Evaluation has no backward, and less to hold than any training pass.
-    const scored = Math.max(longestRow(job), plan.passTokens);
-    return job.work.trains
-      ? {}
-      : { activations: bytesPerToken(job).forward * scored, logits: logitBytes(job, plan.headSlice) };
-  }
+/** For a model that is not trained. Only one that is given its rows has to score a whole one. */
+function scoringBytes(job: Job, { passTokens, headSlice }: Plan): Parts {
+  const tokens = Math.max(job.work.isSupervised ? longestRow(job) : 0, passTokens);
+  return {
+    activations: Math.max(bytesPerToken(job).forward * tokens, towerBytes(job, "forward")),
+    logits: logitBytes(job, headSlice),
+  };
+}
+
+/** The temporary tensors of a decode step of so many rows, and of a prefill pass of so many tokens. */
+export function samplingScratch(job: Job, rows: number, prefilled: number) {
+  return {
+    activations: Math.max(bytesPerToken(job).forward * Math.max(rows, prefilled), towerBytes(job, "forward")),
+    logits: logitBytes(job, rows),
+  };
+}
+
+const PAGE_TOKENS = 16;
+
+function samplingBytes(job: Job, plan: Plan, isSharded: boolean): Parts {
+  if (job.work.isSupervised) return {};
   const rows = rowsDecoded(job, plan.decodeRows);
   const cachedRows = job.work.hasEpisodes ? rowsDecoded(job, Number.POSITIVE_INFINITY) : rows;
-  const prefilled = Math.max(job.work.longestPrompt, Math.min(plan.passTokens, promptTokensIn(job, rows)));
+  // A row has its own copy of its prompt's last page, and its own last page is partly empty.
+  const wanted = tokensIn(job, cachedRows) + cachedRows * PAGE_TOKENS;
+  // A reply is prefilled too, and so is a row that was preempted.
+  const prefillable = job.work.hasEpisodes || plan.cacheTokens < wanted ? wanted : promptTokensIn(job, rows);
   const gathered = plan.gatherForSampling ? wholeWeightBytes(job) : passCopyBytes(job, 3).weights;
-  const perToken = bytesPerToken(job);
   return {
     "gathered weights": isSharded ? gathered : 0,
-    cache: perToken.cached * Math.max(longestRow(job), Math.min(plan.cacheTokens, tokensIn(job, cachedRows))),
-    activations: Math.max(perToken.forward * prefilled, towerBytes(job, "forward")) + keptBytes(job, plan),
-    logits: logitBytes(job, rows),
+    cache: bytesPerToken(job).cached * Math.max(longestRow(job), Math.min(plan.cacheTokens, wanted)),
+    "kept activations": keptBytes(job, plan),
+    ...samplingScratch(job, rows, Math.min(plan.prefillTokens, prefillable)),
   };
 }
 
@@ -139,9 +157,9 @@ function processMemory(
   };
 }
 
-export function estimateMemory(job: Job, plan: WorkPlan): MemoryEstimate {
+export function estimateMemory(job: Job, plan: Plan): MemoryEstimate {
   const held = heldBytes(job, plan.zeroStage);
-  const training = job.work.trains ? trainingBytes(job, plan) : {};
+  const training = job.work.trains ? trainingBytes(job, plan) : scoringBytes(job, plan);
   const frozen: Parts = job.work.rewardModelBytes ? { "frozen models": job.work.rewardModelBytes } : {};
   if (job.options.sampler_processes === 0 || !job.work.trains) {
     const sampling = samplingBytes(job, plan, fetchesWeights(job, plan.zeroStage));

@@ -1,54 +1,49 @@
 // Finds the fastest plan that fits in memory.
-import type { WorkPlan } from "../../bindings/types.js";
+import { at } from "../common/values.js";
 import {
   estimateMemory,
   longestRow,
   type MemoryEstimate,
+  type Plan,
   pictureTokens,
-  promptTokensIn,
   rowsDecoded,
   rowsTrained,
+  samplingScratch,
   tokensIn,
-  trainingBytes,
 } from "./memory-estimate.js";
-import {
-  bytesPerToken,
-  fetchesWeights,
-  isScattered,
-  type Job,
-  logitBytes,
-  onGpu,
-  total,
-  usableBytes,
-} from "./memory-sizes.js";
+import { bytesPerToken, fetchesWeights, isScattered, type Job, onGpu, total, usableBytes } from "./memory-sizes.js";
+import { passSeconds, samplingSeconds, stepSeconds } from "./step-time.js";
 
 /**
  * GEMMs reach full speed with `fastPass` tokens, and nothing is gained beyond `amplePass`, except to keep a group
  * whole. `slice` and `logits` bound the positions whose logits exist at one time.
  */
 const TARGET_SIZES = {
-  cpu: { fastPass: 512, amplePass: 2048, decodeRows: 256, slice: 512, logits: 2 ** 25 },
-  gpu: { fastPass: 4096, amplePass: 16384, decodeRows: 512, slice: 2048, logits: 2 ** 28 },
+  cpu: { fastPass: 512, amplePass: 2048, prefill: 2048, decodeRows: 256, slice: 512, logits: 2 ** 25 },
+  gpu: { fastPass: 4096, amplePass: 16384, prefill: 8192, decodeRows: 512, slice: 2048, logits: 2 ** 28 },
 };
 const MIN_SLICE = 32;
-/** The KV cache's share of its budget. The rest is for growing it, and for fragmentation as rows finish. */
-const CACHE_SHARE = 0.75;
+const MIN_PREFILL = 64;
+/** The KV cache's share of its budget. The rest is for growing it, which copies one layer at a time. */
+const CACHE_SHARE = 0.95;
 /** Optional buffers may fill only this share of a host's memory, since the estimate leaves out fragmentation. */
 const HOST_SHARE = 0.93;
 /** The same for a GPU, as a share of what the smallest plan leaves free: fragmentation grows with temporary tensors. */
 const GPU_SPARE_SHARE = 0.85;
+/** A gain in estimated time that is smaller than this does not outweigh the order of preference. */
+const NEGLIGIBLE_GAIN = 0.02;
 
 const targetSizesOf = (job: Job) => TARGET_SIZES[onGpu(job) ? "gpu" : "cpu"];
 
 export interface Fit {
-  plan: WorkPlan;
+  plan: Plan;
   estimate: MemoryEstimate;
   /** The most that any process needs, on its device and beside it on the host. */
   needs: { device: number; host: number };
   fits: boolean;
 }
 
-function fitOf(job: Job, plan: WorkPlan): Fit {
+export function fitOf(job: Job, plan: Plan): Fit {
   const estimate = estimateMemory(job, plan);
   const needs = {
     device: Math.max(estimate.trainer.peak, estimate.sampler?.peak ?? 0),
@@ -57,67 +52,115 @@ function fitOf(job: Job, plan: WorkPlan): Fit {
   return { plan, estimate, needs, fits: needs.device <= usableBytes(job) && needs.host <= job.hardware.hostMemory };
 }
 
-function withSlice(job: Job, headSlice: number) {
-  return { headSlice, decodeRows: job.options.max_decode_rows ?? Math.min(targetSizesOf(job).decodeRows, headSlice) };
+const fitsIn = (job: Job, room: number, plan: Plan) => fitOf(job, plan).needs.device <= room;
+
+/** `plans` are in order of preference. */
+function fastest(job: Job, secondsOf: typeof stepSeconds, plans: Plan[]): Plan {
+  const seconds = plans.map((plan) => secondsOf(job, plan));
+  const enough = (1 + NEGLIGIBLE_GAIN) * Math.min(...seconds);
+  return at(
+    plans,
+    seconds.findIndex((own) => own <= enough),
+  );
+}
+
+const halvings = (most: number, least: number): number[] =>
+  most > least ? [most, ...halvings(most >> 1, least)] : [least];
+
+/** The largest whole number from `least` to `most` that is allowed, or else `least`. */
+function largest(least: number, most: number, isAllowed: (value: number) => boolean): number {
+  if (isAllowed(most)) return most;
+  let [enough, tooMany] = [least, most];
+  while (tooMany - enough > 1) {
+    const value = Math.floor((enough + tooMany) / 2);
+    if (isAllowed(value)) enough = value;
+    else tooMany = value;
+  }
+  return enough;
 }
 
 /** One row at a time. */
-function leastPlan(job: Job, zeroStage: number, recompute: boolean, gatherForSampling: boolean): WorkPlan {
-  const passTokens = job.options.max_tokens_per_pass ?? 1;
+function leastPlan(job: Job, choices: Pick<Plan, "zeroStage" | "recompute" | "gatherForSampling">): Plan {
   return {
-    ...withSlice(job, MIN_SLICE),
-    passTokens,
-    recompute,
+    headSlice: MIN_SLICE,
+    decodeRows: job.options.max_decode_rows ?? MIN_SLICE,
+    passTokens: job.options.max_tokens_per_pass ?? 1,
+    prefillTokens: MIN_PREFILL,
     cacheTokens: 0,
     keptTokens: 0,
     ...(job.work.tower && { pictureTokens: pictureTokens(job) }),
-    zeroStage,
-    gatherForSampling,
+    zeroStage: choices.zeroStage,
+    recompute: choices.recompute,
+    gatherForSampling: choices.gatherForSampling,
   };
 }
 
-/** Logits get up to a quarter of the memory that is left. */
-function widenLogits(job: Job, least: Fit): WorkPlan {
-  const { slice, logits } = targetSizesOf(job);
-  const affordable = (usableBytes(job) - least.needs.device) / 4 / (logitBytes(job, 1) - logitBytes(job, 0));
-  const headSlice = Math.floor(Math.min(slice, logits / job.work.spec.vocabulary, affordable));
-  const plan = { ...least.plan, ...withSlice(job, Math.max(MIN_SLICE, headSlice)) };
-  return fitOf(job, plan).fits ? plan : least.plan;
+/** The bytes that it is safe to fill, given those that the least plan needs. */
+function roomFor(job: Job, { needs: { device: least } }: Fit): number {
+  const usable = usableBytes(job);
+  return Math.max(least, onGpu(job) ? least + GPU_SPARE_SHARE * (usable - least) : HOST_SHARE * usable);
 }
 
-function passBudget(job: Job, least: WorkPlan): number {
-  const { work } = job;
+function idealSlice(job: Job): number {
+  const { slice, logits } = targetSizesOf(job);
+  return Math.floor(Math.min(slice, logits / job.work.spec.vocabulary));
+}
+
+function passBudget(job: Job, room: number, plan: Plan): number {
+  const { longestPrompt, longestCompletion, groupSize } = job.work;
   const { amplePass, fastPass } = targetSizesOf(job);
   // A prompt is repeated in every pass that its group spills into, so that is worth memory only for long prompts.
-  const wholeGroup = work.longestPrompt + work.groupSize * work.longestCompletion;
-  const useful = Math.max(amplePass, Math.min(wholeGroup, 16 * work.longestPrompt));
-  const { trainer, sampler = trainer } = estimateMemory(job, least);
-  const perToken = bytesPerToken(job);
-  // The same budget cuts up the prompts that are being sampled from, and the cache should have most of that room.
-  const prefillRoom = (usableBytes(job) - total(sampler.held) - total(sampler.sampling)) / 4;
-  const prefill = work.longestPrompt + prefillRoom / perToken.forward;
-  let tokens = prefill >= promptTokensIn(job, rowsDecoded(job, least.decodeRows)) ? useful : prefill;
-  if (work.trains) {
-    const { activations: _, ...others } = trainingBytes(job, { ...least, passTokens: useful });
-    const room = usableBytes(job) - total(trainer.held) - total(others);
-    tokens = Math.min(tokens, room / perToken[least.recompute ? "recomputed" : "taped"]);
-  }
-  const budget = Math.max(1, Math.floor(Math.min(useful, tokens)));
+  const wholeGroup = longestPrompt + groupSize * longestCompletion;
+  const useful = Math.max(amplePass, Math.min(wholeGroup, 16 * longestPrompt));
+  const budget = largest(1, useful, (passTokens) => fitsIn(job, room, { ...plan, passTokens }));
   // Passes are packed with whole groups. At full length a remainder would be planned for and never used.
   const inWholeGroups = budget - (budget % wholeGroup);
   return inWholeGroups >= fastPass ? inWholeGroups : budget;
 }
 
-/** Spends the memory that `least` leaves on longer passes and a larger cache. */
-function widen(job: Job, least: WorkPlan): WorkPlan {
-  const plan = { ...least, passTokens: job.options.max_tokens_per_pass ?? passBudget(job, least) };
-  const { trainer, sampler = trainer } = estimateMemory(job, plan);
-  const spare = Math.max(0, usableBytes(job) - total(sampler.held) - total(sampler.sampling));
-  return { ...plan, cacheTokens: longestRow(job) + Math.floor((CACHE_SHARE * spare) / bytesPerToken(job).cached) };
+/** Logits and activations share the room of a pass. */
+function widenPasses(job: Job, room: number, least: Plan): Plan {
+  const plans = halvings(idealSlice(job), MIN_SLICE).map((headSlice) => {
+    const plan = { ...least, headSlice };
+    return { ...plan, passTokens: job.options.max_tokens_per_pass ?? passBudget(job, room, plan) };
+  });
+  return fastest(
+    job,
+    passSeconds,
+    plans.filter((plan) => fitsIn(job, room, plan)),
+  );
+}
+
+/** The room for the cache beyond one row. An evaluation may fill the decode batch even if no training batch does. */
+function spareCacheBytes(job: Job, room: number, plan: Plan): number {
+  const { trainer, sampler = trainer } = estimateMemory(job, { ...plan, cacheTokens: 0 });
+  const scratch = samplingScratch(job, plan.decodeRows, plan.prefillTokens);
+  return room - total(sampler.held) - total({ ...sampler.sampling, ...scratch });
+}
+
+function cacheCeiling(job: Job, room: number, plan: Plan): number {
+  const spare = Math.max(0, spareCacheBytes(job, room, plan));
+  return longestRow(job) + Math.floor((CACHE_SHARE * spare) / bytesPerToken(job).cached);
+}
+
+/** The decode batch's logits and a prefill pass take their room from the cache. */
+function widenSampling(job: Job, room: number, least: Plan): Plan {
+  const { decodeRows, prefill } = targetSizesOf(job);
+  const fixed = job.options.max_decode_rows;
+  const plans = (fixed === null ? halvings(Math.min(decodeRows, idealSlice(job)), MIN_SLICE) : [fixed])
+    .flatMap((decodeRows) =>
+      halvings(prefill, MIN_PREFILL).map((prefillTokens) => ({ ...least, decodeRows, prefillTokens })),
+    )
+    .filter((plan) => spareCacheBytes(job, room, plan) >= 0);
+  return fastest(
+    job,
+    samplingSeconds,
+    [...plans, least].map((plan) => ({ ...plan, cacheTokens: cacheCeiling(job, room, plan) })),
+  );
 }
 
 /** Rows are worth keeping if the process that samples them trains on them all in the same step. */
-function canReuse(job: Job, plan: WorkPlan): boolean {
+function canReuse(job: Job, plan: Plan): boolean {
   const { work, options } = job;
   // Sampling has no dropout, so its activations are not those of a pass that has.
   if (work.isSupervised || work.adapter?.spec.dropout) return false;
@@ -127,28 +170,20 @@ function canReuse(job: Job, plan: WorkPlan): boolean {
   return wanted && isUseful && work.trains && options.sampler_processes === 0 && !fetchesWeights(job, plan.zeroStage);
 }
 
-/** Spends the memory that is left on activations from sampling. */
-function keepActivations(job: Job, plan: WorkPlan): WorkPlan {
-  if (!canReuse(job, plan)) return plan;
-  const rows = rowsDecoded(job, Number.POSITIVE_INFINITY);
-  let [enough, tooMany] = [0, tokensIn(job, Math.max(rows, rowsTrained(job))) + 1];
-  const allowed = Math.max(usableBytes(job), fitOf(job, plan).needs.device);
-  while (tooMany - enough > 1) {
-    const keptTokens = Math.floor((enough + tooMany) / 2);
-    if (fitOf(job, { ...plan, keptTokens }).needs.device <= allowed) enough = keptTokens;
-    else tooMany = keptTokens;
-  }
-  return enough >= longestRow(job) - 1 ? { ...plan, keptTokens: enough } : plan;
+/** The tokens whose activations from sampling fit in the room that is left. */
+function mostKept(job: Job, room: number, plan: Plan): number {
+  if (!canReuse(job, plan)) return 0;
+  const all = tokensIn(job, Math.max(rowsDecoded(job, Number.POSITIVE_INFINITY), rowsTrained(job)));
+  const kept = largest(0, all, (keptTokens) => fitsIn(job, room, { ...plan, keptTokens }));
+  return kept >= longestRow(job) - 1 ? kept : 0;
 }
 
-function passesAreFast(job: Job, { passTokens }: WorkPlan): boolean {
-  const wanted = Math.min(targetSizesOf(job).fastPass, tokensIn(job, rowsTrained(job)));
-  return !job.work.trains || job.options.max_tokens_per_pass !== null || passTokens >= wanted;
-}
-
-function decodingIsFast(job: Job, { cacheTokens, decodeRows }: WorkPlan): boolean {
-  // Half will do: few completions reach their full length.
-  return job.work.isSupervised || cacheTokens >= tokensIn(job, rowsDecoded(job, decodeRows)) / 2;
+function widen(job: Job, least: Fit): Plan {
+  const room = roomFor(job, least);
+  // Scoring gains little from long passes, and may run while rows are being sampled.
+  const passRoom = job.work.trains ? room : (room + least.needs.device) / 2;
+  const plan = widenSampling(job, room, widenPasses(job, passRoom, least.plan));
+  return { ...plan, keptTokens: mostKept(job, room, plan) };
 }
 
 function stagesOf(job: Job): number[] {
@@ -161,52 +196,44 @@ function stagesOf(job: Job): number[] {
   return isScattered(job) ? [0, 1, 2, 3] : [0];
 }
 
-/** Fastest first. Recomputing costs a third more work, and sampling from shards far more than that. */
-function leastPlans(job: Job): WorkPlan[] {
+/** The least plan for each way to run the job, simplest first. */
+function leastFits(job: Job): Fit[] {
   const { gradient_checkpointing: recompute, sampler_processes: samplers } = job.options;
   const gather = job.options.ds3_gather_for_generation ?? (samplers > 0 ? false : null);
-  return (gather === null ? [true, false] : [gather]).flatMap((gathers) =>
-    (recompute === null ? [false, true] : [recompute]).flatMap((recomputes) =>
-      stagesOf(job).map((stage) => leastPlan(job, stage, recomputes, gathers)),
+  return (gather === null ? [true, false] : [gather]).flatMap((gatherForSampling) =>
+    (recompute === null ? [false, true] : [recompute]).flatMap((recompute) =>
+      stagesOf(job)
+        .filter((zeroStage) => gather !== null || gatherForSampling || fetchesWeights(job, zeroStage))
+        .map((zeroStage) => fitOf(job, leastPlan(job, { zeroStage, recompute, gatherForSampling }))),
     ),
   );
 }
 
-/** The job with only the memory that is safe to spend on more than `least`. */
-function withHeadroom(job: Job, least: Fit): Job {
-  const gaps = (1 - GPU_SPARE_SHARE) * (usableBytes(job) - least.needs.device);
-  const memory = onGpu(job) ? job.hardware.memory - gaps : HOST_SHARE * job.hardware.memory;
-  return { ...job, hardware: { ...job.hardware, memory } };
-}
+export const canFit = (job: Job) => leastFits(job).some(({ fits }) => fits);
 
-/** A whole group in one pass can fill a GPU by itself, and then recomputing is safer than a plan that only just fits. */
-function hasRoomForFragmentation(job: Job, { estimate: { trainer } }: Fit): boolean {
+/** One row, or a whole group, can fill the memory by itself. Then recomputing is safer than a plan that only just fits. */
+function hasRoomForFragmentation(job: Job, { estimate: { trainer }, needs }: Fit): boolean {
+  if (!onGpu(job)) return needs.device <= HOST_SHARE * usableBytes(job);
   const gaps = (1 - GPU_SPARE_SHARE) * (trainer.training.activations ?? 0);
-  return !onGpu(job) || total(trainer.held) + total(trainer.training) + gaps <= usableBytes(job);
-}
-
-/** Those that pass, or all if none does. */
-function preferring<T>(all: T[], passes: (one: T) => boolean): T[] {
-  return all.some(passes) ? all.filter(passes) : all;
+  return total(trainer.held) + total(trainer.training) + gaps <= usableBytes(job);
 }
 
 /** If no plan fits, the one that comes nearest. */
 export function bestFit(job: Job): Fit {
-  const least = leastPlans(job).map((plan) => fitOf(job, plan));
-  const gathering = preferring(
-    least.filter(({ fits }) => fits),
-    ({ plan }) => plan.gatherForSampling || plan.zeroStage < 3 || job.options.sampler_processes > 0,
-  );
-  const plans = preferring(gathering, (fit) => hasRoomForFragmentation(job, fit)).map((fit) => {
-    const safe = withHeadroom(job, fit);
-    return keepActivations(safe, widen(safe, widenLogits(safe, fit)));
-  });
-  const [roomiest] = plans.toSorted((a, b) => b.passTokens - a.passTokens || b.cacheTokens - a.cacheTokens);
-  const fast = plans.filter((plan) => passesAreFast(job, plan));
-  const plan =
-    fast.find((plan) => decodingIsFast(job, plan)) ??
-    fast.toSorted((a, b) => b.cacheTokens - a.cacheTokens)[0] ??
-    roomiest;
-  if (plan !== undefined) return fitOf(job, plan);
-  return least.reduce((best, fit) => (fit.needs.device < best.needs.device ? fit : best));
+  const least = leastFits(job);
+  const fitting = least.filter(({ fits }) => fits);
+  if (fitting.length === 0) return least.reduce((best, fit) => (fit.needs.device < best.needs.device ? fit : best));
+  const safe = fitting.filter((fit) => hasRoomForFragmentation(job, fit));
+  const plans = (safe.length > 0 ? safe : fitting).map((fit) => widen(job, fit));
+  return fitOf(job, fastest(job, stepSeconds, plans));
+}
+
+/** `plan` with its cache and kept activations cut to this job's memory, or undefined if its passes do not fit. */
+export function refitted(job: Job, plan: Plan): Plan | undefined {
+  const least = fitOf(job, leastPlan(job, plan));
+  const room = roomFor(job, least);
+  const bare = { ...least.plan, ...plan, cacheTokens: 0, keptTokens: 0 };
+  if (!least.fits || !fitsIn(job, room, bare)) return undefined;
+  const cached = { ...bare, cacheTokens: Math.min(plan.cacheTokens, cacheCeiling(job, room, bare)) };
+  return { ...cached, keptTokens: Math.min(plan.keptTokens, mostKept(job, room, cached)) };
 }

@@ -74,7 +74,7 @@ export function towerWorkOf(model: PlannedModel, imageTokens: number): Workload[
   return spec.tower && { parameters: towerParametersOf({ spec, tensors }), isTrained: trainsTower, imageTokens };
 }
 
-const FLOAT = 4;
+export const FLOAT = 4;
 const MIB = 2 ** 20;
 
 /** Bytes by the name of a part. */
@@ -82,7 +82,7 @@ export type Parts = Record<string, number>;
 
 export const total = (parts: Parts) => Object.values(parts).reduce((sum, bytes) => sum + bytes, 0);
 
-const computeBytes = ({ hardware }: Job) => (hardware.dtype === "bfloat16" ? 2 : FLOAT);
+export const computeBytes = ({ hardware }: Job) => (hardware.dtype === "bfloat16" ? 2 : FLOAT);
 
 /** Node, libtorch's code and the tokenizer. */
 export function hostRuntimeBytes({ work }: Job): number {

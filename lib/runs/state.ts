@@ -81,6 +81,8 @@ const checkpointState = z.object({
     decodeRows: count,
     cacheTokens: count,
     passTokens: count,
+    /** Version 4 lacks this, and version 5 may. */
+    prefillTokens: count.optional(),
     headSlice: count,
     keptTokens: count,
     recompute: z.boolean(),

@@ -12,7 +12,8 @@ import type { RunConfig } from "../config/schema.js";
 import type { ModelFolder, ModelShape } from "../models/folder.js";
 import { openWithoutDownload } from "../models/open.js";
 import { chooseHardware } from "../policy/hardware.js";
-import { planFrozen } from "../policy/planner.js";
+import { slowPlanNotices } from "../policy/plan-advice.js";
+import { planFrozen, planWork } from "../policy/planner.js";
 import type { Environment } from "../rollout/environments/types.js";
 import type { PromptRow } from "../rollout/prompt-set.js";
 import type { Score } from "../rollout/rewards/scorer.js";
@@ -23,7 +24,7 @@ import { runConfigJson } from "../runs/run-config.js";
 import { fingerprintsOf } from "./fingerprints.js";
 import { checkRewardModel, checkTeacher } from "./frozen-models.js";
 import type { RunHooks } from "./hooks.js";
-import { openRows, planFor, type Rows } from "./inputs.js";
+import { jobFor, openRows, type Rows } from "./inputs.js";
 import { alreadyFinished, checkDiskSpace, checkFinished, checkResume, findCheckpoint } from "./resume.js";
 import { longestIn, rewardModelsOf, type Task } from "./task.js";
 import { Timeline } from "./timeline.js";
@@ -171,7 +172,8 @@ export async function dryRun(config: RunConfig, trains: boolean, hooks: RunHooks
   const hardware = await chooseHardware(config, place);
   for (const message of hardware.notices) emit({ type: "notice", message });
   const frozen = teacher ? [planFrozen(teacher, hardware, lengths, true)] : [];
-  planFor(config, { hardware, model, task, frozen }, trains);
+  const job = jobFor(config, { hardware, model, task, frozen }, trains);
+  for (const message of slowPlanNotices(job, planWork(job))) emit({ type: "notice", message });
   return {
     ...found,
     prompt: first.prompt,

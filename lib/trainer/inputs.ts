@@ -14,7 +14,7 @@ import { openTokenizer, withEos } from "../models/chat-setup.js";
 import { type ModelFolder, type ModelShape, towerParametersOf } from "../models/folder.js";
 import { type ModelRequest, type OpenOptions, openModel } from "../models/open.js";
 import { agreeOnHardware, type Hardware } from "../policy/hardware.js";
-import { planWork } from "../policy/planner.js";
+import type { Job } from "../policy/memory-sizes.js";
 import { TokenPolicy } from "../policy/policy.js";
 import { checkRow } from "../rollout/prompt-set.js";
 import type { RunSummary } from "../runs/events.js";
@@ -178,7 +178,8 @@ export function summarize({ config, hardware, model, dataset, task, policy }: Se
   };
 }
 
-export function planFor(
+/** What the memory planner is told about a run. */
+export function jobFor(
   config: RunConfig,
   {
     hardware,
@@ -187,7 +188,7 @@ export function planFor(
     frozen,
   }: Pick<Inputs, "hardware" | "task"> & { model: ModelShape; frozen: { bytes: number }[] },
   trains: boolean,
-): WorkPlan {
+): Job {
   const work = workloadOf(config, model, longestIn(task), trains, maxImageTokensIn(task));
-  return planWork({ ...work, rewardModelBytes: sum(frozen.map(({ bytes }) => bytes)) }, hardware, config);
+  return { work: { ...work, rewardModelBytes: sum(frozen.map(({ bytes }) => bytes)) }, hardware, options: config };
 }

@@ -19,12 +19,13 @@ import type { World } from "../distributed/world.js";
 import { openTokenizer } from "../models/chat-setup.js";
 import { type DownloadProgress, resolveModel } from "../models/hub/resolve.js";
 import { openModel } from "../models/open.js";
+import { planWork } from "../policy/planner.js";
 import type { DryRun, RunEvent } from "../runs/events.js";
 import { OutputFolder } from "../runs/output-folder.js";
 import { modelRequestOf, resolveConfig } from "./config.js";
 import { dryRun } from "./dry-run.js";
 import type { RunHooks } from "./hooks.js";
-import { openInputs, planFor, worldFor } from "./inputs.js";
+import { jobFor, openInputs, worldFor } from "./inputs.js";
 import { owningFolder, uploading } from "./lifecycle.js";
 import { PhaseFolder } from "./phase-folder.js";
 import { coreLayers, type RecipeCall } from "./recipe-options.js";
@@ -124,7 +125,7 @@ export function recipeContext(job: RecipeJob, world: World, hooks: RunHooks): Re
     const quiet = hooksFor(checked, run, (event) => void (event.type !== "notice" && hooks.emit(event)));
     const inputs = await openInputs(checked, true, worldFor(checked, true, hooks), resources, quiet);
     new Timeline(checked, inputs.task.data.length, inputs.dataset.name);
-    planFor(checked, inputs, true);
+    planWork(jobFor(checked, inputs, true));
   }
 
   async function trainPhase(phase: string, options: Row): Promise<TrainResult> {

@@ -1,7 +1,7 @@
 // Whether a run may start, or resume from a checkpoint, and whether there is room for what it will save.
+
 import { existsSync } from "node:fs";
 import { join, relative } from "node:path";
-import type { WorkPlan } from "../../bindings/types.js";
 import { CohortError } from "../common/errors.js";
 import { counted, formatBytes } from "../common/format.js";
 import type { RunConfig } from "../config/schema.js";
@@ -9,6 +9,10 @@ import { type ModelShape, trainedPartOf } from "../models/folder.js";
 import { isAdapterFolder, singleWeightsFile, weightsIndexFile } from "../models/hub/model-files.js";
 import { BYTES_PER_ELEMENT } from "../models/safetensors.js";
 import { STORED_TYPES } from "../models/save.js";
+import type { Plan } from "../policy/memory-estimate.js";
+import { refitted } from "../policy/memory-fit.js";
+import { type Job, onGpu } from "../policy/memory-sizes.js";
+import { planWork } from "../policy/planner.js";
 import { type Checkpoint, hasPart, openVerifiedCheckpoint, type SavedPart } from "../runs/checkpoint.js";
 import { type OutputFolder, RUN_CONFIG } from "../runs/output-folder.js";
 import type { CheckpointState } from "../runs/state.js";
@@ -144,27 +148,15 @@ const PLAN_OPTIONS = [
  * On a CPU the saved plan gives the same rounding, and so the same weights; it gives way to new options or to less
  * memory. A GPU's rounding varies anyway, so there a run plans anew for what is free.
  */
-export function resumedPlan(
-  config: RunConfig,
-  { state }: { state: Pick<CheckpointState, "config" | "plan"> },
-  fresh: WorkPlan,
-): WorkPlan {
-  if (fresh.allocatorBytes !== undefined) return fresh;
+export function resumedPlan(job: Job, { state }: { state: Pick<CheckpointState, "config" | "plan"> }): Plan {
+  const fresh = planWork(job);
+  const { prefillTokens } = state.plan;
+  // A plan from before the paged sampler has no prefill budget. It was sized for another engine, which rounded otherwise.
+  if (onGpu(job) || prefillTokens === undefined) return fresh;
   const saved: Record<string, unknown> = JSON.parse(state.config);
   const sameOptions =
-    PLAN_OPTIONS.every((name) => (saved[name] ?? null) === config[name]) && state.plan.zeroStage === fresh.zeroStage;
-  const fits = state.plan.passTokens <= fresh.passTokens && (state.plan.recompute || !fresh.recompute);
-  return sameOptions && fits
-    ? {
-        ...state.plan,
-        gatherForSampling: fresh.gatherForSampling,
-        pictureTokens: fresh.pictureTokens,
-        cacheTokens: Math.min(state.plan.cacheTokens, fresh.cacheTokens),
-        // A plan that has no need to recompute has room for any number of layers' inputs that the saved one kept.
-        keptTokens:
-          state.plan.recompute === fresh.recompute
-            ? Math.min(state.plan.keptTokens, fresh.keptTokens)
-            : state.plan.keptTokens,
-      }
-    : fresh;
+    PLAN_OPTIONS.every((name) => (saved[name] ?? null) === job.options[name]) &&
+    state.plan.zeroStage === fresh.zeroStage;
+  const kept = { ...state.plan, prefillTokens, gatherForSampling: fresh.gatherForSampling };
+  return (sameOptions && refitted(job, kept)) || fresh;
 }

@@ -7,6 +7,9 @@ import { jsonText, writeSynced } from "../common/files.js";
 import { Resources } from "../common/resources.js";
 import type { RunConfig } from "../config/schema.js";
 import type { World } from "../distributed/world.js";
+import { estimateMemory } from "../policy/memory-estimate.js";
+import { slowPlanNotices } from "../policy/plan-advice.js";
+import { planWork } from "../policy/planner.js";
 import { modelIn, openCheckpoint, restoreCheckpoint, STATE_FILE, saveTensors } from "../runs/checkpoint.js";
 import type { DryRun } from "../runs/events.js";
 import { OutputFolder } from "../runs/output-folder.js";
@@ -16,7 +19,7 @@ import { dryRun } from "./dry-run.js";
 import { evaluate } from "./evaluation.js";
 import { fingerprintsOf } from "./fingerprints.js";
 import type { RunHooks } from "./hooks.js";
-import { openInputs, openSession, planFor, summarize, worldFor } from "./inputs.js";
+import { jobFor, openInputs, openSession, summarize, worldFor } from "./inputs.js";
 import { observed, owningFolder, uploading } from "./lifecycle.js";
 import { firstProgress, TrainingLoop } from "./loop.js";
 import { withProfile } from "./profiler.js";
@@ -77,8 +80,9 @@ async function trainAs(world: World, config: RunConfig, hooks: RunHooks): Promis
   }
   if (checkpoint) notify(await checkResume(checkpoint, run));
   const first = checkpoint?.state.progress ?? firstProgress(config);
-  const freshPlan = planFor(config, inputs, true);
-  const plan = checkpoint ? resumedPlan(config, checkpoint, freshPlan) : freshPlan;
+  const job = jobFor(config, inputs, true);
+  const plan = checkpoint ? resumedPlan(job, checkpoint) : planWork(job);
+  notify(slowPlanNotices(job, plan));
   await world.onRankZero(() => checkDiskSpace(config, output, timeline, first.step, base));
 
   const saved = checkpoint && (await modelIn(checkpoint, base));
@@ -90,7 +94,8 @@ async function trainAs(world: World, config: RunConfig, hooks: RunHooks): Promis
   const savedStep = await world.onRankZero(async () => {
     const aside = await output.begin(first.step, runConfig, first.unfinishedLine !== null);
     if (aside) emit({ type: "notice", message: `Checkpoints after step ${first.step} were moved to ${aside}.` });
-    await writeSynced(join(output.path, "memory.json"), jsonText({ format_version: 1, ...memory }));
+    const planned = { plan, estimated_peak: Math.ceil(estimateMemory(job, plan).trainer.peak) };
+    await writeSynced(join(output.path, "memory.json"), jsonText({ format_version: 1, ...memory, ...planned }));
     return (await output.checkpointSteps()).at(-1);
   });
   const training = { firstStep: first.step, totalSteps: timeline.totalSteps, resumedFrom: resumeFolder, memory };
@@ -139,7 +144,9 @@ async function evaluateAs(world: World, config: RunConfig, hooks: RunHooks): Pro
   await world.onRankZero(() => output.check(false, "Choose another folder"));
   await using resources = new Resources();
   const inputs = await openInputs(config, false, world, resources, hooks);
-  const plan = planFor(config, inputs, false);
+  const job = jobFor(config, inputs, false);
+  const plan = planWork(job);
+  for (const message of slowPlanNotices(job, plan)) emit({ type: "notice", message });
 
   const session = await openSession(config, inputs, { plan, trains: false }, resources, hooks);
   await world.onRankZero(() => output.begin(0, runConfigJson(config, hooks.recipe?.settings)));

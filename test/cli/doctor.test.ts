@@ -44,6 +44,12 @@ it("shows memory by part for GPUs that are only described", async () => {
   expect(status).toBe(0);
 });
 
+it("says when the only plan that fits is a slow one", async () => {
+  const { status, text } = await doctor(...SEVEN_B, "--gpus", "8", "--gpu-memory", "28");
+  expect(text).toMatch(/note: Memory is short, so this plan is slow: it samples from shards.*faster with --offload/);
+  expect(status).toBe(0);
+});
+
 it("says what would make a run fit", async () => {
   const { status, text } = await doctor(...SEVEN_B, "--gpus", "1", "--gpu-memory", "80");
   expect(text).toContain("It would fit with --offload");
@@ -67,12 +73,13 @@ it("fetches only config.json of a hub model, and leaves no snapshot that looks w
   await expect(resolveModel(modelId, { env: { ...env, HF_HUB_OFFLINE: "1" } })).rejects.toThrow("not complete");
 });
 
-it("says why the engine does not load, and still plans for described GPUs", async () => {
+it("says why the engine does not load, and plans nothing", async () => {
   vi.mocked(loadAddon).mockImplementation(() => {
     throw new Error("libtorch_cpu.so: cannot open shared object file");
   });
   const { status, text } = await doctor(...SEVEN_B, ...EIGHT_GPUS);
-  expect(text).toMatch(/problem: .*libtorch_cpu\.so.*npm run setup.*It fits/s);
+  expect(text).toMatch(/problem: .*libtorch_cpu\.so.*npm run setup/);
+  expect(text).not.toContain("Estimated memory");
   expect(status).toBe(1);
 });
 

@@ -9,7 +9,10 @@ import { readModelShape } from "../../lib/models/folder.js";
 import { openShape } from "../../lib/models/open.js";
 import { bestFit } from "../../lib/policy/memory-fit.js";
 import type { Job } from "../../lib/policy/memory-sizes.js";
-import { planWork, remedies } from "../../lib/policy/planner.js";
+import { remedies, slowPlanNotices } from "../../lib/policy/plan-advice.js";
+import { planWork } from "../../lib/policy/planner.js";
+import { stepSeconds } from "../../lib/policy/step-time.js";
+import { decodeState } from "../../lib/runs/state.js";
 import { modelRequestOf, resolveConfig, workloadOf } from "../../lib/trainer/config.js";
 import { resumedPlan } from "../../lib/trainer/resume.js";
 import { fixture, readJson } from "../support/models.js";
@@ -32,7 +35,9 @@ function job(values = {}, { size = "7B", device = "cuda:0", gibibytes = 80, host
     options: config,
   };
 }
-const planOf = ({ work, hardware, options }: Job) => planWork(work, hardware, options);
+
+const resumed = (job: Job, plan, config = job.options) =>
+  resumedPlan(job, { state: { config: JSON.stringify(config), plan } });
 
 it("counts the parameters that Qwen2.5's model cards give", () => {
   expect([Q, SHAPES["72B"].parameters]).toEqual([7_615_616_512, 72_706_203_648]);
@@ -40,7 +45,7 @@ it("counts the parameters that Qwen2.5's model cards give", () => {
 
 describe("activations from sampling", () => {
   const keptOf = (values, gibibytes = 1000, device = "cpu") =>
-    planOf(job({ max_completion_length: 100, ...values }, { device, gibibytes })).keptTokens;
+    planWork(job({ max_completion_length: 100, ...values }, { device, gibibytes })).keptTokens;
   const WHOLE_STEP = 512 + 8 * 100;
 
   it("are kept on a CPU, and on a GPU only on request", () => {
@@ -56,8 +61,9 @@ describe("activations from sampling", () => {
   ])("are not kept with %j", (values) => expect(keptOf(values)).toBe(0));
 
   it("take only memory that is spare", () => {
-    const kept = [140, 150, 170, 200, 300].map((gibibytes) => {
-      const { plan, needs } = bestFit(job({ gradient_accumulation_steps: 8 }, { device: "cpu", gibibytes }));
+    const kept = [145, 150, 170, 200, 300].map((gibibytes) => {
+      const values = { gradient_accumulation_steps: 8, gradient_checkpointing: false };
+      const { plan, needs } = bestFit(job(values, { device: "cpu", gibibytes }));
       // Resident memory has been measured 4% above the estimate.
       expect(1.05 * needs.device).toBeLessThan(gibibytes * GIB);
       return plan.keptTokens;
@@ -106,37 +112,70 @@ describe("what a process holds", () => {
 });
 
 describe("choices", () => {
-  it("takes a higher stage, then recomputation, then sampling from shards, as memory shrinks", () => {
+  it("shards more and recomputes as memory shrinks, and samples from shards only as a last resort", () => {
     const choices = [200, 80, 60, 48, 38, 28].map((gibibytes) => {
-      const plan = planOf(job({ processes: 8, gradient_accumulation_steps: 8 }, { gibibytes }));
+      const plan = planWork(job({ processes: 8, gradient_accumulation_steps: 8 }, { gibibytes }));
       return [plan.zeroStage, plan.recompute, plan.gatherForSampling];
     });
     expect(choices).toEqual([
       [0, false, true],
       [1, false, true],
-      [2, false, true],
-      [3, false, true],
+      [1, true, true],
+      [2, true, true],
       [3, true, true],
       [3, true, false],
     ]);
   });
 
+  it("is within 2% of the fastest plan that fixing the stage and recomputation would give", () => {
+    const fixings = [1, 2, 3].flatMap((zero_stage) =>
+      [false, true].map((gradient_checkpointing) => ({ zero_stage, gradient_checkpointing })),
+    );
+    for (let gibibytes = 30; gibibytes <= 100; gibibytes += 5) {
+      const values = { processes: 8, gradient_accumulation_steps: 8 };
+      const open = job(values, { gibibytes });
+      const others = fixings.map((fixed) => bestFit(job({ ...values, ...fixed }, { gibibytes })));
+      const best = Math.min(...others.filter(({ fits }) => fits).map(({ plan }) => stepSeconds(open, plan)));
+      expect(stepSeconds(open, planWork(open)), `${gibibytes} GiB`).toBeLessThanOrEqual(1.02 * best);
+    }
+  });
+
+  it.each([1, 3])("takes the simplest plan and the full sizes on %i CPUs with ample memory", (processes) => {
+    const values = { processes, max_completion_length: 16 };
+    expect(planWork(job(values, { device: "cpu", gibibytes: 2000 }))).toMatchObject({
+      zeroStage: 0,
+      recompute: false,
+      passTokens: 1920,
+      prefillTokens: 2048,
+      headSlice: 220,
+      decodeRows: 220,
+    });
+  });
+
+  it("gives the cache the room of prefill passes when that is what limits the decode batch", () => {
+    const values = { offload: true, per_device_train_batch_size: 256, max_completion_length: 8000 };
+    const [roomy, short] = [400, 24].map((gibibytes) => planWork(job(values, { gibibytes })).prefillTokens);
+    expect(roomy).toBe(8192);
+    expect(short).toBeLessThanOrEqual(1024);
+    expect(short).toBeGreaterThanOrEqual(64);
+  });
+
   it("gives a GPU longer passes and more rows than a CPU", () => {
     const [gpu, cpu] = ["cuda:0", "cpu"].map((device) =>
-      planOf(job({ max_completion_length: 64 }, { device, gibibytes: 400 })),
+      planWork(job({ max_completion_length: 64 }, { device, gibibytes: 400 })),
     );
     expect(gpu.passTokens).toBeGreaterThan(2 * cpu.passTokens);
     expect(gpu.decodeRows).toBeGreaterThan(2 * cpu.decodeRows);
   });
 
   it("plans passes of whole groups, which is how the engine packs them", () => {
-    const plan = planOf(job({ max_completion_length: 100 }, { device: "cpu", gibibytes: 400 }));
+    const plan = planWork(job({ max_completion_length: 100 }, { device: "cpu", gibibytes: 400 }));
     expect(plan.passTokens).toBe(512 + 8 * 100);
   });
 
   it("keeps what the user has fixed", () => {
     const fixed = { zero_stage: 3, gradient_checkpointing: true, max_tokens_per_pass: 777, max_decode_rows: 5 };
-    expect(planOf(job({ processes: 8, ds3_gather_for_generation: false, ...fixed }))).toMatchObject({
+    expect(planWork(job({ processes: 8, ds3_gather_for_generation: false, ...fixed }))).toMatchObject({
       zeroStage: 3,
       recompute: true,
       passTokens: 777,
@@ -151,7 +190,7 @@ describe("on an H100", () => {
   const batch = { gradient_accumulation_steps: 8, max_completion_length: 1024 };
 
   it("7B fits two, and samples from whole weights", () => {
-    expect(planOf(job({ processes: 2, ...batch }, H100))).toMatchObject({ zeroStage: 3, gatherForSampling: true });
+    expect(planWork(job({ processes: 2, ...batch }, H100))).toMatchObject({ zeroStage: 3, gatherForSampling: true });
   });
 
   it.each([
@@ -161,36 +200,80 @@ describe("on an H100", () => {
     const { plan, needs } = bestFit(job(values, H100));
     expect(needs.device / GIB).toBeLessThan(H100.gibibytes - margin);
     const allocatorBytes = (81_079 - 600) * 2 ** 20 - margin * GIB;
-    expect(planOf(job(values, H100))).toEqual({ ...plan, allocatorBytes });
+    expect(planWork(job(values, H100))).toEqual({ ...plan, allocatorBytes });
+  });
+
+  it("7B on four never gives up its logit chunks or its decode batch to keep a lower stage", () => {
+    for (let max_completion_length = 7000; max_completion_length <= 9000; max_completion_length += 50) {
+      const values = { processes: 4, num_generations: 28, per_device_train_batch_size: 28, max_completion_length };
+      const plan = planWork(job(values, H100));
+      expect(plan.headSlice, `${max_completion_length} tokens`).toBeGreaterThan(800);
+      expect(plan.decodeRows).toBe(512);
+    }
   });
 
   it("a group that only just fits one pass is recomputed", () => {
     const values = { processes: 2, offload: true, zero_stage: 3, token_weight_span: 0.7, loss_type: "group" };
     const recomputes = (fixed, max_completion_length) =>
-      planOf(job({ ...values, ...fixed, max_completion_length }, H100)).recompute;
+      planWork(job({ ...values, ...fixed, max_completion_length }, H100)).recompute;
     expect(recomputes({ gradient_checkpointing: false }, 2700)).toBe(false);
     expect([recomputes({}, 1800), recomputes({}, 2700)]).toEqual([false, true]);
   });
 
   it("a resumed run plans anew", () => {
-    const { options: config } = job({ processes: 8 });
-    const fresh = planOf(job({ processes: 8 }, H100));
-    const state = { config: JSON.stringify(config), plan: { ...fresh, passTokens: 100 } };
-    expect(resumedPlan(config, { state }, fresh)).toEqual(fresh);
+    const eight = job({ processes: 8 }, H100);
+    expect(resumed(eight, { ...planWork(eight), passTokens: 100 })).toEqual(planWork(eight));
+  });
+});
+
+describe("a slow plan", () => {
+  const noticesOf = (job: Job) => slowPlanNotices(job, planWork(job));
+  const CRAMPED = [
+    [/samples from shards/, { processes: 8, gradient_accumulation_steps: 8 }, 28],
+    [
+      /decodes only about \d+ rows/,
+      { offload: true, per_device_train_batch_size: 256, max_completion_length: 8000 },
+      24,
+    ],
+  ] as const;
+
+  it.each(CRAMPED)("says that it %s, and names flags that make it fast", async (cause, values, gibibytes) => {
+    const [notice] = noticesOf(job(values, { gibibytes }));
+    expect(notice).toMatch(cause);
+    for (const remedy of /faster with (.*)\.$/.exec(notice)[1].split("; or with ")) {
+      const { layers } = await parseArguments(remedy.replace(" (as many GPUs)", "").split(" "));
+      expect(noticesOf(job(values, { gibibytes, flags: layers })), remedy).toEqual([]);
+    }
+  });
+
+  it("is not one that recomputes, or that the user has asked for", () => {
+    expect(noticesOf(job({ processes: 2, gradient_accumulation_steps: 8 }))).toEqual([]);
+    expect(noticesOf(job({ processes: 8, max_decode_rows: 1 }))).toEqual([]);
+  });
+
+  it("is reported by a run", async () => {
+    const batch = { num_generations: 64, per_device_train_batch_size: 64, max_completion_length: 200 };
+    const options = { ...batch, device: "cpu", max_steps: 1, gradient_checkpointing: true };
+    const { message } = await run({ ...options, memory_limit: 0.01 }).catch((error) => error);
+    const least = Number(/at least ([\d.]+) MiB/.exec(message)[1]);
+    const { notices } = await run({ ...options, memory_limit: (least + 0.1) / 1024 });
+    expect(notices.join("\n")).toMatch(/this plan is slow: .*decodes only about/);
   });
 });
 
 describe("refusals", () => {
   it("names the mildest options that would do", () => {
-    expect(() => planOf(job({ processes: 8, zero_stage: 0 }))).toThrow(
+    expect(() => planWork(job({ processes: 8, zero_stage: 0 }))).toThrow(
       /needs at least .*fit with --zero-stage 1; or with --offload/,
     );
     expect(remedies(job({ zero_stage: 0 }, { size: "72B" }))).toContain("--zero-stage 3 --offload");
-    expect(() => planOf(job({}, { device: "cpu", gibibytes: 8 }))).toThrow("No option makes it fit");
+    expect(() => planWork(job({}, { device: "cpu", gibibytes: 8 }))).toThrow("No option makes it fit");
   });
 
   it("counts the host's memory when offloading", () => {
-    expect(() => planOf(job({ offload: true }, { host: 32 }))).toThrow(/host's memory for each process, and 32.0 GiB/);
+    expect(() => planWork(job({ offload: true }, { host: 32 }))).toThrow(
+      /host's memory for each process, and 32.0 GiB/,
+    );
   });
 
   it("either gives a plan that fits, or only advice that works as flags", async () => {
@@ -239,19 +322,37 @@ it("has its current table in docs/scaling.md", async () => {
   expect(bare(page), "run: node dist/bench/memory-plans.js").toContain(bare(await plansTable()));
 });
 
-it("keeps a resumed run's activations as they were planned, as far as they still fit", () => {
-  const { config } = resolveConfig("doctor", []);
-  const onCpu = job({}, { device: "cpu", gibibytes: 900 });
-  const plan = { ...planWork(onCpu.work, onCpu.hardware), recompute: false, keptTokens: 500 };
-  const resumed = (saved, fresh) =>
-    resumedPlan(
-      config,
-      { state: { config: JSON.stringify(config), plan: { ...plan, ...saved } } },
-      { ...plan, ...fresh },
-    );
-  expect(resumed({}, { keptTokens: 900 }).keptTokens).toBe(500);
-  expect(resumed({}, { keptTokens: 100 }).keptTokens).toBe(100);
-  expect(resumed({ recompute: true }, { keptTokens: 100 })).toMatchObject({ recompute: true, keptTokens: 500 });
+describe("a run that is resumed on a CPU", () => {
+  const within = (gibibytes, values = {}) =>
+    job({ gradient_accumulation_steps: 8, ...values }, { device: "cpu", gibibytes });
+
+  it.each([135, 140, 150, 170, 300, 900])("keeps its plan for %i GiB, with as much memory or more", (gibibytes) => {
+    const plan = planWork(within(gibibytes));
+    expect([0, 1, 500].map((more) => resumed(within(gibibytes + more), plan))).toEqual([plan, plan, plan]);
+  });
+
+  it("keeps limits that running out of memory had lowered", () => {
+    const plan = { ...planWork(within(300)), passTokens: 100, headSlice: 16, decodeRows: 3, recompute: true };
+    expect(resumed(within(300), plan)).toEqual(plan);
+  });
+
+  it("cuts its cache and kept activations to less memory, and then gives up its passes", () => {
+    const plan = planWork(within(900));
+    const cut = resumed(within(200), plan);
+    expect(cut).toEqual({ ...plan, cacheTokens: planWork(within(200)).cacheTokens, keptTokens: cut.keptTokens });
+    expect(cut.keptTokens).toBeLessThan(plan.keptTokens);
+    expect(resumed(within(140), plan)).toEqual(planWork(within(140)));
+  });
+
+  it("plans anew for new options", () => {
+    const changed = within(300, { max_decode_rows: 4 });
+    expect(resumed(changed, planWork(within(300)), within(300).options)).toEqual(planWork(changed));
+  });
+
+  it.each(["v4", "v5-grpo"])("plans anew from %s, which is from before the paged sampler", (name) => {
+    const { plan } = decodeState(readFileSync(fixture("formats", name, "checkpoint-1/state.msgpack")), name);
+    expect(resumed(within(900), plan)).toEqual(planWork(within(900)));
+  });
 });
 
 it("plans an adapter by what the engine holds for it", async () => {
