@@ -14,6 +14,8 @@ import {
 import { tmpdir } from "node:os";
 import { basename, dirname, join, resolve } from "node:path";
 import { fileURLToPath } from "node:url";
+import { cacheFolder } from "../setup/cache.js";
+import { fetchFlashInfer } from "../setup/flashinfer.js";
 import { reasonOf, say } from "../setup/programs.js";
 import { pipDownload, unpack } from "../setup/wheel.js";
 
@@ -79,6 +81,9 @@ async function pack(folder, scratch) {
   cpSync(process.execPath, join(kit, "bin/node"), { dereference: true });
   execFileSync("strip", [join(kit, "bin/node")]);
   await unpackWheels(join(kit, "python"), mkdtempSync(join(scratch, "wheels-")));
+  // run.js gives the build this cache.
+  const flashInfer = await fetchFlashInfer(cacheFolder());
+  cpSync(flashInfer, join(kit, "cache", basename(flashInfer)), { recursive: true });
 
   say("Compressing...");
   const archive = join(folder, "kit.tar.xz");

@@ -3,6 +3,7 @@ import { spawnSync } from "node:child_process";
 import { existsSync, readdirSync, readFileSync, symlinkSync } from "node:fs";
 import { join } from "node:path";
 import { cacheFolder, fillCache } from "./cache.js";
+import { findFlashInfer } from "./flashinfer.js";
 import { findProgram, reasonOf, say } from "./programs.js";
 import { fetchNvidiaWheels } from "./wheel.js";
 
@@ -90,13 +91,23 @@ export async function cudaSettings(libtorch, cuda) {
   if (!cuda) return { COHORT_CUDA: "OFF" };
   const version = runtimeVersion(libtorch);
   const own = findNvcc(version?.major ?? cuda);
-  if (own || !version) return { COHORT_CUDA: "ON", CUDA_HEADERS: "", ...(own && { NVCC: own }) };
+  /** @param {string} NVCC */
+  const compiledBy = async (NVCC) => ({
+    COHORT_CUDA: "ON",
+    CUDA_HEADERS: "",
+    NVCC,
+    FLASHINFER: await findFlashInfer(),
+  });
+  if (own) return compiledBy(own);
+  if (!version) return { COHORT_CUDA: "ON", CUDA_HEADERS: "" };
   if (version.major >= 13) {
     const folder = await fetchPackages("nvcc", ["cuda-nvcc", "nvvm", "cuda-crt", "cuda-cccl", "cuda-runtime"], version);
-    return { COHORT_CUDA: "ON", CUDA_HEADERS: "", NVCC: join(folder, `nvidia/cu${version.major}/bin/nvcc`) };
+    return compiledBy(join(folder, `nvidia/cu${version.major}/bin/nvcc`));
   }
   // For CUDA 12, the package of that name has headers but no compiler.
-  say("There is no nvcc for CUDA 12, so the fused CUDA kernels are left out. The CUDA 12 toolkit has one.");
+  say(
+    "There is no nvcc for CUDA 12, so the fused CUDA kernels are left out, with paged attention and CUDA graphs. The CUDA 12 toolkit has one.",
+  );
   const headers = await fetchPackages("cuda-headers", ["cuda-nvcc-cu12", "cuda-cccl-cu12"], version);
   return { COHORT_CUDA: "ON", CUDA_HEADERS: headers };
 }

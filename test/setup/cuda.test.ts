@@ -1,7 +1,9 @@
+import { createHash } from "node:crypto";
 import { existsSync, readdirSync, readFileSync, readlinkSync, statSync } from "node:fs";
 import { join } from "node:path";
 import { expect, onTestFinished, test, vi } from "vitest";
 import { cudaSettings } from "../../scripts/setup/cuda.js";
+import { fetchFlashInfer } from "../../scripts/setup/flashinfer.js";
 import { wantedCuda } from "../../scripts/setup/gpu.js";
 import { findLibtorch } from "../../scripts/setup/libtorch.js";
 import { chooseVariant } from "../../scripts/setup/variants.js";
@@ -24,8 +26,17 @@ case "$1" in
 esac`,
 });
 
+const FLASHINFER_FILES = [
+  "flashinfer/data/include/flashinfer/attention/prefill.cuh",
+  "flashinfer/data/include/flashinfer/gemm/gemm.cuh",
+  "flashinfer/data/cccl/libcudacxx/include/cuda/cmath",
+  "flashinfer/__init__.py",
+  "flashinfer_python-1.dist-info/licenses/LICENSE",
+];
+const flashInferWheel = () => zipOf(Object.fromEntries(FLASHINFER_FILES.map((name) => [name, ""])));
+
 /** Notes its arguments, and has only the CUDA wheel. */
-function pip({ withLibraries = true } = {}) {
+function pip({ withLibraries = true, flashInfer = flashInferWheel() } = {}) {
   const torch = makeWheel({ "torch/lib/libtorch_cuda.so": "", "torch-2.dist-info/METADATA": METADATA });
   const libraries = zipOf({ ...RUNTIME, "nvidia/nccl/lib/libnccl.so.2": "", "nvidia/__init__.py": "" });
   const headers = zipOf({ "nvidia/cu13/include/crt/host_defines.h": "", "nvidia/cu13/bin/nvcc": "" });
@@ -35,6 +46,7 @@ while [ "$1" != --dest ]; do shift; done; folder=$2; shift 2
 printf '%s\\n' "$@" >> "$HOME/asked"
 case "$1" in
   torch*) /bin/cp "${torch.path}" "$folder";;
+  flashinfer*) /bin/cp "${flashInfer.path}" "$folder";;
   nvidia-cuda-nvcc*) /bin/cp "${headers.path}" "$folder";;
   *) ${withLibraries ? `/bin/cp "${libraries.path}" "$folder"` : "echo ERROR: no such package >&2; exit 1"};;
 esac`,
@@ -46,7 +58,15 @@ async function machine(files: Record<string, string>, variables: Record<string, 
   const mirror = await serve((_, response) => response.writeHead(404).end());
   const places = { HOME: home, PATH: join(home, "bin"), COHORT_CACHE_DIR: join(home, "cache"), CUDA_HOME: home };
   const sources = { COHORT_LIBTORCH_MIRROR: mirror, PIP_NO_INDEX: "1", no_proxy: "*" };
-  const all = { ...places, ...sources, LIBTORCH: "", COHORT_CUDA: "", CUDACXX: "", ...variables };
+  const all = {
+    ...places,
+    ...sources,
+    LIBTORCH: "",
+    COHORT_CUDA: "",
+    CUDACXX: "",
+    COHORT_FLASHINFER: "0",
+    ...variables,
+  };
   for (const [name, value] of Object.entries(all)) vi.stubEnv(name, value);
   const said = vi.spyOn(process.stderr, "write").mockReturnValue(true);
   onTestFinished(() => {
@@ -121,7 +141,7 @@ test.each([
   const { home, asked } = await machine({ ...CUDA_TORCH, ...pip(), ...files });
   const settings = () => cudaSettings(join(home, "torch"), 13);
   const NVCC = join(home, "cache/nvcc-13.0/nvidia/cu13/bin/nvcc");
-  const fetched = { COHORT_CUDA: "ON", CUDA_HEADERS: "", NVCC };
+  const fetched = { COHORT_CUDA: "ON", CUDA_HEADERS: "", NVCC, FLASHINFER: "" };
   expect([await settings(), await settings()]).toEqual([fetched, fetched]);
   expect(asked()).toEqual(
     ["cuda-nvcc", "nvvm", "cuda-crt", "cuda-cccl", "cuda-runtime"].map((name) => `nvidia-${name}==13.0.*`),
@@ -141,4 +161,33 @@ test("for CUDA 12, which has no nvcc as a package, the headers are fetched and t
   const CUDA_HEADERS = join(home, "cache/cuda-headers-12.6");
   expect(await cudaSettings(join(home, "torch"), 12)).toEqual({ COHORT_CUDA: "ON", CUDA_HEADERS });
   expect(said.mock.calls.join()).toContain("kernels are left out");
+});
+
+test("FlashInfer's attention headers and licence are fetched once", async () => {
+  const flashInfer = flashInferWheel();
+  const { home, asked } = await machine(pip({ flashInfer }));
+  const pin = { version: "1", sha256: createHash("sha256").update(flashInfer.bytes).digest("hex") };
+  const folder = await fetchFlashInfer(home, pin);
+  expect(await fetchFlashInfer(home, pin)).toBe(folder);
+  expect(asked()).toEqual(["flashinfer-python==1", "--no-deps"]);
+  const names = readdirSync(folder, { recursive: true, encoding: "utf8" });
+  expect(names.filter((name) => statSync(join(folder, name)).isFile()).sort()).toEqual([
+    "LICENSE",
+    "cccl/libcudacxx/include/cuda/cmath",
+    "include/flashinfer/attention/prefill.cuh",
+  ]);
+});
+
+test("a FlashInfer wheel with another checksum is not kept, and the build goes on without it", async () => {
+  const { home, said } = await machine({ ...CUDA_TORCH, ...pip(), ...nvcc("13.0") }, { COHORT_FLASHINFER: "" });
+  expect(await cudaSettings(join(home, "torch"), 13)).toMatchObject({ COHORT_CUDA: "ON", FLASHINFER: "" });
+  expect(said.mock.calls.join()).toMatch(/wrong checksum.*slower attention/);
+  expect(readdirSync(join(home, "cache"))).toEqual([]);
+});
+
+test("FlashInfer is taken from the cache without pip, as in the GPU kit", async () => {
+  const cached = { "cache/flashinfer-0.7.8.post1/include/flashinfer/attention/prefill.cuh": "" };
+  const { home } = await machine({ ...CUDA_TORCH, ...cached, ...nvcc("13.0") }, { COHORT_FLASHINFER: "" });
+  const FLASHINFER = join(home, "cache/flashinfer-0.7.8.post1");
+  expect(await cudaSettings(join(home, "torch"), 13)).toMatchObject({ FLASHINFER });
 });
