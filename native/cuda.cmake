@@ -3,6 +3,7 @@
 # Headers and libraries are taken from the NVIDIA wheels beside libtorch where they exist, since those are what it was
 # built with. The toolkit, or else CUDA_HEADERS, supplies the rest.
 set(CUDA_HEADERS "" CACHE PATH "A folder with the `nvidia` folder of the crt and cccl wheels, in place of a toolkit")
+set(FLASHINFER "" CACHE PATH "The `flashinfer/data` folder of the flashinfer-python wheel, for paged attention")
 option(COHORT_NVCC "Compile the .cu kernels if there is an nvcc" ON)
 
 find_program(NVCC NAMES "$ENV{CUDACXX}" nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
@@ -78,3 +79,15 @@ if(COHORT_WERROR)
 endif()
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 target_compile_definitions(libtorch INTERFACE COHORT_CUDA_KERNELS)
+
+if(NOT FLASHINFER)
+  message(STATUS "Leaving out FlashInfer's paged attention: FLASHINFER is not set")
+  return()
+endif()
+set(FLASHINFER_SOURCE native/kernels/cuda/gpu/flashinfer.cu)
+target_sources(cuda_kernels PRIVATE ${FLASHINFER_SOURCE})
+# FlashInfer needs the libcu++ in its wheel. As a system folder that would come after the toolkit's older one.
+set_source_files_properties(${FLASHINFER_SOURCE} PROPERTIES
+                            INCLUDE_DIRECTORIES "${FLASHINFER}/cccl/libcudacxx/include"
+                            COMPILE_OPTIONS "--expt-relaxed-constexpr;-isystem=${FLASHINFER}/include")
+target_compile_definitions(libtorch INTERFACE COHORT_FLASHINFER)

@@ -22,12 +22,12 @@ class Trial {
     return (at::randn(shape, random_) * stddev).to(rounding_).to(dtype).to(device);
   }
   /// Activations, which on a CPU are always float32.
-  Tensor values(at::IntArrayRef shape, double stddev = 1) { return weights(shape, stddev).to(heads().dtype); }
+  Tensor values(at::IntArrayRef shape, double stddev = 1) { return weights(shape, stddev).to(activations()); }
   Tensor floats(at::IntArrayRef shape) { return at::randn(shape, random_).to(device); }
 
-  HeadFormat heads() const { return {device.is_cpu() ? at::kFloat : dtype, 64, 4, 2}; }
-  std::shared_ptr<const Attention> plan(const AttentionLayout& layout) const {
-    return kernels.planAttention(layout, heads());
+  at::ScalarType activations() const { return device.is_cpu() ? at::kFloat : dtype; }
+  HeadFormat heads(int64_t size, int64_t heads, int64_t keyHeads) const {
+    return {activations(), size, heads, keyHeads};
   }
 
   const Kernels& kernels;
@@ -85,99 +85,124 @@ Results swiglu(Trial& trial) {
   return {trial.kernels.swiglu(gateUp), trial.kernels.swigluBackward(grad, gateUp)};
 }
 
-constexpr int32_t kPages = 50, kPageSize = 16;
+constexpr int64_t kPageSize = 16, kPages = 47;
 
-/// A layout over pages that are out of order.
+/// Gives the segments' keys, of which only the lengths are read, pages in a scattered order.
 AttentionLayout paged(std::vector<AttentionSegment> segments) {
   AttentionLayout layout{std::move(segments), {}, kPageSize};
-  for (int32_t page = 0; page * kPageSize < layout.segments.back().keys.end(); ++page) {
-    layout.pages.push_back(page * 7 % kPages);
+  for (AttentionSegment& segment : layout.segments) {
+    segment.keys.start = std::ssize(layout.pages) * kPageSize;
+    while (std::ssize(layout.pages) * kPageSize < segment.keys.end()) {
+      layout.pages.push_back((5 * layout.pages.size() + 3) % kPages);
+    }
   }
   return layout;
 }
 
-Results attentionWith(Trial& trial, int64_t heads, int64_t keyHeads, int64_t size) {
-  const int64_t allHeads = heads + 2 * keyHeads;
-  const HeadFormat format{trial.heads().dtype, size, heads, keyHeads};
-  // Two prefix trees, packed as in a training micro-batch. The first is three nodes deep.
-  const AttentionLayout packed{{{{0, 140}, {0, 140}, true},
-                                {{140, 151}, {0, 140}},
-                                {{140, 1}, {140, 1}, true},
-                                {{141, 130}, {141, 130}, true},
-                                {{271, 20}, {141, 130}},
-                                {{271, 3}, {271, 3}, true},
-                                {{274, 17}, {274, 17}, true},
-                                {{291, 2}, {291, 2}, true},
-                                {{293, 7}, {291, 2}},
-                                {{293, 7}, {293, 7}, true}}};
-  const Tensor all = trial.values({300, allHeads, size}), grad = trial.values({300, heads, size});
-  const auto split = [&](const Tensor& qkv) {
-    return Qkv{qkv.narrow(1, 0, heads), qkv.narrow(1, heads, keyHeads), qkv.narrow(1, heads + keyHeads, keyHeads)};
-  };
-  // A vision tower's windowed attention.
-  const AttentionLayout bidirectional{{{{0, 4}, {0, 4}}, {{4, 296}, {4, 296}}}};
-  Results results;
-  for (const AttentionLayout& layout : {packed, bidirectional}) {
-    const auto plan = trial.kernels.planAttention(layout, format);
-    const AttentionResult attended = plan->forward(split(all));
-    const Qkv gradients = split(at::zeros_like(all));
-    plan->backward(grad, split(all), attended, gradients);
-    results.insert(results.end(), {attended.output, attended.logSumExp, gradients.q, gradients.k, gradients.v});
-  }
+/// Two rows with a prefix that is worth sharing, and a row that is long enough for its keys to be split.
+AttentionLayout decodeStep() {
+  return paged({{{0, 2}, {0, 64}}, {{0, 1}, {0, 1}, true}, {{1, 1}, {0, 19}, true}, {{2, 1}, {0, 200}, true}});
+}
 
-  // A paged KV cache: a prefill that continues earlier keys, and decode steps with long keys, short keys and one row.
-  const Tensor cache = trial.values({2 * keyHeads, kPages * kPageSize, size}).transpose(0, 1);
-  const AttentionLayout cached[] = {
-      paged({{{0, 3}, {0, 3}, true}, {{3, 2}, {16, 29}, true}}),
-      paged({{{0, 3}, {0, 64}},
-             {{0, 2}, {64, 32}},
-             {{0, 1}, {96, 600}, true},
-             {{1, 1}, {704, 1}, true},
-             {{2, 1}, {720, 5}, true},
-             {{3, 1}, {736, 20}, true}}),
-      paged({{{0, 3}, {0, 32}}, {{0, 1}, {32, 40}, true}, {{1, 1}, {80, 2}, true}, {{2, 1}, {96, 17}, true}}),
-      paged({{{0, 1}, {0, 13}, true}})};
-  for (const AttentionLayout& layout : cached) {
-    const Tensor q = trial.values({layout.queries(), allHeads, size}).narrow(1, 0, heads);
-    const AttentionResult step = trial.kernels.planAttention(layout, format)
-                                     ->forward({q, cache.narrow(1, 0, keyHeads), cache.narrow(1, keyHeads, keyHeads)});
-    results.insert(results.end(), {step.output, step.logSumExp});
-  }
-  return results;
+/// The same, and a chunk of a prefill.
+AttentionLayout mixedStep() {
+  std::vector<AttentionSegment> segments = decodeStep().segments;
+  segments.push_back({{3, 20}, {0, 27}, true});
+  return paged(segments);
+}
+
+Tensor pool(Trial& trial, const HeadFormat& heads) {
+  return trial.values({heads.keyHeads, kPages * kPageSize, heads.size}).transpose(0, 1);
+}
+
+void attendPages(Trial& trial, const HeadFormat& heads, const AttentionLayout& layout, Results& results) {
+  const Tensor q = trial.values({layout.queries(), heads.heads + 1, heads.size}, 2).narrow(1, 0, heads.heads);
+  const auto [output, logSumExp] =
+      trial.kernels.planAttention(layout, heads)->forward({q, pool(trial, heads), pool(trial, heads)});
+  results.insert(results.end(), {output, logSumExp});
+}
+
+void attendAndBackward(Trial& trial, const HeadFormat& heads, const AttentionLayout& layout, Results& results) {
+  const Tensor all = trial.values({layout.queries(), heads.heads + 2 * heads.keyHeads, heads.size});
+  const Tensor grad = trial.values({layout.queries(), heads.heads, heads.size});
+  const auto split = [&](const Tensor& qkv) {
+    const std::vector<Tensor> parts = qkv.split_with_sizes({heads.heads, heads.keyHeads, heads.keyHeads}, 1);
+    return Qkv{parts[0], parts[1], parts[2]};
+  };
+  const auto plan = trial.kernels.planAttention(layout, heads);
+  const AttentionResult attended = plan->forward(split(all));
+  const Qkv gradients = split(at::zeros_like(all));
+  plan->backward(grad, split(all), attended, gradients);
+  results.insert(results.end(), {attended.output, attended.logSumExp, gradients.q, gradients.k, gradients.v});
 }
 
 Results attention(Trial& trial) {
+  const auto node = [](int64_t start, int64_t length) {
+    return AttentionSegment{{start, length}, {start, length}, true};
+  };
+  // Two prompts with their completions, as in a training micro-batch. One completion branches again.
+  const AttentionLayout tree{{node(0, 140),
+                              {{140, 151}, {0, 140}},
+                              node(140, 1),
+                              node(141, 130),
+                              {{271, 20}, {141, 130}},
+                              node(271, 11),
+                              node(282, 9),
+                              node(291, 2),
+                              {{293, 7}, {291, 2}},
+                              node(293, 7)}};
+  // A vision tower's windows.
+  const AttentionLayout windows{{{{0, 4}, {0, 4}}, {{4, 296}, {4, 296}}}};
   Results results;
-  for (const auto& [heads, keyHeads, size] : {std::tuple{6, 2, 64}, {4, 1, 128}, {2, 2, 80}}) {
-    for (const Tensor& result : attentionWith(trial, heads, keyHeads, size)) results.push_back(result);
+  for (const HeadFormat& heads : {trial.heads(64, 6, 2), trial.heads(128, 4, 1), trial.heads(80, 2, 2)}) {
+    for (const AttentionLayout& layout : {tree, windows}) attendAndBackward(trial, heads, layout, results);
+  }
+  // No CUDA kernel reads pages in place for a prefill at this head size, so they are gathered.
+  attendPages(trial, trial.heads(80, 6, 2), mixedStep(), results);
+  return results;
+}
+
+/// The head sizes of FlashInfer's kernels.
+Results pagedAttention(Trial& trial) {
+  Results results;
+  for (const HeadFormat& heads : {trial.heads(64, 7, 1), trial.heads(128, 4, 2), trial.heads(256, 3, 1)}) {
+    attendPages(trial, heads, mixedStep(), results);
   }
   return results;
 }
 
+Results decodeAttention(Trial& trial) {
+  Results results;
+  attendPages(trial, trial.heads(40, 4, 2), decodeStep(), results);
+  return results;
+}
+
+HeadFormat graphHeads(const Trial& trial) { return trial.heads(64, 2, 1); }
+
 /// A small decode step, captured with one layout and input and replayed with others.
 Results graphs(Trial& trial) {
-  const AttentionLayout captured = paged({{{0, 1}, {0, 4}, true}, {{1, 1}, {16, 4}, true}, {{2, 1}, {32, 4}, true}});
-  const AttentionLayout replayed =
-      paged({{{0, 1}, {0, 500}, true}, {{1, 2}, {512, 64}}, {{1, 1}, {576, 2}, true}, {{2, 1}, {592, 20}, true}});
+  const HeadFormat heads = graphHeads(trial);
+  const AttentionLayout captured = paged({{{0, 1}, {0, 1}, true}, {{1, 1}, {0, 2}, true}, {{2, 1}, {0, 3}, true}});
+  const AttentionLayout replayed = decodeStep();
   const Tensor x = trial.values({3, 48}), next = trial.values({3, 48}), scale = trial.weights({48});
-  const Tensor w = trial.weights({6 * 64, 48}, 0.1), bias = trial.weights({6 * 64}, 0.1);
-  const Tensor keys = trial.values({2, 800, 64}).transpose(0, 1), values = trial.values({2, 800, 64}).transpose(0, 1);
-  const Tensor slots = toTensor(std::vector{replayed.slotOf(499), replayed.slotOf(577), replayed.slotOf(611)},
-                                trial.device),
-               output = trial.values({3, 4, 64});
+  const Tensor w = trial.weights({3 * 64, 48}, 0.1), bias = trial.weights({3 * 64}, 0.1);
+  const Tensor keys = pool(trial, heads), values = pool(trial, heads), output = trial.values({3, 2, 64});
+  std::vector<int64_t> lastSlots;
+  replayed.forEachLeaf([&](const auto& chain) { lastSlots.push_back(replayed.slotOf(chain.back().keys.end() - 1)); });
+  const Tensor slots = toTensor(lastSlots, trial.device);
   const auto step = [&](const Attention& attention) {
-    const Tensor heads = trial.kernels.linear(trial.kernels.rmsNorm(x, scale, 1e-6), w, bias, {}).view({3, 6, 64});
-    values.index_copy_(0, slots, heads.narrow(1, 4, 2));
-    output.copy_(attention.forward({heads.narrow(1, 0, 4), keys, values}).output);
+    const Tensor fresh = trial.kernels.linear(trial.kernels.rmsNorm(x, scale, 1e-6), w, bias, {}).view({3, 3, 64});
+    values.index_copy_(0, slots, fresh.narrow(1, 2, 1));
+    output.copy_(attention.forward({fresh.narrow(1, 0, 2), keys, values}).output);
   };
 
-  const std::unique_ptr<GraphCapturer> graphCapturer = trial.kernels.graphCapturer(trial.heads());
+  const std::unique_ptr<GraphCapturer> graphCapturer = trial.kernels.graphCapturer(heads);
   if (!graphCapturer) {
     x.copy_(next);
-    step(*trial.plan(replayed));
+    step(*trial.kernels.planAttention(replayed, heads));
     return {output};
   }
-  const auto attention = graphCapturer->planDecode({3, 512, kPageSize});
+  const auto attention = graphCapturer->planDecode({3, 256, kPageSize});
   attention->update(captured);
   const GraphReplay replay = graphCapturer->capture([&] { step(*attention); });
   x.copy_(next);
@@ -245,6 +270,8 @@ constexpr Case kCases[] = {{"linear", linear},
                            {"swiglu", swiglu},
                            {"dropout", dropout},
                            {"attention", attention},
+                           {"paged-attention", pagedAttention},
+                           {"decode-attention", decodeAttention},
                            {"logprob", logprob},
                            {"sampling", sampling, false},
                            {"adamw", adamw, false},
@@ -264,12 +291,13 @@ KernelCheck check(const Case& which, const Kernels& kernels, at::Device device, 
 
 }  // namespace
 
-std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device, at::ScalarType dtype) {
+std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device, at::ScalarType dtype,
+                                      const std::function<void(const KernelCheck&)>& onFailure) {
   const at::NoTF32Guard fullPrecision;
   std::vector<KernelCheck> checks;
   for (const Case& which : kCases) {
     try {
-      if (which.run == graphs && !kernels.graphCapturer(Trial(kernels, device, dtype, dtype).heads())) continue;
+      if (which.run == graphs && !kernels.graphCapturer(graphHeads(Trial(kernels, device, dtype, dtype)))) continue;
       checks.push_back(check(which, kernels, device, dtype));
     } catch (const std::exception& error) {
       // An OOM is not the kernel's fault, so it must not disable the kernel.
@@ -277,6 +305,7 @@ std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device,
       const std::string message = error.what();
       checks.push_back({which.kernel, false, message.substr(0, message.find('\n'))});
     }
+    if (!checks.back().passed && onFailure) onFailure(checks.back());
   }
   return checks;
 }

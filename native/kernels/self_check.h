@@ -13,8 +13,9 @@ struct KernelCheck {
 };
 
 /// The portable kernels run on the CPU in float32, from the same rounded inputs. Each kernel is checked together with
-/// its backward pass.
-std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device, at::ScalarType dtype);
+/// its backward pass. `onFailure` is called before the next check starts.
+std::vector<KernelCheck> checkKernels(const Kernels& kernels, at::Device device, at::ScalarType dtype,
+                                      const std::function<void(const KernelCheck&)>& onFailure = {});
 
 bool isKernelName(std::string_view name);
 

@@ -12,17 +12,20 @@ namespace {
 
 class CudaGraphCapturer final : public GraphCapturer {
  public:
-  CudaGraphCapturer(Capture capture, at::Device device) : capture_(std::move(capture)), device_(device) {}
+  CudaGraphCapturer(const Runtime& runtime, PagedKernel kernel, const HeadFormat& heads)
+      : runtime_(runtime), kernel_(kernel), heads_(heads), capture_(runtime.startCapturing()) {}
 
   std::shared_ptr<DecodeAttention> planDecode(const DecodeBounds& bounds) const override {
-    return std::make_shared<FlashAttention>(bounds, device_);
+    return std::make_shared<PagedAttention>(runtime_, kernel_, heads_, bounds);
   }
 
   GraphReplay capture(const std::function<void()>& work) override { return capture_(work); }
 
  private:
+  Runtime runtime_;
+  PagedKernel kernel_;
+  HeadFormat heads_;
   Capture capture_;
-  at::Device device_;
 };
 
 }  // namespace
@@ -32,16 +35,17 @@ void CudaKernels::disable(std::string_view kernel, const std::string& reason) { 
 void CudaKernels::disableFaulty() {
   for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
     if (dtype == at::kBFloat16 && !runtime_.hasBfloat16) continue;
-    for (const auto& [kernel, passed, detail] : checkKernels(*this, runtime_.device, dtype)) {
-      if (!passed) disable(kernel, "failed its self-check: " + detail);
-    }
+    // At once, so that a later check, such as that of graphs, runs on the fallback.
+    checkKernels(*this, runtime_.device, dtype,
+                 [&](const KernelCheck& failed) { disable(failed.kernel, "failed its self-check: " + failed.detail); });
   }
 }
 
 std::string CudaKernels::describe() const {
   std::string text = "cuda";
-  if (!runtime_.launch) text += "; no fused kernels (built without nvcc)";
-  if (!runtime_.hasBfloat16) text += "; no flash attention or graphs (older than sm_80)";
+  if (!runtime_.launch) text += "; no fused kernels, paged attention or graphs (built without nvcc)";
+  if (runtime_.launch && !runtime_.launchFlashInfer) text += "; slower paged attention (built without FlashInfer)";
+  if (!runtime_.hasBfloat16) text += "; no flash attention or FlashInfer (older than sm_80)";
   for (const auto& [kernel, reason] : disabled_) text += "; tuned " + kernel + " off (" + reason + ")";
   return text;
 }
@@ -60,17 +64,33 @@ bool CudaKernels::usesFlash(const HeadFormat& heads) const {
   return runtime_.hasBfloat16 && FlashAttention::handles(heads) && uses("attention");
 }
 
+std::optional<PagedKernel> CudaKernels::pagedKernel(const HeadFormat& heads, bool decodes) const {
+  const bool hasFlashInfer = runtime_.launchFlashInfer && runtime_.hasBfloat16 && launches("paged-attention");
+  if (hasFlashInfer && PagedAttention::handles(PagedKernel::FlashInfer, heads, decodes)) return PagedKernel::FlashInfer;
+  if (launches("decode-attention") && PagedAttention::handles(PagedKernel::Decode, heads, decodes)) {
+    return PagedKernel::Decode;
+  }
+  return std::nullopt;
+}
+
 std::shared_ptr<const Attention> CudaKernels::planAttention(AttentionLayout layout, const HeadFormat& heads) const {
-  if (usesFlash(heads)) return std::make_shared<FlashAttention>(layout, runtime_.device);
-  if (uses("attention") && GatheredAttention::handles(layout)) {
-    return std::make_shared<GatheredAttention>(std::move(layout), runtime_.device);
+  if (!layout.pages.empty() && !layout.segments.empty()) {
+    bool decodes = true;
+    layout.forEachLeaf([&](std::span<const AttentionSegment> chain) { decodes &= chain.back().queries.length == 1; });
+    if (const auto kernel = pagedKernel(heads, decodes)) {
+      return std::make_shared<PagedAttention>(runtime_, *kernel, heads, layout);
+    }
+    if (uses("attention")) return std::make_shared<GatheredAttention>(layout, heads, usesFlash(heads), runtime_.device);
+  } else if (usesFlash(heads) && FlashAttention::handles(layout)) {
+    return std::make_shared<FlashAttention>(layout, runtime_.device);
   }
   return Kernels::planAttention(std::move(layout), heads);
 }
 
 std::unique_ptr<GraphCapturer> CudaKernels::graphCapturer(const HeadFormat& heads) const {
-  if (!usesFlash(heads) || !uses("graphs")) return nullptr;
-  return std::make_unique<CudaGraphCapturer>(runtime_.startCapturing(), runtime_.device);
+  const auto kernel = pagedKernel(heads, /*decodes=*/true);
+  if (!kernel || !uses("graphs")) return nullptr;
+  return std::make_unique<CudaGraphCapturer>(runtime_, *kernel, heads);
 }
 
 Tensor CudaKernels::sumOfSquares(const Tensor& flat) const {

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <map>
+#include <optional>
 
+#include "native/kernels/cuda/paged_attention.h"
 #include "native/kernels/cuda/runtime.h"
 
 namespace cohort::cuda {
@@ -33,6 +35,8 @@ class CudaKernels final : public Kernels {
 
   std::shared_ptr<const Attention> planAttention(AttentionLayout layout, const HeadFormat& heads) const override;
   std::unique_ptr<GraphCapturer> graphCapturer(const HeadFormat& heads) const override;
+  /// A level of a tree costs a dozen launches in each layer, and flash attention works in tiles of 64 or 128 keys.
+  int64_t minSharedTokens() const override { return 64; }
 
   TokenScores scoreTokens(const Tensor& logits, const Tensor& targets, double temperature) const override;
   Tensor scoreTokensBackward(const Tensor& logits, const Tensor& targets, double temperature, const TokenScores& scores,
@@ -46,6 +50,8 @@ class CudaKernels final : public Kernels {
   bool uses(std::string_view kernel) const { return !disabled_.contains(kernel); }
   bool launches(std::string_view kernel) const { return runtime_.launch && uses(kernel); }
   bool usesFlash(const HeadFormat& heads) const;
+  /// The fastest kernel that reads pages in place, if any. `decodes`: every sequence has one query.
+  std::optional<PagedKernel> pagedKernel(const HeadFormat& heads, bool decodes) const;
   /// The address of a tensor that a task may read or write; null for an undefined one.
   void* address(const Tensor& tensor) const;
   Array array(const Tensor& tensor) const;

@@ -1,155 +1,175 @@
 // This file relies on the following behaviour of ATen's operator. A run is one sequence of its variable-length batch.
 // - The causal mask aligns at the bottom right, and the log-sum-exp is float32 [H, T].
-// - Given key counts, it reads only where each run of keys starts, so runs may lie anywhere in the KV cache.
-// - A run without keys gets an output of 0 and a log-sum-exp of +infinity. A run without queries is skipped.
+// - Given key counts, it reads only where each run of keys starts, so runs may lie anywhere.
+// - A run without keys gets an output of 0 and a log-sum-exp of +infinity.
 // - If `max_q` is 1 it regroups the heads on the assumption that every run has exactly one query.
 #include "native/kernels/cuda/flash_attention.h"
 
+#include <algorithm>
 #include <cmath>
+
+#include "native/kernels/cuda/nesting.h"
+#include "native/kernels/cuda/upload.h"
 
 namespace cohort::cuda {
 namespace {
 
+using Segments = std::vector<AttentionSegment>;
+
 double scaleOf(const Qkv& inputs) { return 1 / std::sqrt(inputs.q.size(2)); }
+
+std::vector<Span> spansOf(const Segments& segments, Span AttentionSegment::* which) {
+  std::vector<Span> spans;
+  for (const AttentionSegment& segment : segments) spans.push_back(segment.*which);
+  return spans;
+}
+
+/// Where each span starts once they are packed together, and then where the last one ends.
+std::vector<int32_t> packedStarts(const std::vector<Span>& spans) {
+  std::vector<int32_t> starts{0};
+  for (const Span& span : spans) starts.push_back(starts.back() + span.length);
+  return starts;
+}
+
+/// Adds segments without keys, so that all `queries` are covered and none has to be gathered.
+Segments withGapsFilled(const Segments& segments, int64_t queries) {
+  Segments filled;
+  const auto fillUpTo = [&](int64_t end) {
+    const int64_t start = filled.empty() ? 0 : filled.back().queries.end();
+    if (end > start) filled.push_back({{start, end - start}, {}});
+  };
+  for (const AttentionSegment& segment : segments) {
+    fillUpTo(segment.queries.start);
+    filled.push_back(segment);
+  }
+  fillUpTo(queries);
+  return filled;
+}
+
+/// A mask hides nothing from a single query.
+bool needsMask(const AttentionSegment& segment) { return segment.causal && segment.queries.length > 1; }
 
 }  // namespace
 
+bool FlashAttention::handles(const AttentionLayout& layout) {
+  bool masked = false, unmasked = false;
+  layout.forEachLeaf([&](std::span<const AttentionSegment> chain) {
+    if (chain.back().queries.length > 1) (chain.back().causal ? masked : unmasked) = true;
+  });
+  return !layout.segments.empty() && !(masked && unmasked);
+}
+
 FlashAttention::FlashAttention(const AttentionLayout& layout, at::Device device) {
-  readRuns(layout);
-  for (Part* part : {&own_, &shared_}) {
-    for (const auto& [queries, keys] : part->runs) {
-      part->maxQueries = std::max(part->maxQueries, queries.length);
-      part->maxKeys = std::max(part->maxKeys, keys.length);
-    }
+  const std::vector<int64_t> parents = parentsOf(layout);
+  std::vector<size_t> depths;
+  std::vector<Segments> levels;
+  for (int64_t i = 0; i < std::ssize(parents); ++i) {
+    depths.push_back(parents[i] < 0 ? 1 : depths[parents[i]] + 1);
+    const size_t level = isLeaf(parents, i) ? 0 : depths[i];
+    levels.resize(std::max(levels.size(), level + 1));
+    levels[level].push_back(layout.segments[i]);
   }
-  allocate(std::ssize(own_.runs), std::ssize(shared_.runs), device);
-  upload();
-}
-
-FlashAttention::FlashAttention(const DecodeBounds& bounds, at::Device device) {
-  own_.maxQueries = 1;
-  own_.maxKeys = bounds.ownKeys;
-  // The number of groups varies and padding runs have no query, so `max_q` must not be 1.
-  shared_.maxQueries = std::max<int64_t>(bounds.rows, 2);
-  shared_.maxKeys = bounds.sharedKeys;
-  allocate(bounds.rows, bounds.rows, device);
-}
-
-void FlashAttention::update(const AttentionLayout& layout) {
-  readRuns(layout);
-  TORCH_INTERNAL_ASSERT(std::ssize(own_.runs) == own_.keyCounts.numel(),
-                        "a captured decode step has a fixed batch size");
-  for (const Part* part : {&own_, &shared_}) {
-    for (const auto& [queries, keys] : part->runs) {
-      TORCH_INTERNAL_ASSERT(queries.length <= part->maxQueries && keys.length <= part->maxKeys);
-    }
+  for (size_t level = 0; level < levels.size(); ++level) {
+    // Gathering takes more launches than a sweep of all the queries, so only a deep and sparse level does it.
+    const int64_t covered = packedStarts(spansOf(levels[level], &AttentionSegment::queries)).back();
+    const bool gathers = level > 1 && 2 * covered < layout.queries();
+    levels_.emplace_back(gathers ? levels[level] : withGapsFilled(levels[level], layout.queries()), device);
   }
-  shared_.runs.resize(shared_.keyCounts.numel(), {{own_.runs.back().queries.end(), 0}, {}});
-  upload();
-}
-
-void FlashAttention::readRuns(const AttentionLayout& layout) {
-  own_.runs.clear();
-  shared_.runs.clear();
-  int64_t next = 0;
-  for (const AttentionGroup& group : layout) {
-    const int64_t first = next;
-    for (const AttentionSequence& member : group.members) {
-      if (member.queries.length == 0) continue;
-      TORCH_INTERNAL_ASSERT(member.queries.start == next, "queries must come in order");
-      own_.runs.push_back(member);
-      next = member.queries.end();
-    }
-    if (next > first) shared_.runs.push_back({{first, next - first}, group.sharedKeys});
-  }
-}
-
-void FlashAttention::allocate(int64_t ownRuns, int64_t sharedRuns, at::Device device) {
-  own_.causal = true;
-  table_ = at::empty({3 * (ownRuns + sharedRuns) + 4}, at::dtype(at::kInt).device(device));
-  int64_t used = 0;
-  const auto take = [&](int64_t count) { return table_.narrow(0, std::exchange(used, used + count), count); };
-  for (const auto& [part, runs] : {std::pair{&own_, ownRuns}, {&shared_, sharedRuns}}) {
-    part->queryStarts = take(runs + 1);
-    part->keyStarts = take(runs + 1);
-    part->keyCounts = take(runs);
-  }
-}
-
-void FlashAttention::upload() const {
-  std::vector<int32_t> table;
-  for (const Part* part : {&own_, &shared_}) {
-    const AttentionSequence last = part->runs.empty() ? AttentionSequence{} : part->runs.back();
-    for (const AttentionSequence& run : part->runs) table.push_back(run.queries.start);
-    table.push_back(last.queries.end());
-    for (const AttentionSequence& run : part->runs) table.push_back(run.keys.start);
-    table.push_back(last.keys.end());
-    for (const AttentionSequence& run : part->runs) table.push_back(run.keys.length);
-  }
-  table_.copy_(toTensor(table, at::kCPU));
-}
-
-AttentionResult FlashAttention::Part::forward(const Qkv& inputs) const {
-  const std::optional<double> scale = scaleOf(inputs);
-  const std::optional<int64_t> noWindow;
-  const auto results = at::_flash_attention_forward(inputs.q, inputs.k, inputs.v, queryStarts, keyStarts, maxQueries,
-                                                    maxKeys, /*dropout_p=*/0, causal, /*return_debug_mask=*/false,
-                                                    scale, noWindow, noWindow, keyCounts);
-  return {std::get<0>(results).contiguous(), std::get<1>(results)};
 }
 
 AttentionResult FlashAttention::forward(const Qkv& inputs) const {
-  if (own_.maxQueries == 0) return Kernels().attend(inputs, {});
-  AttentionResult own = (own_.maxKeys > 0 ? own_ : shared_).forward(inputs);
-  if (own_.maxKeys == 0 || shared_.maxKeys == 0) return {own.output, own.logSumExp.t()};
-
-  const AttentionResult shared = shared_.forward(inputs);
-  shared.logSumExp.nan_to_num_(/*nan=*/NAN, /*posinf=*/-INFINITY);
-  // The weight is float32, so the multiplications are too, and the merge rounds to bf16 only once.
-  const Tensor share = (shared.logSumExp - own.logSumExp).sigmoid_().t().unsqueeze(2);
-  at::addcmul_out(own.output, shared.output * share, own.output, 1 - share);
-  return {own.output, at::logaddexp(own.logSumExp, shared.logSumExp).t()};
-}
-
-FlashAttention::PackedKeys FlashAttention::Part::packKeys() const {
-  std::vector<int32_t> starts{0};
-  std::vector<int64_t> index;
-  bool inPlace = true;
-  for (const AttentionSequence& run : runs) {
-    inPlace = inPlace && (run.keys.length == 0 || run.keys.start == starts.back());
-    for (int64_t key = run.keys.start; key < run.keys.end(); ++key) index.push_back(key);
-    starts.push_back(index.size());
-  }
-  const at::Device device = queryStarts.device();
-  return {toTensor(starts, device), inPlace ? Tensor() : toTensor(index, device), starts.back()};
-}
-
-void FlashAttention::Part::backward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& merged,
-                                    const Qkv& gradients) const {
-  if (maxKeys == 0) return;
-  if (!packed) packed = packKeys();
-  const Tensor& index = packed->index;
-  const auto pack = [&](const Tensor& keys) {
-    return index.defined() ? keys.index_select(0, index) : keys.narrow(0, 0, packed->count);
-  };
-  const auto addTo = [&](const Tensor& keys, const Tensor& grad) {
-    index.defined() ? keys.index_add_(0, index, grad) : keys.narrow(0, 0, packed->count).add_(grad);
-  };
-  // Read only for dropout.
-  const Tensor randomState = at::empty({2}, inputs.q.options().dtype(at::kUInt64));
-  const auto [gradQ, gradK, gradV] = at::_flash_attention_backward(
-      gradOutput, inputs.q, pack(inputs.k), pack(inputs.v), merged.output, merged.logSumExp, queryStarts,
-      packed->starts, maxQueries, maxKeys, /*dropout_p=*/0, causal, randomState, randomState, scaleOf(inputs));
-  gradients.q.add_(gradQ);
-  addTo(gradients.k, gradK);
-  addTo(gradients.v, gradV);
+  const AttentionResult merged = levels_[0].forward(inputs);
+  for (const Level& level : std::span(levels_).subspan(1)) level.mergeInto(merged, inputs);
+  return {merged.output, merged.logSumExp.t()};
 }
 
 void FlashAttention::backward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& attended,
                               const Qkv& gradients) const {
   // The operator ignores the log-sum-exp's strides, so it must be a contiguous [H, T].
   const AttentionResult merged{attended.output, attended.logSumExp.t().contiguous()};
-  for (const Part* part : {&own_, &shared_}) part->backward(gradOutput, inputs, merged, gradients);
+  for (const Level& level : levels_) level.backward(gradOutput, inputs, merged, gradients);
+}
+
+FlashAttention::Rows::Rows(const std::vector<Span>& spans, at::Device device) {
+  bool inPlace = true;
+  for (const Span& span : spans) {
+    inPlace = inPlace && (span.length == 0 || span.start == count);
+    count += span.length;
+  }
+  if (inPlace) return;
+  std::vector<int64_t> rows;
+  for (const Span& span : spans) {
+    for (int64_t row = span.start; row < span.end(); ++row) rows.push_back(row);
+  }
+  index = uploaded(rows, device);
+}
+
+Tensor FlashAttention::Rows::of(const Tensor& all, int64_t dim) const {
+  return index.defined() ? all.index_select(dim, index) : all.narrow(dim, 0, count);
+}
+
+void FlashAttention::Rows::addTo(const Tensor& all, const Tensor& rows) const {
+  index.defined() ? all.index_add_(0, index, rows) : of(all).add_(rows);
+}
+
+void FlashAttention::Rows::restore(const Tensor& all, const Tensor& rows, int64_t dim) const {
+  if (index.defined()) all.index_copy_(dim, index, rows);
+}
+
+FlashAttention::Level::Level(Segments segments, at::Device device)
+    : segments_(std::move(segments)),
+      queries_(spansOf(segments_, &AttentionSegment::queries), device),
+      causal_(std::ranges::any_of(segments_, needsMask)) {
+  // One tensor for the three arrays, so that one copy uploads them.
+  std::vector<int32_t> table = packedStarts(spansOf(segments_, &AttentionSegment::queries));
+  for (const AttentionSegment& segment : segments_) table.push_back(segment.keys.start);
+  table.push_back(segments_.back().keys.end());
+  for (const AttentionSegment& segment : segments_) {
+    table.push_back(segment.keys.length);
+    maxQueries_ = std::max(maxQueries_, segment.queries.length);
+    maxKeys_ = std::max(maxKeys_, segment.keys.length);
+  }
+  const std::vector<Tensor> arrays = uploaded(table, device).split(std::ssize(segments_) + 1);
+  queryStarts_ = arrays[0], keyStarts_ = arrays[1], keyCounts_ = arrays[2];
+}
+
+AttentionResult FlashAttention::Level::forward(const Qkv& inputs) const {
+  const std::optional<double> scale = scaleOf(inputs);
+  const std::optional<int64_t> noWindow;
+  const auto results = at::_flash_attention_forward(queries_.of(inputs.q), inputs.k, inputs.v, queryStarts_, keyStarts_,
+                                                    maxQueries_, maxKeys_, /*dropout_p=*/0, causal_,
+                                                    /*return_debug_mask=*/false, scale, noWindow, noWindow, keyCounts_);
+  return {std::get<0>(results).contiguous(), std::get<1>(results)};
+}
+
+void FlashAttention::Level::mergeInto(const AttentionResult& merged, const Qkv& inputs) const {
+  const AttentionResult own = forward(inputs);
+  own.logSumExp.nan_to_num_(/*nan=*/NAN, /*posinf=*/-INFINITY);
+  Tensor output = queries_.of(merged.output), logSumExp = queries_.of(merged.logSumExp, 1);
+  // The weight is float32, so the multiplications are too, and the merge rounds to bf16 only once.
+  const Tensor share = (own.logSumExp - logSumExp).sigmoid_().t().unsqueeze(2);
+  at::addcmul_out(output, own.output * share, output, 1 - share);
+  at::logaddexp_out(logSumExp, logSumExp, own.logSumExp);
+  queries_.restore(merged.output, output);
+  queries_.restore(merged.logSumExp, logSumExp, 1);
+}
+
+void FlashAttention::Level::backward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& merged,
+                                     const Qkv& gradients) const {
+  if (!packed_) {
+    const std::vector<Span> spans = spansOf(segments_, &AttentionSegment::keys);
+    packed_ = {Rows(spans, inputs.k.device()), uploaded(packedStarts(spans), inputs.k.device())};
+  }
+  const Rows& keys = packed_->rows;
+  // Read only for dropout.
+  const Tensor randomState = at::empty({2}, inputs.q.options().dtype(at::kUInt64));
+  const auto [gradQ, gradK, gradV] = at::_flash_attention_backward(
+      queries_.of(gradOutput), queries_.of(inputs.q), keys.of(inputs.k), keys.of(inputs.v), queries_.of(merged.output),
+      queries_.of(merged.logSumExp, 1).contiguous(), queryStarts_, packed_->starts, maxQueries_, maxKeys_,
+      /*dropout_p=*/0, causal_, randomState, randomState, scaleOf(inputs));
+  queries_.addTo(gradients.q, gradQ);
+  keys.addTo(gradients.k, gradK);
+  keys.addTo(gradients.v, gradV);
 }
 
 }  // namespace cohort::cuda

@@ -1,8 +1,7 @@
-// Shared-prefix attention on ATen's variable-length flash attention, which allows one key span per sequence.
+// Attention over a prefix tree on ATen's variable-length flash attention, which allows one key span per sequence.
 //
-// A query here has two spans: its sequence's own keys and its group's shared prefix. So there are two calls, merged by
-// log-sum-exp. The backward of each call is given the merged output and log-sum-exp, which makes the summed gradient
-// exact.
+// So there is one call for the leaves and one for each depth of shared segments, merged by log-sum-exp. The backward of
+// each call is given the merged output and log-sum-exp, which makes the summed gradient exact.
 #pragma once
 
 #include <optional>
@@ -11,54 +10,63 @@
 
 namespace cohort::cuda {
 
-class FlashAttention final : public DecodeAttention {
+class FlashAttention final : public Attention {
  public:
   static bool handles(const HeadFormat& heads) {
     return heads.dtype == at::kBFloat16 && heads.size % 8 == 0 && heads.size <= 256;
   }
+  /// Whether there are leaves, and one mask suits them all.
+  static bool handles(const AttentionLayout& layout);
 
+  /// `layout` has no pages.
   FlashAttention(const AttentionLayout& layout, at::Device device);
-  /// For CUDA graph capture: launches the same kernels on the same tensors for every layout within `bounds`.
-  FlashAttention(const DecodeBounds& bounds, at::Device device);
 
-  void update(const AttentionLayout& layout) override;
   AttentionResult forward(const Qkv& inputs) const override;
   void backward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& attended,
                 const Qkv& gradients) const override;
 
  private:
-  /// The backward operator takes no key counts, so its keys must be packed with no gaps.
-  struct PackedKeys {
-    Tensor starts;
-    /// Gather index; undefined if the keys are already packed.
+  /// Some of a tensor's rows, in order.
+  struct Rows {
+    /// Undefined if they are the first `count`.
     Tensor index;
     int64_t count = 0;
+
+    Rows(const std::vector<Span>& spans, at::Device device);
+    Tensor of(const Tensor& all, int64_t dim = 0) const;
+    void addTo(const Tensor& all, const Tensor& rows) const;
+    /// Writes back what `of` gave, if that was a copy.
+    void restore(const Tensor& all, const Tensor& rows, int64_t dim = 0) const;
   };
 
-  /// One call of the operator.
-  struct Part {
-    bool causal = false;
-    std::vector<AttentionSequence> runs;
-    int64_t maxQueries = 0, maxKeys = 0;
-    /// Views of `table_`.
-    Tensor queryStarts, keyStarts, keyCounts;
-    /// Built on the first backward call, and reused by the other layers.
-    mutable std::optional<PackedKeys> packed;
+  /// One call of the operator, for segments whose queries are disjoint and in order. Its log-sum-exps are [H, T].
+  class Level {
+   public:
+    Level(std::vector<AttentionSegment> segments, at::Device device);
 
-    /// The log-sum-exp is [H, T].
     AttentionResult forward(const Qkv& inputs) const;
+    void mergeInto(const AttentionResult& merged, const Qkv& inputs) const;
     void backward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& merged,
                   const Qkv& gradients) const;
-    PackedKeys packKeys() const;
+
+   private:
+    /// The backward operator takes no key counts, so its keys must be packed with no gaps.
+    struct PackedKeys {
+      Rows rows;
+      Tensor starts;
+    };
+
+    std::vector<AttentionSegment> segments_;
+    Rows queries_;
+    bool causal_;
+    int64_t maxQueries_ = 0, maxKeys_ = 0;
+    Tensor queryStarts_, keyStarts_, keyCounts_;
+    /// Built on the first backward call, and reused by the other layers.
+    mutable std::optional<PackedKeys> packed_;
   };
 
-  void readRuns(const AttentionLayout& layout);
-  void allocate(int64_t ownRuns, int64_t sharedRuns, at::Device device);
-  void upload() const;
-
-  Part own_, shared_;
-  /// The index arrays of both parts, in one tensor so that one copy uploads them.
-  Tensor table_;
+  /// The leaves, and then the shared segments by depth.
+  std::vector<Level> levels_;
 };
 
 }  // namespace cohort::cuda

@@ -1,5 +1,5 @@
-// Decode attention for when flash attention is unavailable: in float32, or before sm_80. It gathers each row's keys and
-// batches the rows, because the portable kernel's dozen launches per row would leave a GPU idle.
+// Attention over a paged KV cache in plain ATen, for when no kernel can read the pages in place. It copies out the keys
+// of a batch of sequences at a time, because the portable kernel's dozen launches for each would leave a GPU idle.
 #pragma once
 
 #include "native/kernels/kernels.h"
@@ -8,21 +8,29 @@ namespace cohort::cuda {
 
 class GatheredAttention final : public Attention {
  public:
-  /// Whether every sequence has exactly one query.
-  static bool handles(const AttentionLayout& layout);
-
-  GatheredAttention(AttentionLayout layout, at::Device device);
+  GatheredAttention(const AttentionLayout& layout, const HeadFormat& heads, bool usesFlash, at::Device device);
 
   AttentionResult forward(const Qkv& inputs) const override;
-  void backward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& attended,
-                const Qkv& gradients) const override {
-    Kernels().attendBackward(gradOutput, inputs, attended, layout_, gradients);
-  }
+  void backward(const Tensor&, const Qkv&, const AttentionResult&, const Qkv&) const override;
 
  private:
-  AttentionLayout layout_;
-  /// Both [rows, max keys]. Padding points at one of the row's own keys, because unused cache slots are uninitialized.
-  Tensor keys_, isPadding_;
+  struct Batch {
+    Span queries;
+    Tensor slots;
+    /// Takes the batch's queries, and the keys and values in `slots`.
+    std::function<AttentionResult(const Qkv&)> attend;
+  };
+
+  /// A leaf with the slots of all its keys.
+  struct Sequence {
+    AttentionSegment leaf;
+    std::vector<int64_t> slots;
+  };
+
+  static Batch packed(std::span<const Sequence> sequences, bool usesFlash, at::Device device);
+  static Batch padded(std::span<const Sequence> sequences, at::Device device);
+
+  std::vector<Batch> batches_;
 };
 
 }  // namespace cohort::cuda

@@ -13,8 +13,11 @@ struct Runtime {
   at::Device device = at::kCPU;
   /// sm_80 or newer, which flash attention needs too.
   bool hasBfloat16 = false;
+  int multiprocessors = 0;
   /// Queues a task for `rows` rows of about `width` elements. Empty in a build without nvcc.
   std::function<void(const RowTask& task, int64_t rows, int64_t width)> launch;
+  /// Queues tiles of paged attention. Empty in a build without FlashInfer.
+  std::function<void(TileKind kind, const PagedCall& call)> launchFlashInfer;
   /// The graphs made by one `Capture` share a memory pool.
   std::function<Capture()> startCapturing;
 };

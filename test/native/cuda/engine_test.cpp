@@ -28,7 +28,7 @@ SampleRequest requestOf(int64_t id, int64_t promptLength, int64_t rows, int64_t 
 
 /// Two rounds of requests, so that the batch shrinks and the cache grows under rows that are running.
 struct Rollout {
-  std::vector<SampleRequest> requests{requestOf(0, 9, 7, 4), requestOf(1, 1, 3, 9), requestOf(2, 40, 2, 6)};
+  std::vector<SampleRequest> requests{requestOf(0, 9, 7, 4), requestOf(1, 1, 3, 9), requestOf(2, 100, 2, 6)};
   Batch batch;
   std::vector<float> logprobs, values;
   int64_t steps = 0, reads = 0;
@@ -182,10 +182,10 @@ void checkEveryPlacement(const std::shared_ptr<const Kernels>& kernels) {
   }
 }
 
-void expectSelfCheckPasses(const Kernels& kernels, at::ScalarType dtype) {
+void expectSelfCheckPasses(const Kernels& kernels, at::ScalarType dtype, bool hasGraphs = true) {
   const std::vector<KernelCheck> checks = checkKernels(kernels, testDevice(), dtype);
   for (const auto& [kernel, passed, detail] : checks) check(passed, c10::str(kernel, " in ", dtype, ": ", detail));
-  EXPECT((checks.back().kernel == "graphs") == (dtype == at::kBFloat16));
+  EXPECT((checks.back().kernel == "graphs") == hasGraphs);
 }
 
 GPU_TEST("every kernel is in the build and passes its self-check") {
@@ -224,7 +224,7 @@ GPU_TEST("decode CUDA graphs are replayed, and captured again for another batch 
 GPU_TEST("a deeper model sends no more to the GPU in a pass") {
   const TrafficCounter counter;
   Batch batch;
-  addPrompt(batch, randomTokens(5), {randomTokens(4), randomTokens(6)});
+  addPrompt(batch, randomTokens(70), {randomTokens(4), randomTokens(6)});
   addPrompt(batch, randomTokens(3), {randomTokens(2)});
   std::vector<int64_t> writes;
   for (const int64_t layers : {1, 3}) {
@@ -263,13 +263,49 @@ GPU_TEST("a kernel that is wrong or throws falls back to the portable kernel, an
   checkAgainstCpu(rotarySpec(), optionsIn(at::kBFloat16, kernels));
 }
 
+/// A head size that FlashInfer has, and three query heads for each key head.
+ModelSpec flashInferSpec() {
+  ModelSpec spec = rotarySpec();
+  spec.layers.assign(2, {AttentionSpec{6, 2, 64, true, true, true}, MlpSpec{40, true, true}});
+  spec.frequencies.clear();
+  for (int j = 0; j < 32; ++j) spec.frequencies.push_back(std::pow(100.0f, -j / 32.0f));
+  return spec;
+}
+
+GPU_TEST("the sampler runs on FlashInfer, and on the fallback if that is wrong") {
+  for (const bool isWrong : {false, true}) {
+    std::array<int64_t, cuda::kTileKinds> launches = {};
+    cuda::Runtime runtime = cuda::runtimeOf(testDevice());
+    runtime.launchFlashInfer = [&, sound = runtime.launchFlashInfer](cuda::TileKind kind, cuda::PagedCall call) {
+      ++launches[static_cast<int>(kind)];
+      if (isWrong) call.scale *= 2;
+      sound(kind, call);
+    };
+    const auto kernels = std::make_shared<cuda::CudaKernels>(runtime);
+    kernels->disableFaulty();
+    const Context context(kernels->describe());
+    EXPECT(kernels->disabled().size() == isWrong && kernels->disabled().contains("paged-attention") == isWrong);
+    launches = {};
+    EngineOptions options = optionsIn(at::kBFloat16, kernels);
+    checkAgainstCpu(flashInferSpec(), options);
+    // Reused activations include the kernel's log-sum-exps.
+    options.sampler.keptTokens = 400;
+    checkAgainstCpu(flashInferSpec(), options);
+    for (const int64_t count : launches) EXPECT((count == 0) == isWrong);
+  }
+}
+
 GPU_TEST("without nvcc, or before sm_80, the rest of the back end works") {
-  cuda::Runtime runtime = cuda::runtimeOf(testDevice());
-  runtime.launch = nullptr;
-  expectSelfCheckPasses(cuda::CudaKernels(runtime), at::kBFloat16);
-  runtime.hasBfloat16 = false;
+  cuda::Runtime withoutNvcc = cuda::runtimeOf(testDevice()), older = withoutNvcc;
+  withoutNvcc.launch = nullptr, withoutNvcc.launchFlashInfer = nullptr;
+  expectSelfCheckPasses(cuda::CudaKernels(withoutNvcc), at::kBFloat16, /*hasGraphs=*/false);
+  checkAgainstCpu(rotarySpec(), optionsOver(withoutNvcc));
+
   const int64_t before = traffic.flashCalls;
-  checkAgainstCpu(rotarySpec(), optionsOver(runtime));
+  older.hasBfloat16 = withoutNvcc.hasBfloat16 = false;
+  older.launchFlashInfer = [](cuda::TileKind, const cuda::PagedCall&) { check(false, "FlashInfer needs sm_80"); };
+  checkAgainstCpu(flashInferSpec(), optionsOver(older));
+  checkAgainstCpu(rotarySpec(), optionsOver(withoutNvcc));
   EXPECT(traffic.flashCalls == before);
 }
 

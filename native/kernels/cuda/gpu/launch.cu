@@ -16,6 +16,11 @@ struct ThreadBlock {
   __device__ int size() const { return blockDim.x; }
   __device__ void sync() const { __syncthreads(); }
 
+  template <typename T>
+  __device__ T fromLane(T value, int lane) const {
+    return __shfl_sync(0xffffffff, value, lane);
+  }
+
   __device__ float sum(float value) const {
     return reduce(value, 0, [](float a, float b) { return a + b; });
   }

@@ -72,10 +72,17 @@ Runtime runtimeOf(at::Device gpu) {
   Runtime runtime;
   runtime.device = at::Device(at::kCUDA, index);
   runtime.hasBfloat16 = major >= 8;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&runtime.multiprocessors, cudaDevAttrMultiProcessorCount, index));
 #if defined(COHORT_CUDA_KERNELS)
   runtime.launch = [index](const RowTask& task, int64_t rows, int64_t width) {
     const c10::cuda::CUDAGuard onGpu(index);
     C10_CUDA_CHECK(launchRows(task, rows, width, c10::cuda::getCurrentCUDAStream(index)));
+  };
+#endif
+#if defined(COHORT_FLASHINFER)
+  runtime.launchFlashInfer = [index](TileKind kind, const PagedCall& call) {
+    const c10::cuda::CUDAGuard onGpu(index);
+    C10_CUDA_CHECK(launchFlashInfer(kind, call, c10::cuda::getCurrentCUDAStream(index)));
   };
 #endif
   runtime.startCapturing = [side = c10::cuda::getStreamFromPool(false, index)]() -> Capture {

@@ -2,7 +2,8 @@
 // The host compiler includes it too, to fill in the task structs.
 //
 // A task runs on one thread block per row, and every thread of the block calls it. A `Block` provides `lane()`,
-// `size()`, `sync()`, and the reductions `sum(x)` and `max(x)`, which give every thread a bit-identical result.
+// `size()`, `sync()`, the warp shuffle `fromLane(x, lane)`, and the reductions `sum(x)` and `max(x)`, which give every
+// thread a bit-identical result.
 #pragma once
 
 #include <cmath>
