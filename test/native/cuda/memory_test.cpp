@@ -21,7 +21,7 @@ int64_t reservedWithoutCache() {
 
 Tensor block(int64_t bytes) { return at::empty({bytes}, at::dtype(at::kByte).device(testDevice())); }
 
-/// Rows that stop almost at once, however many KV cache slots they reserve.
+/// Rows that stop almost at once.
 SampleRequest briefRequest(int64_t rows, int64_t maxTokens) {
   SampleRequest request;
   request.prompt = {1, 2, 3}, request.members = {0, rows}, request.key = {1}, request.maxTokens = maxTokens;
@@ -48,14 +48,15 @@ GPU_TEST("a limit makes the allocator give up its cache, and then refuse") {
 }
 
 GPU_TEST("a KV cache that the GPU has no room for is halved until it fits") {
-  ModelSpec spec = rotarySpec();
-  spec.context = 1 << 16;
   EngineOptions options;
   options.placement.dtype = at::kBFloat16, options.sampler.cacheTokens = 1 << 24;
-  // The rows ask for 512 MiB.
+  // A page of 8 MiB for each row, so 512 MiB in all.
+  options.sampler.pageSize = 1 << 15;
   options.allocatorBytes = reservedWithoutCache() + 300 * kMiB;
-  const auto engine = randomEngine(spec, options);
-  engine->submit({briefRequest(64, 1 << 15)});
+  const auto engine = randomEngine(rotarySpec(), options);
+  std::vector<SampleRequest> requests(64, briefRequest(1, 5));
+  for (int32_t id = 0; id < 64; ++id) requests[id].id = id, requests[id].prompt = {id / 8, id % 8};
+  engine->submit(requests);
   EXPECT(drain(*engine) == 64 && engine->limits().sampler.rows < 64);
 }
 
