@@ -34,6 +34,8 @@ class Packer {
   /// The tokens of this rank's path that the bin already has.
   int64_t overlap(const Bin& bin, int64_t rank) const;
   void add(Bin& bin, int64_t rank) const;
+  /// Whether the bin can take `added` more tokens, which would otherwise repeat `shared` of its own.
+  bool hasRoom(const Bin& bin, int64_t added, int64_t shared) const;
   /// Each prompt's rows, split only if they do not fit in one micro-batch.
   std::vector<Bin> splitGroups() const;
   MicroBatch build(const Bin& bin) const;
@@ -122,16 +124,24 @@ void Packer::add(Bin& bin, int64_t rank) const {
   bin.ranks.insert(rank);
 }
 
+bool Packer::hasRoom(const Bin& bin, int64_t added, int64_t shared) const {
+  // A pass over kept activations needs little memory. It grows past the budget only to keep a long prefix in one piece,
+  // because a larger pass is no faster in itself.
+  const bool mayGrow = bin.isKept && 16 * shared >= packing_.tokens;
+  const int64_t extra = mayGrow ? std::min(packing_.kept->spareTokens(), 3 * packing_.tokens) : 0;
+  return bin.tokens + added <= packing_.tokens + extra;
+}
+
 std::vector<Bin> Packer::splitGroups() const {
-  const int64_t budget = packing_.coupling == Coupling::Groups ? INT64_MAX : packing_.tokens;
   std::vector<Bin> groups;
   std::map<std::pair<const Prompt*, bool>, size_t> open;
   for (int64_t rank = 0; rank < std::ssize(paths_); ++rank) {
     const Path& path = paths_[pathAt(rank)];
     const bool isKept = !keptSlots_[pathAt(rank)].empty();
     const auto [entry, isFirst] = open.try_emplace({path.prompt, isKept});
-    const int64_t added = isFirst ? 0 : path.length() - overlap(groups[entry->second], rank);
-    if (isFirst || (added > 0 && groups[entry->second].tokens + added > budget)) {
+    const int64_t shared = isFirst ? 0 : overlap(groups[entry->second], rank), added = path.length() - shared;
+    const bool maySplit = packing_.coupling != Coupling::Groups && added > 0;
+    if (isFirst || (maySplit && !hasRoom(groups[entry->second], added, shared))) {
       entry->second = groups.size();
       groups.push_back({isKept});
     }
@@ -151,8 +161,7 @@ std::vector<MicroBatch> Packer::pack() const {
     for (Bin& bin : bins) {
       if (bin.isKept != group.isKept) continue;
       const int64_t shared = std::max(overlap(bin, *group.ranks.begin()), overlap(bin, *group.ranks.rbegin()));
-      if (shared > mostShared && bin.tokens + group.tokens - shared <= packing_.tokens)
-        best = &bin, mostShared = shared;
+      if (shared > mostShared && hasRoom(bin, group.tokens - shared, shared)) best = &bin, mostShared = shared;
     }
     if (!best) best = &bins.emplace_back(Bin{group.isKept});
     for (const int64_t rank : group.ranks) add(*best, rank);

@@ -38,7 +38,8 @@ struct Packing {
   int64_t minSharedTokens = 1;
   bool mergesRows = true;
   Coupling coupling = Coupling::None;
-  /// Rows whose activations are here get separate micro-batches, which come first. It may be null.
+  /// Rows whose activations are here get separate micro-batches, which come first and may exceed the budget by its
+  /// `spareTokens`. It may be null.
   KeptActivations* kept = nullptr;
   /// For LoRA dropout. Sampling has none, so `kept` is then ignored.
   std::optional<uint64_t> dropoutSeed = {};

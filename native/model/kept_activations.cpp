@@ -26,6 +26,12 @@ void KeptActivations::clear() {
   index_.clear();
 }
 
+int64_t KeptActivations::spareTokens() const {
+  // With its gradients and temporaries, a layer takes less than four times what it saves.
+  const int64_t allocated = *std::ranges::lower_bound(starts_, index_.slots());
+  return inputsOnly_ ? 0 : (starts_.back() - allocated) * layers_ / 4;
+}
+
 KeptActivations::Places KeptActivations::placesOf(std::span<const int64_t> slots, at::Device device) const {
   std::vector<std::vector<int64_t>> tokens(starts_.size()), rows(starts_.size());
   for (size_t token = 0; token < slots.size(); ++token) {

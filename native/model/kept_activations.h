@@ -26,6 +26,10 @@ class KeptActivations {
   /// Frees the memory, and clears the index.
   void clear();
 
+  /// The tokens that a pass over kept activations can hold in the memory of the slots that were never used. It holds
+  /// one layer of each token at a time.
+  int64_t spareTokens() const;
+
   /// `slots` has one for each token of a pass, or -1 for a token that is not to be stored.
   Places placesOf(std::span<const int64_t> slots, at::Device device) const;
   /// Layer index `layers` means the final norm, which has only an input.

@@ -69,6 +69,23 @@ DEVICE_TEST("kept activations give the gradient of a forward pass, whole or as i
   }
 }
 
+TEST("a shared prefix goes backward once past the budget, but only in memory that kept activations leave free") {
+  std::vector<SampleRequest> requests = requestsOf();
+  const std::vector<int32_t> system = randomTokens(64);
+  for (SampleRequest& request : requests) {
+    request.prompt.insert(request.prompt.begin(), system.begin(), system.end());
+    request.maxTokens = 6;
+  }
+  const auto tokensWith = [&](int64_t keptTokens, int64_t passTokens) {
+    const auto engine = keepingEngine(rotarySpec(), {.keptTokens = keptTokens}, passTokens);
+    const BatchLoss loss = train(*engine, sample(*engine, requests));
+    EXPECT(loss.reusedTokens == loss.tokens);
+    return loss.tokens;
+  };
+  const int64_t once = tokensWith(256, 4096);
+  EXPECT(tokensWith(1000, 120) == once && tokensWith(256, 120) >= once + 64);
+}
+
 TEST("rows whose activations were not kept get a normal forward pass, at any capacity") {
   int partlyReused = 0;
   for (int64_t room = 0; room < 600; room += 47) {
