@@ -260,6 +260,8 @@ void Engine::startRollout() {
 void Engine::endRollout() {
   if (hasGroup()) group()->stop();
   rollout_.reset();
+  // Offloaded gradients are never reallocated, so nothing else would free the blocks that sampling has left cached.
+  if (device().is_cuda() && placement().offload) releaseCachedMemory(device());
 }
 
 bool Engine::canAdvanceSampler() const {
