@@ -26,7 +26,7 @@ const ASSUMED_PROMPT_TOKENS = 512;
 export interface RunReport extends Fit {
   model: { name: string; family: string; parameters: number };
   hardware: PlanHardware;
-  /** Bytes of each GPU that no plan may fill. */
+  /** Bytes of each process that no plan may fill. */
   margin: number;
   trainers: number;
   samplers: number;
@@ -103,8 +103,8 @@ export async function examineRun(
   const prompt = await longestPrompt(config, shape);
   const teacher = config.teacher === null ? undefined : await openShape({ model: config.teacher });
   const lengths = { longestPrompt: prompt.tokens, longestCompletion: config.max_completion_length };
-  const rewardModelBytes = teacher && planFrozen(teacher, hardware, lengths, true).bytes;
-  const work = { ...workloadOf(config, shape, prompt.tokens, true), rewardModelBytes };
+  const frozen = teacher ? [planFrozen(teacher, hardware, lengths, true)] : [];
+  const work = { ...workloadOf(config, shape, prompt.tokens, true), frozen };
   const job: Job = { work, hardware, options: config };
   const fit = bestFit(job);
   const { device, dtype, memory, hostMemory } = hardware;

@@ -25,6 +25,8 @@ export interface Hardware {
   memory: number;
   /** This process's share of the host's memory, which offloading from a GPU uses. */
   hostMemory: number;
+  /** Cohort has no kernels of its own for the device, and the portable ones take more memory. */
+  lacksKernels?: boolean;
   notices: string[];
 }
 
@@ -108,6 +110,7 @@ export function hardwareOn(machine: Machine, options: HardwareOptions, place: Lo
     threads: options.threads ?? Math.max(1, Math.floor(machine.cores / place.localSize)),
     memory: options.memory_limit === null ? installed : options.memory_limit * 2 ** 30,
     hostMemory,
+    lacksKernels: device === "mps" || (device !== "cpu" && !machine.cudaKernels),
     notices,
   };
 }
@@ -143,6 +146,7 @@ export async function agreeOnHardware(options: HardwareOptions, comm: Communicat
     dtype: all.every(({ dtype }) => dtype === own.dtype) ? own.dtype : "float32",
     memory: Math.min(...all.map(({ memory }) => memory)),
     hostMemory: Math.min(...all.map(({ hostMemory }) => hostMemory)),
+    lacksKernels: all.some(({ lacksKernels }) => lacksKernels),
   };
 }
 

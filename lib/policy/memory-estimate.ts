@@ -1,9 +1,11 @@
 // The memory that each process reaches under a plan, if every prompt and completion has its full length.
 import type { EngineLimits, WorkPlan } from "../../bindings/types.js";
+import { sum } from "../common/values.js";
 import {
   adapterBytes,
   bytesPerCell,
   bytesPerToken,
+  type FrozenBytes,
   fetchesWeights,
   headGradientBytes,
   heldBytes,
@@ -100,7 +102,7 @@ function trainingBytes(job: Job, plan: Plan) {
     "unsharded gradients": copies.gradients,
     activations: Math.max(reusing, tokens * perToken[tape], towerBytes(job, tower?.isTrained ? tape : "forward")),
     ...(tower?.isTrained && { "gradients of pictures": bytesPerCell(job).gradient * pictureTokens(job) }),
-    logits: logitBytes(job, Math.min(plan.headSlice, tokens)) + headGradientBytes(job),
+    logits: logitBytes(job, Math.min(plan.headSlice, tokens), "score") + headGradientBytes(job),
   };
 }
 
@@ -109,7 +111,7 @@ function scoringBytes(job: Job, { passTokens, headSlice }: Plan): Parts {
   const tokens = Math.max(job.work.isSupervised ? longestRow(job) : 0, passTokens);
   return {
     activations: Math.max(bytesPerToken(job).forward * tokens, towerBytes(job, "forward")),
-    logits: logitBytes(job, headSlice),
+    logits: logitBytes(job, headSlice, "score"),
   };
 }
 
@@ -117,18 +119,28 @@ function scoringBytes(job: Job, { passTokens, headSlice }: Plan): Parts {
 export function samplingScratch(job: Job, rows: number, prefilled: number) {
   return {
     activations: Math.max(bytesPerToken(job).forward * Math.max(rows, prefilled), towerBytes(job, "forward")),
-    logits: logitBytes(job, rows),
+    logits: logitBytes(job, rows, "draw"),
   };
 }
 
 const PAGE_TOKENS = 16;
+const inPages = (tokens: number) => PAGE_TOKENS * Math.ceil(tokens / PAGE_TOKENS);
+
+/** The cache grows by this factor at a time, up to what the groups that it has admitted could fill. */
+const CACHE_GROWTH = 1.5;
+
+/** The cache that decoding so many rows at once leads to. Each row copies its prompt's last page. */
+function cacheFor(job: Job, rows: number): number {
+  const { groupSize, longestPrompt } = job.work;
+  const groups = Math.ceil(rows / groupSize);
+  const perRow = inPages(longestRow(job) - longestPrompt) + PAGE_TOKENS;
+  return groups * inPages(longestPrompt) + Math.min(CACHE_GROWTH * rows, rowsDecoded(job, groups * groupSize)) * perRow;
+}
 
 function samplingBytes(job: Job, plan: Plan, isSharded: boolean): Parts {
   if (job.work.isSupervised) return {};
   const rows = rowsDecoded(job, plan.decodeRows);
-  const cachedRows = job.work.hasEpisodes ? rowsDecoded(job, Number.POSITIVE_INFINITY) : rows;
-  // A row has its own copy of its prompt's last page, and its own last page is partly empty.
-  const wanted = tokensIn(job, cachedRows) + cachedRows * PAGE_TOKENS;
+  const wanted = cacheFor(job, job.work.hasEpisodes ? rowsDecoded(job, Number.POSITIVE_INFINITY) : rows);
   // A reply is prefilled too, and so is a row that was preempted.
   const prefillable = job.work.hasEpisodes || plan.cacheTokens < wanted ? wanted : promptTokensIn(job, rows);
   const gathered = plan.gatherForSampling ? wholeWeightBytes(job) : passCopyBytes(job, 3).weights;
@@ -160,14 +172,19 @@ function processMemory(
 export function estimateMemory(job: Job, plan: Plan): MemoryEstimate {
   const held = heldBytes(job, plan.zeroStage);
   const training = job.work.trains ? trainingBytes(job, plan) : scoringBytes(job, plan);
-  const frozen: Parts = job.work.rewardModelBytes ? { "frozen models": job.work.rewardModelBytes } : {};
-  if (job.options.sampler_processes === 0 || !job.work.trains) {
-    const sampling = samplingBytes(job, plan, fetchesWeights(job, plan.zeroStage));
-    return { trainer: processMemory(job, { ...held, device: { ...held.device, ...frozen } }, training, sampling) };
+  const { frozen = [], trains } = job.work;
+  const ofFrozen = (name: keyof FrozenBytes): Parts =>
+    frozen.length > 0 ? { "frozen models": sum(frozen.map((model) => model[name])) } : {};
+  const sampling = (isSharded: boolean) => ({ ...samplingBytes(job, plan, isSharded), ...ofFrozen("workingBytes") });
+  if (job.options.sampler_processes === 0 || !trains) {
+    const device = { ...held.device, ...ofFrozen("heldBytes") };
+    return {
+      trainer: processMemory(job, { ...held, device }, training, sampling(fetchesWeights(job, plan.zeroStage))),
+    };
   }
-  const samplerHolds = { device: { weights: wholeWeightBytes(job) + adapterBytes(job), ...frozen }, host: {} };
+  const device = { weights: wholeWeightBytes(job) + adapterBytes(job), ...ofFrozen("heldBytes") };
   return {
     trainer: processMemory(job, held, training, {}),
-    sampler: processMemory(job, samplerHolds, {}, samplingBytes(job, plan, false)),
+    sampler: processMemory(job, { device, host: {} }, {}, sampling(false)),
   };
 }

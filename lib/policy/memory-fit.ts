@@ -113,9 +113,12 @@ function passBudget(job: Job, room: number, plan: Plan): number {
   const wholeGroup = longestPrompt + groupSize * longestCompletion;
   const useful = Math.max(amplePass, Math.min(wholeGroup, 16 * longestPrompt));
   const budget = largest(1, useful, (passTokens) => fitsIn(job, room, { ...plan, passTokens }));
-  // Passes are packed with whole groups. At full length a remainder would be planned for and never used.
+  // Passes are packed with whole groups, or else whole rows. At full length a remainder would be planned for and never
+  // used. A CPU's passes hold too few rows to give up part of one.
   const inWholeGroups = budget - (budget % wholeGroup);
-  return inWholeGroups >= fastPass ? inWholeGroups : budget;
+  const inWholeRows = budget - ((budget - longestPrompt) % longestCompletion);
+  if (inWholeGroups >= fastPass) return inWholeGroups;
+  return onGpu(job) && budget > longestRow(job) && inWholeRows >= fastPass ? inWholeRows : budget;
 }
 
 /** Logits and activations share the room of a pass. */

@@ -8,6 +8,12 @@ import { blocksOf } from "../models/blocks.js";
 import { type ModelShape, towerParametersOf } from "../models/folder.js";
 import { CUDA_CONTEXT_BYTES, type Hardware } from "./hardware.js";
 
+/** What a frozen model adds to its process: all the time, and while it works, which is never during an update. */
+export interface FrozenBytes {
+  heldBytes: number;
+  workingBytes: number;
+}
+
 export interface Workload {
   spec: ModelSpec;
   parameters: number;
@@ -22,8 +28,8 @@ export interface Workload {
   hasEpisodes?: boolean;
   /** Several calls may add to one gradient, which ranks can do only from ZeRO stage 2 up. */
   accumulates?: boolean;
-  /** What the reward models and the teacher take, in each process that samples. */
-  rewardModelBytes?: number;
+  /** The reward models and the teacher, which are in each process that samples. */
+  frozen?: readonly FrozenBytes[];
   trains: boolean;
   hasReference: boolean;
   /** The flags that do without the reference, for advice. */
@@ -52,7 +58,7 @@ export const OPEN_OPTIONS = {
 
 /** What the user has fixed; null leaves it to the plan. */
 export type PlanOptions = Pick<RunConfig, keyof typeof OPEN_OPTIONS>;
-export type PlanHardware = Pick<Hardware, "device" | "dtype" | "memory" | "hostMemory">;
+export type PlanHardware = Pick<Hardware, "device" | "dtype" | "memory" | "hostMemory" | "lacksKernels">;
 
 export interface Job {
   work: Workload;
@@ -97,8 +103,11 @@ export function runtimeBytes(job: Job): number {
   return onGpu(job) ? CUDA_CONTEXT_BYTES + 256 * MIB : hostRuntimeBytes(job) + ONEDNN_CACHE_BYTES;
 }
 
-/** Of a GPU, what is left to NCCL's buffers and to the kernels that CUDA loads as they are first used. */
-export const marginBytes = (job: Job) => (!onGpu(job) ? 0 : job.options.processes > 1 ? 2048 * MIB : 512 * MIB);
+/**
+ * Of a GPU, what is left to NCCL's buffers and to the kernels that CUDA loads as they are first used. Of a host, what
+ * is left to the garbage in JavaScript's heap over a long run.
+ */
+export const marginBytes = (job: Job) => MIB * (!onGpu(job) ? 64 : job.options.processes > 1 ? 2048 : 512);
 
 /** What a plan may fill. */
 export const usableBytes = (job: Job) => job.hardware.memory - marginBytes(job);
@@ -200,14 +209,21 @@ export function bytesPerToken(job: Job) {
   };
 }
 
+/** Bytes for each logit. Cohort's own kernels work in place, where the portable ones make float32 copies. */
+function bytesPerLogit(job: Job, use: "draw" | "score"): number {
+  const product = job.options.cast_lm_head_to_fp32 ? FLOAT : computeBytes(job);
+  if (job.hardware.lacksKernels) return 3 * FLOAT;
+  if (!onGpu(job)) return FLOAT + (product < FLOAT && use === "score" ? product : 0);
+  return product + (use === "draw" ? FLOAT : 0);
+}
+
 /** The logits of so many positions, with what is made from them. */
-export function logitBytes(job: Job, positions: number): number {
-  const { spec } = job.work;
+export function logitBytes(job: Job, positions: number, use: "draw" | "score"): number {
+  const { spec, hasWholeGroups, groupSize } = job.work;
   const castsHead = job.options.cast_lm_head_to_fp32 && computeBytes(job) < FLOAT;
-  // The CPU's kernels work in place.
-  const copies = (job.hardware.device === "cpu" ? 1 : 3) + Number(job.work.hasWholeGroups ?? false);
-  const forWeights = job.work.hasWholeGroups ? 5 * Math.max(2 ** 22, job.work.groupSize * spec.vocabulary) : 0;
-  return FLOAT * (spec.vocabulary * (copies * positions + (castsHead ? spec.width : 0)) + forWeights);
+  const forWeights = positions * spec.vocabulary + 5 * Math.max(2 ** 22, groupSize * spec.vocabulary);
+  const floats = (castsHead ? spec.vocabulary * spec.width : 0) + (hasWholeGroups && use === "score" ? forWeights : 0);
+  return bytesPerLogit(job, use) * spec.vocabulary * positions + FLOAT * floats;
 }
 
 /** For each token that a picture becomes, which is four of the tower's. */

@@ -7,7 +7,9 @@ import { estimateMemory, longestRow, type Plan, tokensIn } from "./memory-estima
 import { bestFit } from "./memory-fit.js";
 import {
   bytesPerToken,
+  type FrozenBytes,
   type Job,
+  marginBytes,
   needsOwnReference,
   OPEN_OPTIONS,
   onGpu,
@@ -72,13 +74,13 @@ export function planForPolicy(
 /** The share of the device's memory that a frozen model may use besides its weights. */
 const WORKING_SHARE = 0.1;
 
-/** For a reward model or a teacher, on rows of up to about these lengths. `bytes` is what it adds to its process. */
+/** For a reward model or a teacher, on rows of up to about these lengths. */
 export function planFrozen(
   folder: ModelShape,
   hardware: PlanHardware,
   lengths: { longestPrompt: number; longestCompletion: number },
   onlyScores = false,
-): { plan: Plan; bytes: number } {
+): { plan: Plan } & FrozenBytes {
   const tower = towerWorkOf(folder, lengths.longestPrompt);
   const work = {
     ...folder,
@@ -94,10 +96,12 @@ export function planFrozen(
     ...whole,
     hardware: { ...hardware, memory: WORKING_SHARE * hardware.memory + wholeWeightBytes(whole) },
   };
-  job.hardware.memory += runtimeBytes(job);
-  const { plan, needs } = bestFit(job);
+  job.hardware.memory += runtimeBytes(job) + marginBytes(job);
+  const { plan, estimate } = bestFit(job);
+  const { held, peak } = estimate.trainer;
   return {
     plan: { ...plan, cacheTokens: Math.min(plan.cacheTokens, tokensIn(job, plan.decodeRows)) },
-    bytes: needs.device - runtimeBytes(job),
+    heldBytes: total(held) - runtimeBytes(job),
+    workingBytes: peak - total(held),
   };
 }

@@ -16,18 +16,17 @@ import { isClassifier } from "../models/tensor-names.js";
 import { PromptEncoder } from "../policy/encoder.js";
 import type { Hardware } from "../policy/hardware.js";
 import { frozenModelOver } from "../policy/inference.js";
+import type { FrozenBytes } from "../policy/memory-sizes.js";
 import { planFrozen } from "../policy/planner.js";
 import { TokenPolicy } from "../policy/policy.js";
 import type { WantedModel } from "../rollout/rewards/reward.js";
 import type { RunHooks } from "./hooks.js";
 import { longestIn, maxImageTokensIn, rewardModelsOf, type Task } from "./task.js";
 
-export interface PlannedFrozen {
+export interface PlannedFrozen extends FrozenBytes {
   folder: ModelFolder;
   tokenizer: Tokenizer;
   plan: WorkPlan;
-  /** What it adds to its process. */
-  bytes: number;
   /** Rewards that name the same model share it. The teacher has none. */
   wantedBy: WantedModel[];
 }

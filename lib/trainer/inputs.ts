@@ -6,7 +6,6 @@ import { usesReference } from "../algorithms/index.js";
 import type { Tokenizer } from "../chat/tokenizer.js";
 import { CohortError } from "../common/errors.js";
 import type { Resources } from "../common/resources.js";
-import { sum } from "../common/values.js";
 import type { RunConfig } from "../config/schema.js";
 import type { Dataset } from "../data/dataset.js";
 import { SINGLE_RANK, World } from "../distributed/world.js";
@@ -14,7 +13,7 @@ import { openTokenizer, withEos } from "../models/chat-setup.js";
 import { type ModelFolder, type ModelShape, towerParametersOf } from "../models/folder.js";
 import { type ModelRequest, type OpenOptions, openModel } from "../models/open.js";
 import { agreeOnHardware, type Hardware } from "../policy/hardware.js";
-import type { Job } from "../policy/memory-sizes.js";
+import type { FrozenBytes, Job } from "../policy/memory-sizes.js";
 import { TokenPolicy } from "../policy/policy.js";
 import { checkRow } from "../rollout/prompt-set.js";
 import type { RunSummary } from "../runs/events.js";
@@ -181,14 +180,9 @@ export function summarize({ config, hardware, model, dataset, task, policy }: Se
 /** What the memory planner is told about a run. */
 export function jobFor(
   config: RunConfig,
-  {
-    hardware,
-    model,
-    task,
-    frozen,
-  }: Pick<Inputs, "hardware" | "task"> & { model: ModelShape; frozen: { bytes: number }[] },
+  { hardware, model, task, frozen }: Pick<Inputs, "hardware" | "task"> & { model: ModelShape; frozen: FrozenBytes[] },
   trains: boolean,
 ): Job {
   const work = workloadOf(config, model, longestIn(task), trains, maxImageTokensIn(task));
-  return { work: { ...work, rewardModelBytes: sum(frozen.map(({ bytes }) => bytes)) }, hardware, options: config };
+  return { work: { ...work, frozen }, hardware, options: config };
 }

@@ -7,7 +7,7 @@ import { jsonText, writeSynced } from "../common/files.js";
 import { Resources } from "../common/resources.js";
 import type { RunConfig } from "../config/schema.js";
 import type { World } from "../distributed/world.js";
-import { estimateMemory } from "../policy/memory-estimate.js";
+import { fitOf } from "../policy/memory-fit.js";
 import { slowPlanNotices } from "../policy/plan-advice.js";
 import { planWork } from "../policy/planner.js";
 import { modelIn, openCheckpoint, restoreCheckpoint, STATE_FILE, saveTensors } from "../runs/checkpoint.js";
@@ -94,7 +94,7 @@ async function trainAs(world: World, config: RunConfig, hooks: RunHooks): Promis
   const savedStep = await world.onRankZero(async () => {
     const aside = await output.begin(first.step, runConfig, first.unfinishedLine !== null);
     if (aside) emit({ type: "notice", message: `Checkpoints after step ${first.step} were moved to ${aside}.` });
-    const planned = { plan, estimated_peak: Math.ceil(estimateMemory(job, plan).trainer.peak) };
+    const planned = { plan, estimated_peak: Math.ceil(fitOf(job, plan).needs.device) };
     await writeSynced(join(output.path, "memory.json"), jsonText({ format_version: 1, ...memory, ...planned }));
     return (await output.checkpointSteps()).at(-1);
   });
