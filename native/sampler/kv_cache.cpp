@@ -9,11 +9,11 @@ constexpr int64_t kFewestTokens = 512;
 
 KvCache::KvCache(const Decoder& decoder, int64_t pageSize) : decoder_(decoder), pageSize_(pageSize) {}
 
-void KvCache::reserve(int64_t pages, int64_t useful) {
+void KvCache::reserve(int64_t pages, int64_t expected, int64_t useful) {
   needed_ = std::max(needed_, pages);
   if (pages <= pages_) return;
   // Growing copies the pools and invalidates CUDA graphs, so it starts from what the last rollout needed.
-  const int64_t ahead = std::max({pages * 3 / 2, neededBefore_ * 9 / 8, kFewestTokens / pageSize_});
+  const int64_t ahead = std::max({pages * 3 / 2, std::max(expected, neededBefore_) * 9 / 8, kFewestTokens / pageSize_});
   const int64_t wanted = std::max(pages, std::min(ahead, useful)), slots = (wanted + 1) * pageSize_;
   const std::vector<Declaration> declared = decoder_.declare();
   const auto options = at::dtype(decoder_.headFormat().dtype).device(decoder_.device());

@@ -17,8 +17,9 @@ class KvCache {
   /// By layer, each [slots, heads, size].
   const std::vector<std::vector<Tensor>>& pools() const { return pools_; }
 
-  /// Makes room for at least `pages`, and ahead of need for at most `useful`. Pages keep their contents.
-  void reserve(int64_t pages, int64_t useful);
+  /// Makes room for at least `pages`, with their contents. If it has to grow, it leaves room for more than `expected`,
+  /// but not past `useful`.
+  void reserve(int64_t pages, int64_t expected, int64_t useful);
   void clear();
 
   void copy(const BlockTable& from, const BlockTable& to) const;

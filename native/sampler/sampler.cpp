@@ -76,7 +76,7 @@ std::vector<Completion> Sampler::advance(Weights& weights) {
   if (step.empty()) return {};
   const int64_t pages = scheduler_.blocks().size();
   requestedPages_ = std::max({requestedPages_, pages, runner_.cache().pages()});
-  if (pages > 0) runner_.cache().reserve(pages, scheduler_.usefulPages());
+  runner_.cache().reserve(pages, scheduler_.expectedPages(), scheduler_.usefulPages());
   const std::vector<Draw> draws = runner_.run(weights, step);
 
   ++counts_.steps;

@@ -144,6 +144,12 @@ int64_t Scheduler::pagesPromisedTo(const Sequence& sequence) const {
          pagesToGrow(std::min(std::ssize(sequence.rows), limits_.rows), std::max<int64_t>(0, headroom));
 }
 
+int64_t Scheduler::expectedPages() const {
+  int64_t pages = blocks().size();
+  for (const auto& sequence : store_.running) pages += store_.pagesToReach(*sequence, sequence->length());
+  return pages;
+}
+
 int64_t Scheduler::usefulPages() const {
   if (sharesCache_) return capacity();
   int64_t pages = 0;

@@ -51,6 +51,8 @@ class Scheduler {
   /// Whether the cache may have pages that a later call can use.
   bool sharesCache() const { return sharesCache_; }
   const BlockManager& blocks() const { return store_.blocks(); }
+  /// The pages that the admitted sequences will have once their present tokens are computed, if they share no more.
+  int64_t expectedPages() const;
   /// The most pages that can be of use to the admitted requests.
   int64_t usefulPages() const;
 

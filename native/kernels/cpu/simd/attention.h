@@ -123,8 +123,7 @@ void attend(const AttentionTask& task, Span queries) {
   const int64_t size = task.headSize;
   alignas(64) float rows[kPanel * kMaxHeadSize], q[kMaxHeadSize * kPanel], sums[kMaxHeadSize * kPanel];
   alignas(64) float scores[kKeyBlock * kPanel], runningMax[kPanel], total[kPanel];
-  const Span firstKeys = task.segments[0].keys;
-  prefetchKeys(task, task.k, {firstKeys.start, smaller(kPagedKeyBlock, firstKeys.length)});
+  Prefetcher(task, task.segments[0].keys).advance(kPagedKeyBlock);
   tile.gather(task.q, 1 / __builtin_sqrtf(size), rows, q);
   __builtin_memset(sums, 0, size * kPanel * sizeof(float));
   // The running maximum starts finite, so that a lane that has seen no key yet does not compute inf - inf.
@@ -164,8 +163,9 @@ void attend(const AttentionTask& task, Span queries) {
   transpose(sums, kPanel, size, queries.length, rowMajorSums, size);
   tile.forEachSegment([&](const AttentionSegment& segment, int64_t begin, int64_t end, int64_t) {
     if (segment.queries.length > 1) return;
+    const bool isLast = end == queries.length;
     addOwnKeys({rows + begin * size, rowMajorSums + begin * size, runningMax + begin, total + begin, end - begin}, task,
-               segment.keys);
+               segment.keys, isLast ? Span{} : (&segment + 1)->keys);
   });
   for (int64_t lane = 0; lane < queries.length; ++lane) {
     float* output = tile.at(task.output, lane);

@@ -38,26 +38,48 @@ struct OnlineSoftmax {
   int64_t count;
 };
 
-/// Writes `keys` into `columns` [size, kPagedKeyBlock]. Meanwhile it prefetches their values, and the next block's keys
-/// if they come before `end`.
-void transposeKeys(const AttentionTask& task, Span keys, int64_t end, float* columns) {
-  const KeyHead k = task.k, v = task.v;
+/// Prefetches the keys and values of the next block a few at a time, so that memory stays busy through all the
+/// arithmetic on this one. The hardware prefetcher cannot follow the block table.
+class Prefetcher {
+ public:
+  /// For the first block of `keys`.
+  Prefetcher(const AttentionTask& task, Span keys) : task_(task), count_(smaller(keys.length, kPagedKeyBlock)) {
+    forEachRun(task, {keys.start, count_}, [&](int64_t slot, int64_t offset, int64_t length) {
+      for (int64_t i = 0; i < length; ++i) slots_[offset + i] = slot + i;
+    });
+  }
+
+  COHORT_INLINE void advance(int64_t keys) {
+    for (const int64_t end = smaller(next_ + keys, count_); next_ < end; ++next_) {
+      const float *key = task_.k.data + slots_[next_] * task_.k.token,
+                  *value = task_.v.data + slots_[next_] * task_.v.token;
+      for (int64_t e = 0; e < task_.headSize; e += kLineFloats) {
+        __builtin_prefetch(key + e, 0, 3);
+        __builtin_prefetch(value + e, 0, 3);
+      }
+    }
+  }
+
+ private:
+  const AttentionTask& task_;
+  int64_t slots_[kPagedKeyBlock], count_, next_ = 0;
+};
+
+/// Writes `keys` into `columns` [size, kPagedKeyBlock].
+void transposeKeys(const AttentionTask& task, Span keys, float* columns, Prefetcher& ahead) {
+  const KeyHead k = task.k;
+  // Half of the next block is prefetched here, in steps of this many elements of a head.
+  const int64_t stepMask = task.headSize / 4 - 1;
   forEachRun(task, keys, [&](int64_t slot, int64_t offset, int64_t length) {
     if (offset % kLanes != 0) {
       return transpose<false>(k.data + slot * k.token, k.token, length, task.headSize, columns + offset,
                               kPagedKeyBlock);
     }
     forEachVector(length, [&](int64_t first, int64_t count) {
-      const int64_t ahead = keys.start + offset + first + kPagedKeyBlock;
-      const float *own = k.data + (slot + first) * k.token, *values = v.data + (slot + first) * v.token;
-      const float* next = ahead < end ? k.data + slotOf(task, ahead) * k.token : own;
       for (int64_t e = 0; e < task.headSize; e += kLanes) {
-        for (int64_t key = 0; key < count && e % kLineFloats == 0; ++key) {
-          __builtin_prefetch(values + key * v.token + e, 0, 2);
-          __builtin_prefetch(next + key * k.token + e, 0, 2);
-        }
+        if ((e & stepMask) == 0) ahead.advance(larger(kLanes / 8, 1));
         Floats block[kLanes];
-        loadTransposed(own + e, k.token, count, kLanes, block);
+        loadTransposed(k.data + (slot + first) * k.token + e, k.token, count, kLanes, block);
 #pragma GCC unroll 16
         for (int i = 0; i < kLanes; ++i) store(columns + (e + i) * kPagedKeyBlock + offset + first, block[i]);
       }
@@ -86,21 +108,24 @@ void updateSoftmax(float* scores, int64_t count, float& runningMax, float& total
 
 template <int kHeads = kHeadsAtOnce>
 void addKeyBlock(const OnlineSoftmax& softmax, const AttentionTask& task, Span keys, const float* columns,
-                 int64_t first = 0) {
+                 Prefetcher& ahead, int64_t first = 0) {
   constexpr int kVectors = kPagedKeyBlock / kLanes < 4 ? kPagedKeyBlock / kLanes : 4;
   const int64_t size = task.headSize;
   for (; first + kHeads <= softmax.count; first += kHeads) {
     alignas(64) float scores[kHeads * kPagedKeyBlock];
+    ahead.advance(4);
     const Gemm scoring{softmax.queries + first * size, size, 1, columns, kPagedKeyBlock, scores, kPagedKeyBlock, size};
     for (int64_t key = 0; key < keys.length; key += kVectors * kLanes) {
       multiplyTile<Mode::Overwrite, kHeads, kVectors>(scoring, 0, key);
     }
     float* sums = softmax.sums + first * size;
     for (int head = 0; head < kHeads; ++head) {
+      ahead.advance(2);
       updateSoftmax(scores + head * kPagedKeyBlock, keys.length, softmax.runningMax[first + head],
                     softmax.total[first + head], sums + head * size, size);
     }
     forEachRun(task, keys, [&](int64_t slot, int64_t offset, int64_t length) {
+      ahead.advance(3);
       const KeyHead v = task.v;
       const Gemm gemm{scores + offset, kPagedKeyBlock, 1, v.data + slot * v.token, v.token, sums, size, length};
       int64_t e = 0;
@@ -108,17 +133,21 @@ void addKeyBlock(const OnlineSoftmax& softmax, const AttentionTask& task, Span k
       for (; e < size; e += kLanes) multiplyTile<Mode::Accumulate, kHeads, 1>(gemm, 0, e);
     });
   }
-  if constexpr (kHeads > 1) addKeyBlock<kHeads - 1>(softmax, task, keys, columns, first);
+  if constexpr (kHeads > 1) addKeyBlock<kHeads - 1>(softmax, task, keys, columns, ahead, first);
 }
 
-void addOwnKeys(const OnlineSoftmax& softmax, const AttentionTask& task, Span keys) {
+/// `following` are the keys that will be read next, or empty.
+void addOwnKeys(const OnlineSoftmax& softmax, const AttentionTask& task, Span keys, Span following) {
   // Columns past a short block's end are never written, and their scores are masked.
   alignas(64) float columns[kMaxHeadSize * kPagedKeyBlock];
   const int64_t end = keys.start + keys.length;
   for (int64_t first = keys.start; first < end; first += kPagedKeyBlock) {
     const Span block{first, smaller(kPagedKeyBlock, end - first)};
-    transposeKeys(task, block, end, columns);
-    addKeyBlock(softmax, task, block, columns);
+    const int64_t next = first + block.length;
+    Prefetcher ahead(task, next < end ? Span{next, end - next} : following);
+    transposeKeys(task, block, columns, ahead);
+    addKeyBlock(softmax, task, block, columns, ahead);
+    ahead.advance(kPagedKeyBlock);
   }
 }
 
