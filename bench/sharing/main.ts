@@ -10,7 +10,7 @@ import { at } from "../../lib/common/values.js";
 import { flagParser, runBenchmark, wholeNumber, writeResult } from "../shared/command.js";
 import { spreadOf } from "../shared/spread.js";
 import { formatTable } from "../shared/table.js";
-import { countDecodeSteps } from "./decode-steps.js";
+import { CACHE_TOKENS, countDecodeSteps } from "./decode-steps.js";
 import { STEP_CASES, smolModel, timeSteps } from "./steps.js";
 
 const latencySchema = z.object({ prefill: z.number(), short: z.number(), abort: z.number() });
@@ -64,7 +64,11 @@ await runBenchmark(async (args, scratch) => {
   const header = ["Seconds", "This checkout", ...(baseline ? ["Baseline", "Ratio"] : [])];
   const rows = results.map(({ name, seconds }) => cellsOf(name, seconds));
   console.log(`${processor}\n\n${formatTable(header, rows)}\n`);
-  const decoding = wants("Decode steps") ? await countDecodeSteps(scratch) : undefined;
-  if (decoding) console.log(`Decode steps: ${decoding.steps}, for rows of ${decoding.meanLength.toFixed(0)} tokens\n`);
+  const decoding = [];
+  for (const cacheTokens of wants("Decode steps") ? CACHE_TOKENS : []) {
+    const counted = await countDecodeSteps(scratch, cacheTokens);
+    console.log(`Decode steps with a cache of ${cacheTokens} tokens: ${counted.steps}`);
+    decoding.push(counted);
+  }
   writeResult({ processor, results, decoding }, json);
 });
