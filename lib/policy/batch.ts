@@ -9,7 +9,7 @@ import {
 import { at, sum } from "../common/values.js";
 import type { PromptPictures } from "../data/media/picture-reader.js";
 
-/** Rows that hold the very same `prompt` array share its computation. */
+/** Rows that hold the very same `prompt` array are a group, which the engine keeps in one micro-batch if it can. */
 export interface TokenRow {
   prompt: Int32Array;
   tokens: Int32Array;
