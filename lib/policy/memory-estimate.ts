@@ -96,13 +96,16 @@ function trainingBytes(job: Job, plan: Plan) {
   const tape = plan.recompute ? "recomputed" : "taped";
   // What sampling kept is used first, and freed before a pass that has to go forward.
   const reusing = plan.keptTokens > 0 ? keptBytes(job, plan) + tokens * perToken.recalled : 0;
+  const logits = logitBytes(job, Math.min(plan.headSlice, tokens), "score") + headGradientBytes(job);
+  // The logits are freed before any layer is recomputed.
+  const forward = tokens * perToken[tape] - (plan.recompute ? Math.min(logits, tokens * perToken.recalled) : 0);
   return {
     ...heldBytes(job, plan.zeroStage).whileTraining,
     "gathered weights": copies.weights,
     "unsharded gradients": copies.gradients,
-    activations: Math.max(reusing, tokens * perToken[tape], towerBytes(job, tower?.isTrained ? tape : "forward")),
+    activations: Math.max(reusing, forward, towerBytes(job, tower?.isTrained ? tape : "forward")),
     ...(tower?.isTrained && { "gradients of pictures": bytesPerCell(job).gradient * pictureTokens(job) }),
-    logits: logitBytes(job, Math.min(plan.headSlice, tokens), "score") + headGradientBytes(job),
+    logits,
   };
 }
 
