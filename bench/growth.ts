@@ -3,22 +3,11 @@ import { cpus } from "node:os";
 import { z } from "zod";
 import { at } from "../lib/common/values.js";
 import { flagParser, runBenchmark, writeResult } from "./shared/command.js";
-import { flagsOf, madeUpRows, measuredRun, PLAIN_RUN, randomModel } from "./shared/runs.js";
+import { flagsOf, madeUpRows, measuredRun, PLAIN_RUN, randomModel, SMALL, STOPPING } from "./shared/runs.js";
 import { formatTable } from "./shared/table.js";
 
-const SMALL = {
-  vocab_size: 2048,
-  hidden_size: 256,
-  intermediate_size: 768,
-  num_hidden_layers: 4,
-  num_attention_heads: 4,
-  num_key_value_heads: 2,
-  max_position_embeddings: 8192,
-};
 /** Nearly all of its parameters are in the LM head, so any term in tokens × vocabulary would dwarf the rest. */
 const WIDE = { ...SMALL, vocab_size: 151936, hidden_size: 64, intermediate_size: 128, num_hidden_layers: 2 };
-/** Its completions end at random, so that allocation sizes keep changing. */
-const STOPPING = { ...SMALL, eos_token_id: Array.from({ length: 128 }, (_, id) => id + 1000) };
 
 const PROMPT = 32;
 const BASE = { shape: SMALL, completion: 100, group: 8, rows: 64, steps: 2 };

@@ -9,11 +9,23 @@ import { writeRandomModel } from "../../lib/models/random-model.js";
 
 export type Shape = { vocab_size: number } & Record<string, unknown>;
 
-const command = join(packageRoot, "bin", "train.js");
+const commandIn = (root: string) => join(root, "bin", "train.js");
 const noteSchema = z.object({ script: z.string().optional(), rank: z.string().optional(), bytes: z.number() });
 const word = (index: number) => `w${index}`;
 
 export const flagsOf = (options: object) => Object.entries(options).map(([name, value]) => `--${name}=${value}`);
+
+export const SMALL = {
+  vocab_size: 2048,
+  hidden_size: 256,
+  intermediate_size: 768,
+  num_hidden_layers: 4,
+  num_attention_heads: 4,
+  num_key_value_heads: 2,
+  max_position_embeddings: 8192,
+};
+/** Its completions end at random, after 16 tokens on average, so that allocation sizes keep changing. */
+export const STOPPING = { ...SMALL, eos_token_id: Array.from({ length: 128 }, (_, id) => id + 1000) };
 
 /** Unless the shape names an end-of-text token, every completion has its full length. */
 export async function randomModel(scratch: string, shape: Shape): Promise<string> {
@@ -23,9 +35,11 @@ export async function randomModel(scratch: string, shape: Shape): Promise<string
   return folder;
 }
 
-export function madeUpRows(scratch: string, count: number, promptTokens: number): string {
-  const file = join(scratch, `rows-${count}-${promptTokens}.jsonl`);
-  const prompt = (row: number) => Array.from({ length: promptTokens }, (_, at) => word((row + at) % 256)).join(" ");
+/** The prompts' lengths are spread evenly from `shortest` to `promptTokens`. */
+export function madeUpRows(scratch: string, count: number, promptTokens: number, shortest = promptTokens): string {
+  const file = join(scratch, `rows-${count}-${shortest}-${promptTokens}.jsonl`);
+  const lengthOf = (row: number) => promptTokens - (row % (promptTokens - shortest + 1));
+  const prompt = (row: number) => Array.from({ length: lengthOf(row) }, (_, at) => word((row + at) % 256)).join(" ");
   writeFileSync(
     file,
     Array.from({ length: count }, (_, row) => `${JSON.stringify({ prompt: prompt(row) })}\n`).join(""),
@@ -41,12 +55,15 @@ export const PLAIN_RUN = {
   save_strategy: "no",
 };
 
-export function cohort(args: string[], env: NodeJS.ProcessEnv = {}): string {
-  return execFileSync(process.execPath, [command, ...args], { encoding: "utf8", env: { ...process.env, ...env } });
+export function cohort(args: string[], env: NodeJS.ProcessEnv = {}, root = packageRoot): string {
+  return execFileSync(process.execPath, [commandIn(root), ...args], {
+    encoding: "utf8",
+    env: { ...process.env, ...env },
+  });
 }
 
 /** Indexed by rank. The launcher process is excluded. */
-function readPeaks(file: string): number[] {
+function readPeaks(file: string, command: string): number[] {
   const lines = readFileSync(file, "utf8").trim().split("\n");
   const notes = lines.map((line) => noteSchema.parse(JSON.parse(line))).filter(({ script }) => script === command);
   const ranks = notes.filter(({ rank }) => rank !== undefined);
@@ -55,16 +72,16 @@ function readPeaks(file: string): number[] {
   return peaks;
 }
 
-/** `report` is the content of the JSON file of that name in the run's output folder. */
-export function measuredRun(scratch: string, flags: string[], reportName: string) {
+/** `report` is the content of the JSON file of that name in the run's output folder. `root` is the checkout to run. */
+export function measuredRun(scratch: string, flags: string[], reportName: string, root = packageRoot) {
   const folder = mkdtempSync(join(scratch, "run-"));
   const [output, notes] = [join(folder, "output"), join(folder, "peaks.jsonl")];
   const probe = new URL("./memory-probe.js", import.meta.url);
   const began = performance.now();
-  cohort([...flags, `--output-dir=${output}`], { NODE_OPTIONS: `--import=${probe}`, MEMORY_PROBE_FILE: notes });
+  cohort([...flags, `--output-dir=${output}`], { NODE_OPTIONS: `--import=${probe}`, MEMORY_PROBE_FILE: notes }, root);
   const seconds = (performance.now() - began) / 1000;
   const report: unknown = JSON.parse(readFileSync(join(output, reportName), "utf8"));
-  const peaks = readPeaks(notes);
+  const peaks = readPeaks(notes, commandIn(root));
   rmSync(folder, { recursive: true });
   return { seconds, peaks, report };
 }
