@@ -32,7 +32,7 @@ describe.for(PROCESS_COUNTS)("on %i", (processes) => {
     const run = await faultyRun(processes, { ...long, ...shards, max_steps: 1, log_completions: true });
     const roomy = join(run.scratch, "roomy");
     await run.go(["--output-dir", roomy]);
-    const { status, stderr } = await run.go([], { COHORT_MAX_TENSOR_MIB: "4" });
+    const { status, stderr } = await run.go([], { COHORT_MAX_TENSOR_MIB: "1" });
     expect([status, stderr]).toEqual([0, expect.stringContaining("note: Step 1: sampling ran out of memory")]);
     const idsIn = (folder) => readLines(folder, "completions.jsonl").map(({ completion_ids: ids }) => ids);
     expect(idsIn(run.folder)).toEqual(idsIn(roomy));
