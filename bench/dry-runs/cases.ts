@@ -3,8 +3,9 @@ import { execFileSync } from "node:child_process";
 import { mkdirSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { packageRoot } from "../../lib/common/files.js";
-import { flagsOf, madeUpRows, PLAIN_RUN } from "../shared/runs.js";
+import { flagsOf, PLAIN_RUN } from "../shared/runs.js";
 import type { ShapeName } from "../shared/shapes.js";
+import { NUMBERS } from "./dummy-model.js";
 
 /** The memory is what CUDA reports, which is less than the card's name says. */
 export const CARDS = {
@@ -19,12 +20,18 @@ interface Files {
 }
 
 export interface Case {
+  workload: string;
+  /** A recipe's estimate must be close to its peak. */
+  isRecipe?: boolean;
+  /** A file with the words in which its prompts differ. */
+  wordsFrom?: string;
   shape: ShapeName;
   card: keyof typeof CARDS;
   gpus: number;
   /** MiB of each GPU that another program holds. */
   heldByOthers?: number;
-  offloads?: boolean;
+  /** It offloads, or has so many ranks that their host tensors would not fit either. */
+  needsLargeHost?: boolean;
   /** Its plan is for more memory than there is, so it must recover from an OOM. */
   runsOut?: boolean;
   /** It runs to its end, since it has several phases. The other cases are stopped before they save. */
@@ -37,65 +44,68 @@ const example = (name: string) => join(packageRoot, "examples", name);
 /** A group's completions are all alike here, so they have no advantage. With an entropy bonus they are still trained. */
 const EVERY_ROW = { entropy_coef: 1e-9 };
 
-function plain(promptTokens: number, options: object): Case["args"] {
-  return ({ model, scratch }) =>
-    flagsOf({ model, data: madeUpRows(scratch, 1024, promptTokens), reward: PLAIN_RUN.reward, ...options });
-}
-
-const grpo = (rows: number, promptTokens: number, completionTokens: number, options: object = {}) =>
-  plain(promptTokens, {
-    ...EVERY_ROW,
-    per_device_train_batch_size: rows,
-    max_completion_length: completionTokens,
-    ...options,
-  });
-
 function writeJson(file: string, value: unknown): string {
   writeFileSync(file, JSON.stringify(value));
   return file;
 }
 
-/** A clip has CLEVRER's size: 128 frames of 480 × 320. */
+/** Each prompt starts with a word of its own, so no two share a prefix. */
+function plain(promptTokens: number, options: object): Case["args"] {
+  const rows = Array.from({ length: NUMBERS }, (_, row) => ({ prompt: row + " a".repeat(promptTokens - 1) }));
+  return ({ model, scratch }) =>
+    flagsOf({ model, data: writeJson(join(scratch, "rows.json"), rows), reward: PLAIN_RUN.reward, ...options });
+}
+
+/** A clip has CLEVRER's size: 128 frames of 480 × 320. Each has its own colour, or they would share their cache. */
 function videoQa({ model, scratch }: Files): string[] {
-  const video = join(scratch, "clip.mp4");
-  execFileSync("ffmpeg", ["-v", "error", "-f", "lavfi", "-i", "testsrc=size=480x320", "-frames:v", "128", video]);
-  const row = { video, problem: "What will happen?\nA. The cube stops\nB. The ball falls", solution: "A" };
-  const data = writeJson(join(scratch, "rows.json"), Array(16).fill(row));
+  const rows = Array.from({ length: 16 }, (_, clip) => {
+    const [video, source] = [join(scratch, `${clip}.mp4`), `color=size=480x320:color=0x${clip.toString(16)}00000`];
+    execFileSync("ffmpeg", ["-v", "error", "-f", "lavfi", "-i", source, "-frames:v", "128", video]);
+    return { video, problem: "What will happen?\nA. The cube stops\nB. The ball falls", solution: "A" };
+  });
+  const data = writeJson(join(scratch, "rows.json"), rows);
   const options = { config: example("video-qa.yaml"), model, data, paper_protocol: false };
   return ["video-qa", ...flagsOf({ ...options, ...EVERY_ROW })];
 }
 
-/** Blank pages of US Letter, which become as many tokens as full ones. */
-function ocr({ model, scratch }: Files): string[] {
+/** A page of US Letter with only a bar on it, which becomes as many tokens as a full one. */
+function pdfWithBar(height: number): string {
+  const drawing = `0 0 300 ${height} re f`;
   const objects = [
-    "Catalog /Pages 2 0 R",
-    "Pages /Kids [3 0 R] /Count 1",
-    "Page /Parent 2 0 R /MediaBox [0 0 612 792]",
+    "<< /Type /Catalog /Pages 2 0 R >>",
+    "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
+    "<< /Type /Page /Parent 2 0 R /MediaBox [0 0 612 792] /Contents 4 0 R >>",
+    `<< /Length ${drawing.length} >> stream\n${drawing}\nendstream`,
   ];
-  const body = objects.map((object, index) => `${index + 1} 0 obj << /Type /${object} >> endobj\n`).join("");
+  const body = objects.map((object, index) => `${index + 1} 0 obj ${object} endobj\n`).join("");
+  return `%PDF-1.4\n${body}trailer << /Root 1 0 R >>\n%%EOF\n`;
+}
+
+function ocr({ model, scratch }: Files): string[] {
   const bench = join(scratch, "bench");
   mkdirSync(join(bench, "pdfs"), { recursive: true });
   const tests = Array.from({ length: 28 }, (_, page) => {
-    writeFileSync(join(bench, "pdfs", `${page}.pdf`), `%PDF-1.4\n${body}trailer << /Root 1 0 R >>\n%%EOF\n`);
+    writeFileSync(join(bench, "pdfs", `${page}.pdf`), pdfWithBar(10 * page));
     return JSON.stringify({ id: `test-${page}`, pdf: `${page}.pdf`, page: 1, type: "present", text: "word" });
   });
   writeFileSync(join(bench, "tests.jsonl"), tests.join("\n"));
   return ["ocr", ...flagsOf({ config: example("ocr.yaml"), model, data: bench, ...EVERY_ROW })];
 }
 
+/** An episode would end with its first turn here, so that turn is as long as a whole episode may be. */
 function sqlAgent({ model }: Files): string[] {
   const questions = { questions_path: example("sql/questions.json"), db_dir: example("sql/databases") };
-  return ["sql-agent", ...flagsOf({ model, ...questions, ...EVERY_ROW })];
+  return ["sql-agent", ...flagsOf({ model, ...questions, max_new_tokens: 1024, ...EVERY_ROW })];
 }
 
+/** As for the SQL agent, each role has one turn that is as long as its episodes may be under `swarm_v2`. */
 function selfPlay({ model, scratch }: Files): string[] {
   const phase = { model_name_or_path: model, max_steps: 2 };
   const settings = {
     dry_run: false,
     rounds: 1,
-    pipeline_mode: "swarm_v2",
-    generator_phase: phase,
-    answerer_phase: phase,
+    generator_phase: { ...phase, max_completion_length: 2176 },
+    answerer_phase: { ...phase, max_completion_length: 1600 },
   };
   const config = writeJson(join(scratch, "self-play.json"), settings);
   return ["self-play", ...flagsOf({ config, graph_path: example("self-play/graph.json") })];
@@ -110,30 +120,61 @@ const small = { card: "24 GB card", gpus: 1 } as const;
 const LORA = { lora_r: 16, lora_target_modules: "all-linear" };
 const crowded = { shape: "qwen3-1.7b", ...h100(1), heldByOthers: 20_000 } as const;
 
+const video = { workload: "Video QA, with offload", isRecipe: true, ...h100(2), needsLargeHost: true, args: videoQa };
+
+function grpoOf(rows: number, promptTokens: number, completionTokens: number, more = "", options: object = {}) {
+  const sizes = { per_device_train_batch_size: rows, max_completion_length: completionTokens };
+  return {
+    workload: `GRPO, ${rows} × (${promptTokens} + ${completionTokens.toLocaleString("en")})${more}`,
+    args: plain(promptTokens, { ...EVERY_ROW, ...sizes, ...options }),
+  };
+}
+
 export const CASES: Record<string, Case> = {
-  "7b-on-2": { shape: "qwen2.5-7b", ...h100(2), args: grpo(64, 512, 1024) },
-  "7b-on-4-long": { shape: "qwen2.5-7b", ...h100(4), args: grpo(28, 512, 8000, { num_generations: 28 }) },
-  "7b-on-8-small": { shape: "qwen2.5-7b", card: "A100 40 GB", gpus: 8, args: grpo(32, 512, 1024) },
-  "7b-lora": { shape: "qwen2.5-7b", ...small, args: grpo(32, 512, 1024, LORA) },
-  "llama-lora": { shape: "llama-3.1-8b", card: "A100 40 GB", gpus: 1, args: grpo(32, 512, 1024, LORA) },
-  "shared-gpu": { ...crowded, args: grpo(256, 256, 2048) },
+  "7b-on-2": { shape: "qwen2.5-7b", ...h100(2), ...grpoOf(64, 512, 1024) },
+  "7b-on-4-long": { shape: "qwen2.5-7b", ...h100(4), ...grpoOf(28, 512, 8000, "", { num_generations: 28 }) },
+  "7b-on-8-small": { shape: "qwen2.5-7b", card: "A100 40 GB", gpus: 8, needsLargeHost: true, ...grpoOf(32, 512, 1024) },
+  "7b-lora": { shape: "qwen2.5-7b", ...small, ...grpoOf(32, 512, 1024, ", LoRA", LORA) },
+  "llama-lora": { shape: "llama-3.1-8b", card: "A100 40 GB", gpus: 1, ...grpoOf(32, 512, 1024, ", LoRA", LORA) },
+  "shared-gpu": { ...crowded, ...grpoOf(256, 256, 2048, ", with 20,000 MiB held by another program") },
   "shared-gpu-unplanned": {
     ...crowded,
     heldByOthers: 30_000,
     runsOut: true,
-    args: grpo(256, 256, 2048, { memory_limit: 79 }),
+    ...grpoOf(256, 256, 2048, ", with 30,000 MiB held and a plan for 79 GiB", { memory_limit: 79 }),
   },
-  "video-qa-3b": { shape: "qwen2.5-vl-3b", ...h100(2), offloads: true, args: videoQa },
-  "video-qa-7b": { shape: "qwen2.5-vl-7b", ...h100(2), offloads: true, args: videoQa },
-  "video-qa-qwen3": { shape: "qwen3-vl-8b", ...h100(2), offloads: true, args: videoQa },
-  ocr: { shape: "qwen2.5-vl-7b", ...h100(8), args: ocr },
-  "sql-agent": { shape: "qwen3-0.6b", ...small, args: sqlAgent },
-  "self-play": { shape: "qwen2.5-0.5b", ...small, finishes: true, args: selfPlay },
-  "symbolic-ppo": { shape: "gpt2", ...small, args: symbolicPpo },
-  // PPO computes equal rows once, so only a prompt for each row makes a dry batch as large as a real one.
   ppo: {
+    workload: "PPO, 1,024 × (64 + 64)",
     shape: "gpt2",
     ...small,
     args: plain(64, { algorithm: "ppo", batch_size: 1024, mini_batch_size: 64, max_completion_length: 64 }),
+  },
+  "video-qa-3b": { shape: "qwen2.5-vl-3b", ...video },
+  "video-qa-7b": { shape: "qwen2.5-vl-7b", ...video },
+  "video-qa-qwen3": { shape: "qwen3-vl-8b", ...video },
+  ocr: { workload: "OCR", isRecipe: true, shape: "qwen2.5-vl-7b", ...h100(8), needsLargeHost: true, args: ocr },
+  "sql-agent": {
+    workload: "The SQL agent",
+    isRecipe: true,
+    shape: "qwen3-0.6b",
+    ...small,
+    wordsFrom: example("sql/questions.json"),
+    args: sqlAgent,
+  },
+  "self-play": {
+    workload: "Self-play",
+    isRecipe: true,
+    shape: "qwen2.5-0.5b",
+    ...small,
+    wordsFrom: example("self-play/graph.json"),
+    finishes: true,
+    args: selfPlay,
+  },
+  "symbolic-ppo": {
+    workload: "Symbolic regression with PPO",
+    isRecipe: true,
+    shape: "gpt2",
+    ...small,
+    args: symbolicPpo,
   },
 };

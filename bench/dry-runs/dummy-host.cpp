@@ -1,4 +1,4 @@
-// Preloaded into a dry run that offloads, whose optimizer state on the host is larger than this machine's memory.
+// Preloaded into a dry run whose tensors on the host, such as offloaded state, are larger than this machine's memory.
 // It intercepts the mmap calls of the engine's arena. Every segment but the first aliases one small block, which is
 // safe only because a dry run's values are unused. The first holds real data, such as the self-check's inputs.
 #include <sys/mman.h>

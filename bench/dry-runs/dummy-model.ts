@@ -9,10 +9,12 @@ import { singleWeightsFile } from "../../lib/models/hub/model-files.js";
 import { BYTES_PER_ELEMENT, layOut } from "../../lib/models/safetensors.js";
 import { SHAPES, type ShapeName } from "../shared/shapes.js";
 
+/** The numbers below this are words, so that prompts can differ. Equal prompts would share their cache. */
+export const NUMBERS = 1024;
 /** In a dry run the simulator always samples token 0, so that must not be an EOS. */
-const WORDS = ["a"];
+const UNKNOWN = "a";
 const MARKERS = ["im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad"];
-const idOf = (marker: string) => WORDS.length + MARKERS.indexOf(marker);
+const idOf = (marker: string) => 1 + MARKERS.indexOf(marker);
 
 const TEMPLATE = `
 {%- if tools %}{{ '<|im_start|>system\\nCall these in <tool_call></tool_call>: ' + tools | tojson + '<|im_end|>\\n' }}{% endif %}
@@ -30,7 +32,10 @@ const TEMPLATE = `
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}`;
 
 /** Every word is one token, so that prompts come out about as long as under the real tokenizer. */
-function tokenizer() {
+function tokenizer(text: string) {
+  const words = new Set(text.match(/[A-Za-z]+/g)?.flatMap((word) => [word, `Ġ${word}`]));
+  words.delete(UNKNOWN);
+  const vocabulary = [UNKNOWN, ...MARKERS.map((marker) => `<|${marker}|>`), ...Array(NUMBERS).keys(), ...words];
   const flags = { single_word: false, lstrip: false, rstrip: false, normalized: false, special: true };
   const byteLevel = { type: "ByteLevel", add_prefix_space: false, trim_offsets: true, use_regex: true };
   return {
@@ -38,11 +43,16 @@ function tokenizer() {
     added_tokens: MARKERS.map((marker) => ({ id: idOf(marker), content: `<|${marker}|>`, ...flags })),
     pre_tokenizer: byteLevel,
     decoder: byteLevel,
-    model: { type: "WordLevel", vocab: Object.fromEntries(WORDS.map((word, id) => [word, id])), unk_token: WORDS[0] },
+    model: {
+      type: "WordLevel",
+      vocab: Object.fromEntries(vocabulary.map((word, id) => [word, id])),
+      unk_token: UNKNOWN,
+    },
   };
 }
 
-export async function writeDummyModel(shape: ShapeName, folder: string): Promise<void> {
+/** The tokenizer tells apart the words of `text`. */
+export async function writeDummyModel(shape: ShapeName, folder: string, text = ""): Promise<void> {
   const pictureIds = {
     vision_start_token_id: idOf("vision_start"),
     vision_end_token_id: idOf("vision_end"),
@@ -55,7 +65,7 @@ export async function writeDummyModel(shape: ShapeName, folder: string): Promise
       ...("vision_config" in SHAPES[shape] && pictureIds),
       eos_token_id: idOf("im_end"),
     },
-    "tokenizer.json": tokenizer(),
+    "tokenizer.json": tokenizer(text),
     "tokenizer_config.json": { eos_token: "<|im_end|>", chat_template: TEMPLATE.trim() },
   };
   await mkdir(folder, { recursive: true });

@@ -1,4 +1,4 @@
-// Imported first into a dry run that offloads: the planner then sees a GPU server's memory. See dummy-host.cpp.
+// Imported first into a dry run that needs a large host: the planner then sees a GPU server's memory. See dummy-host.cpp.
 import { syncBuiltinESMExports } from "node:module";
 import os from "node:os";
 

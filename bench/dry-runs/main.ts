@@ -18,6 +18,11 @@ import { writeDummyModel } from "./dummy-model.js";
 const DRY_ABOVE_MIB = 400;
 const PATIENCE_MS = 20 * 60_000;
 const report = z.object({ "peak MiB": z.number().default(0) });
+const planned = z.object({
+  plan: z.object({ zeroStage: z.number(), recompute: z.boolean(), passTokens: z.number() }),
+  estimated_peak: z.number(),
+});
+const TOLERANCE = 0.1;
 
 const heldOf = ({ heldByOthers = 0 }: Case) => CUDA_CONTEXT_BYTES / 2 ** 20 + heldByOthers;
 
@@ -35,26 +40,42 @@ function environmentOf(run: Case, scratch: string, reports: string): NodeJS.Proc
   return {
     ...process.env,
     GPUSIM_DRY_ABOVE_MIB: `${DRY_ABOVE_MIB}`,
+    // Every sampled token is 0, so otherwise a group would be one row.
+    COHORT_NO_DEDUP: "1",
     GPUSIM_GPUS: `${run.gpus}`,
     GPUSIM_MEMORY_MIB: `${mebibytes}`,
     GPUSIM_CAPABILITY: `${capability}`,
     GPUSIM_MULTIPROCESSORS: `${multiprocessors}`,
     GPUSIM_HELD_MIB: `${heldOf(run)}`,
     GPUSIM_REPORT: reports,
-    ...(run.offloads && dummyHost(scratch)),
+    ...(run.needsLargeHost && dummyHost(scratch)),
   };
 }
 
-function stepsLoggedIn(output: string): number {
+/** The texts of the files of this name. A recipe may have several runs in its folder. */
+function filesIn(output: string, ending: string): string[] {
   const names = existsSync(output) ? readdirSync(output, { recursive: true, encoding: "utf8" }) : [];
-  const logs = names.filter((name) => name.endsWith("metrics.jsonl"));
-  return logs.flatMap((name) => readFileSync(join(output, name), "utf8").match(/\n/g) ?? []).length;
+  return names.filter((name) => name.endsWith(ending)).map((name) => readFileSync(join(output, name), "utf8"));
+}
+
+const stepsLoggedIn = (output: string) => filesIn(output, "metrics.jsonl").join("").split("\n").length - 1;
+
+/** Of the run that is expected to need most. The estimate is in MiB, without the context, as the peak is. */
+function plannedIn(output: string) {
+  const runs = filesIn(output, "memory.json").map((text) => planned.parse(JSON.parse(text)));
+  const [largest] = runs.sort((a, b) => b.estimated_peak - a.estimated_peak);
+  if (!largest) return { plan: "", estimate: 0 };
+  const { zeroStage, recompute, passTokens } = largest.plan;
+  return {
+    plan: `stage ${zeroStage}${recompute ? ", recomputes" : ""}, ${passTokens.toLocaleString("en")}`,
+    estimate: Math.round((largest.estimated_peak - CUDA_CONTEXT_BYTES) / 2 ** 20),
+  };
 }
 
 /** Returns the command's output, and whether the run succeeded. */
 async function takeSteps(run: Case, steps: number, scratch: string, output: string, reports: string) {
   const model = join(scratch, "model");
-  await writeDummyModel(run.shape, model);
+  await writeDummyModel(run.shape, model, run.wordsFrom && readFileSync(run.wordsFrom, "utf8"));
   const common = { device: "cuda", output_dir: output, logging_steps: 1, save_dtype: "bfloat16" };
   const unending = run.finishes ? {} : { save_strategy: "no", max_steps: 1000 };
   const args = [...run.args({ model, scratch }), ...flagsOf({ ...common, ...unending })];
@@ -79,10 +100,12 @@ async function dryRun(name: string, run: Case, steps: number, parent: string) {
   const peaks = readdirSync(reports)
     .filter((file) => file.endsWith(".json"))
     .map((file) => report.parse(JSON.parse(readFileSync(join(reports, file), "utf8")))["peak MiB"]);
+  const { plan, estimate } = plannedIn(output);
   rmSync(scratch, { recursive: true, maxRetries: 5 });
 
   const peak = Math.max(0, ...peaks);
   const left = CARDS[run.card].mebibytes - heldOf(run) - peak;
+  const error = estimate / peak - 1;
   const ranOut = /out of memory|no memory to gather/.test(text);
   const faults = [
     !isDone && "did not take its steps",
@@ -90,9 +113,11 @@ async function dryRun(name: string, run: Case, steps: number, parent: string) {
     /from shards/.test(text) && "samples from shards",
     /self-check/.test(text) && "a kernel is off",
     !run.runsOut && left < (run.gpus > 1 ? 2048 : 512) && "leaves no margin",
+    run.isRecipe === true && !(Math.abs(error) <= TOLERANCE) && "its estimate is off",
   ].filter((fault) => fault !== false);
   console.error(`${name}: ${faults.length > 0 ? `${faults.join("; ")}\n${text}` : "ok"}`);
-  return { name, shape: run.shape, gpus: `${run.gpus} × ${run.card}`, peak, left, faults, text };
+  const about = { name, workload: run.workload, shape: run.shape, gpus: `${run.gpus} × ${run.card}` };
+  return { ...about, plan, estimate, peak, error, left, faults, text };
 }
 
 await runBenchmark(async (args, scratch) => {
@@ -107,10 +132,15 @@ await runBenchmark(async (args, scratch) => {
   for (const [name, run] of Object.entries(CASES)) {
     if (only?.includes(name) ?? true) results.push(await dryRun(name, run, steps, scratch));
   }
-  const rows = results.map(({ name, shape, gpus, peak, left, faults }) =>
-    [name, shape, gpus, peak, left, faults.join("; ") || "ok"].map(String),
+  const rows = results.map(({ name, workload, shape, gpus, plan, estimate, peak, error, left }) => [
+    ...[`\`${name}\``, workload, shape, gpus, plan],
+    ...[estimate, peak].map((mebibytes) => mebibytes.toLocaleString("en")),
+    error.toLocaleString("en", { style: "percent", signDisplay: "exceptZero" }),
+    left.toLocaleString("en"),
+  ]);
+  console.log(
+    markdownTable(["Case", "Workload", "Model", "Simulated GPUs", "Plan", "Estimate", "Peak", "Error", "Left"], rows),
   );
-  console.log(markdownTable(["Run", "Shape", "Simulated GPUs", "Peak MiB", "Left MiB", "Result"], rows));
   if (json) writeResult({ results }, json);
   if (results.some(({ faults }) => faults.length > 0)) throw new CohortError("RUN_FAILED", "Some dry runs failed.");
 });

@@ -13,7 +13,7 @@ import { join } from "node:path";
  */
 
 /** The simulator would take days to compute at the benchmark's sizes, and has no cuDNN. */
-const DRY = { GPUSIM_DRY_ABOVE_MIB: "400", TORCH_CUDNN_SDPA_DEPRIORITIZED: "1" };
+const DRY = { GPUSIM_DRY_ABOVE_MIB: "400", COHORT_NO_DEDUP: "1", TORCH_CUDNN_SDPA_DEPRIORITIZED: "1" };
 
 /** @param {string} output */
 function demoReport(output) {
