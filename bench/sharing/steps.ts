@@ -55,7 +55,10 @@ async function sqlRecipe(scratch: string): Promise<string[]> {
   const data = { questions_path: join(example, "sql/questions.json"), db_dir: join(example, "sql/databases") };
   const warmStart = ["sql-agent", ...flagsOf({ config: join(example, "sql-agent.yaml"), ...data, output_dir: model })];
   execFileSync(process.execPath, [join(packageRoot, "bin/train.js"), ...warmStart], { stdio: "pipe" });
-  return ["sql-agent", ...flagsOf({ model, ...data, learning_rate: 1e-12, max_episode_tokens: 320 })];
+  return [
+    "sql-agent",
+    ...flagsOf({ model, ...data, learning_rate: 1e-12, max_episode_tokens: 320, output_dir: "run" }),
+  ];
 }
 
 const sixteen = { per_device_train_batch_size: 16 };

@@ -65,7 +65,7 @@ class HostArena final : public c10::Allocator {
                      "out of memory: tensors may take ", limitBytes >> 20, " MiB");
     std::optional<int64_t> address = free_.allocate(bytes);
     if (!address) {
-      grow(roundUp(std::max(bytes, kSegment), kHugePage));
+      grow(roundUp(bytes, kHugePage));
       address = free_.allocate(bytes);
     }
     lengths_[*address] = bytes;
@@ -73,13 +73,20 @@ class HostArena final : public c10::Allocator {
     return reinterpret_cast<void*>(*address);
   }
 
+  /// Only what is needed joins the free list. Otherwise a later step could take pages that were never touched while
+  /// touched ones lie free, and both would be resident.
   void grow(int64_t bytes) {
+    if (untouchedEnd_ - untouched_ < bytes) mapSegment(std::max(bytes, kSegment));
+    free_.release(std::exchange(untouched_, untouched_ + bytes), bytes);
+  }
+
+  void mapSegment(int64_t bytes) {
     void* segment = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     TORCH_CHECK_WITH(OutOfMemoryError, segment != MAP_FAILED, "out of memory: could not get ", bytes >> 20, " MiB");
 #if defined(MADV_HUGEPAGE)
     madvise(segment, bytes, MADV_HUGEPAGE);
 #endif
-    free_.release(reinterpret_cast<int64_t>(segment), bytes);
+    untouched_ = reinterpret_cast<int64_t>(segment), untouchedEnd_ = untouched_ + bytes;
   }
 
   static void release(void* data) {
@@ -100,6 +107,8 @@ class HostArena final : public c10::Allocator {
   FreeList free_;
   std::unordered_map<int64_t, int64_t> lengths_;
   int64_t used_ = 0, peak_ = 0;
+  /// The rest of the newest segment.
+  int64_t untouched_ = 0, untouchedEnd_ = 0;
 };
 
 }  // namespace

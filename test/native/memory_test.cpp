@@ -1,4 +1,5 @@
 #include <random>
+#include <set>
 
 #include "native/memory/free_list.h"
 #include "native/memory/host_arena.h"
@@ -29,6 +30,24 @@ TEST("a free list never allocates a slot twice, and merges freed ranges") {
     }
   }
   EXPECT((list.ranges() == std::map<int64_t, int64_t>{{0, 500}}));
+}
+
+TEST("tensors that are freed and made again take the memory that they had, and no fresh pages") {
+  // Never written, so this is only address space. It is more than one of the arena's segments.
+  const auto addresses = [] {
+    std::vector<Tensor> tensors;
+    std::set<const void*> all;
+    for (int i = 0; i < 100; ++i) all.insert(tensors.emplace_back(at::empty({6 << 20})).const_data_ptr());
+    return all;
+  };
+  const std::set<const void*> first = addresses();
+  for (const void* address : addresses()) {
+    const auto next = first.upper_bound(address);
+    const auto isNear = [&](const void* other) {
+      return std::abs(static_cast<const char*>(other) - static_cast<const char*>(address)) < 48 << 20;
+    };
+    EXPECT((next != first.end() && isNear(*next)) || (next != first.begin() && isNear(*std::prev(next))));
+  }
 }
 
 TEST("trimming the arena leaves live tensors alone") {
