@@ -1,5 +1,5 @@
 // Preloaded into a dry run whose tensors on the host, such as offloaded state, are larger than this machine's memory.
-// It intercepts the mmap calls of the engine's arena. Every segment but the first aliases one small block, which is
+// It intercepts the mmap calls of the engine's arena. Every segment but the first aliases one block, which is
 // safe only because a dry run's values are unused. The first holds real data, such as the self-check's inputs.
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -10,7 +10,8 @@
 
 namespace {
 
-constexpr size_t kSegment = size_t{1} << 30, kBlock = 4 << 20;
+// The arena may put a message between ranks in any segment, so the block is larger than all of those together.
+constexpr size_t kSegment = size_t{1} << 30, kBlock = 256 << 20;
 
 char* systemMap(void* address, size_t length, int access, int flags, int file, off_t offset) {
   return reinterpret_cast<char*>(syscall(SYS_mmap, address, length, access, flags, file, offset));
