@@ -25,6 +25,12 @@ def reward(completion_ids, **_):
     return [functools.reduce(lambda h, token: (h * 31 + token) % 65521, ids, 0) / 65521 for ids in completion_ids]
 
 
+def now():
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 class WholeStepLog(TrainerCallback):
     """TRL's own step_time leaves out clipping and the optimizer. This runs from before sampling to after them."""
 
@@ -32,17 +38,27 @@ class WholeStepLog(TrainerCallback):
         self.file = file
 
     def on_step_begin(self, *_, **__):
-        self.began = time.perf_counter()
+        self.began, self.sampling = now(), 0
 
     def on_step_end(self, *_, **__):
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        self.seconds = time.perf_counter() - self.began
+        self.seconds = now() - self.began
+
+    def timed(self, generate):
+        """Wraps the trainer's sampling, so that the log can give a step's time without it."""
+
+        def wrapper(*args, **kwargs):
+            began = now()
+            result = generate(*args, **kwargs)
+            self.sampling += now() - began
+            return result
+
+        return wrapper
 
     def on_log(self, *_, logs, **__):
         if "loss" in logs:
             lengths = {name: logs[name] for name in ["completions/mean_length", "num_tokens"]}
-            print(json.dumps({"step_time": self.seconds, **lengths}), file=self.file)
+            times = {"step_time": self.seconds, "update_time": self.seconds - self.sampling}
+            print(json.dumps(times | lengths), file=self.file)
 
 
 def parse_arguments():
@@ -115,7 +131,9 @@ def main():
     )
     with open(Path(args.output_dir) / "metrics.jsonl", "w") as metrics:
         lora = args.lora_r and LoraConfig(task_type="CAUSAL_LM", r=args.lora_r, target_modules=args.lora_target_modules)
-        trainer = GRPOTrainer(args.model, reward, config, rows, callbacks=[WholeStepLog(metrics)], peft_config=lora)
+        log = WholeStepLog(metrics)
+        trainer = GRPOTrainer(args.model, reward, config, rows, callbacks=[log], peft_config=lora)
+        trainer._generate = log.timed(trainer._generate)
         trainer.train()
     if trainer.model.dtype != torch.float32:
         raise SystemExit("TRL cast its master weights to bfloat16, so the two sides would not have the same precision.")

@@ -28,12 +28,14 @@ type Flags = Record<string, string | number>;
 
 export interface Run {
   /** Excludes the first step as warm-up, unless it is the only one. */
-  steps: { seconds: number; sampledTokens: number }[];
+  steps: { seconds: number; sampledTokens: number; updateSeconds?: number }[];
   peakBytes: number;
 }
 
 const loggedStep = z.object({
   step_time: z.number().positive(),
+  /** TRL's step without its sampling. */
+  update_time: z.number().positive().optional(),
   "completions/mean_length": z.number(),
   num_tokens: z.number(),
 });
@@ -52,7 +54,8 @@ function readSteps(job: Job, side: string, file: string): Run["steps"] {
       const wanted = `${workload.promptTokens} + ${workload.completionTokens}`;
       throw new CohortError("RUN_FAILED", `${side} ran ${prompt} + ${completion} tokens a row, not ${wanted}.`);
     }
-    return { seconds: step.step_time, sampledTokens: Math.round(completion * rowsOf(job.workload)) };
+    const sampledTokens = Math.round(completion * rowsOf(job.workload));
+    return { seconds: step.step_time, sampledTokens, updateSeconds: step.update_time };
   });
   return steps.slice(steps.length > 1 ? 1 : 0);
 }

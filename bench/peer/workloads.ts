@@ -59,6 +59,7 @@ export const workloads = {
   },
   "qwen2.5-0.5b-256": { kind: "fixed", shape: qwen, ...forGpu },
   "qwen3-1.7b-256": { kind: "fixed", shape: qwen3, ...forGpu },
+  "qwen3-1.7b-256-lora": { kind: "fixed", shape: qwen3, ...forGpu, loraRank: 16 },
   gsm8k: { kind: "natural", model: "HuggingFaceTB/SmolLM2-135M-Instruct", completionTokens: 256 },
   tiny: { kind: "fixed", shape: tiny, promptTokens: 16, completionTokens: 16 },
 } satisfies Record<string, Workload>;
