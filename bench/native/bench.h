@@ -31,7 +31,7 @@ struct Row {
 
 struct Bench {
   Placement placement;
-  /// SmolLM2-135M's shape, or on a GPU Qwen2.5-0.5B's.
+  /// SmolLM2-135M's shape, or on a GPU Qwen3-1.7B's.
   ModelSpec spec;
   std::shared_ptr<const Kernels> tuned, plain;
   /// Only rows whose names contain this are measured.

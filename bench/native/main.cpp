@@ -16,14 +16,15 @@ constexpr char kUsage[] = "usage: native_bench [cpu|cuda|cuda:N|mps] [float32|bf
 ModelSpec specFor(at::Device device) {
   ModelSpec spec;
   if (device.is_cuda()) {
-    spec.vocabulary = 151936, spec.width = 896;
-    spec.layers.assign(24, {AttentionSpec{14, 2, 64, false, true}, MlpSpec{4864}});
+    spec.vocabulary = 151936, spec.width = 2048;
+    spec.layers.assign(28, {AttentionSpec{16, 8, 128, true}, MlpSpec{6144}});
   } else {
     spec.vocabulary = 49152, spec.width = 576;
     spec.layers.assign(30, {AttentionSpec{9, 3, 64}, MlpSpec{1536}});
   }
   spec.context = 4096, spec.tiedHead = true;
-  for (int pair = 0; pair < 32; ++pair) spec.frequencies.push_back(std::pow(1e6f, -pair / 32.0f));
+  const float pairs = attentionOf(spec.layers).headSize / 2;
+  for (int pair = 0; pair < pairs; ++pair) spec.frequencies.push_back(std::pow(1e6f, -pair / pairs));
   return spec;
 }
 
@@ -54,8 +55,8 @@ void printTable(const Bench& bench, const Limits& limits) {
                 100 * rating.share);
   }
   std::printf(
-      "\nWhole steps and updates are set beside this engine on its portable kernels. An update's limit is the\n"
-      "best large GEMM. Collectives are libtorch's own.\n");
+      "\nOn a CPU, whole steps and updates are set beside this engine on its portable kernels. An update's limit\n"
+      "is the best large GEMM. Collectives are libtorch's own.\n");
 }
 
 void writeJson(const Bench& bench, const Limits& limits, std::ostream& out) {

@@ -5,7 +5,19 @@
 namespace cohort::bench {
 namespace {
 
-constexpr int64_t kPrompt = 128, kGroup = 8;
+constexpr int64_t kGroup = 8;
+
+struct Sizes {
+  int64_t prompt, decodeSteps, completion, updateRows;
+  std::vector<int64_t> decodeRows;
+  /// On a GPU the portable kernels would take minutes, and activations are not kept.
+  bool onCpu;
+
+  static Sizes of(const Bench& bench) {
+    if (bench.placement.device.is_cuda()) return {256, 256, 256, 256, {8, 64, 256}, false};
+    return {128, 64, 128, 16, {1, 8, 16, 64}, true};
+  }
+};
 
 /// The FLOPs of one token's forward pass, at two per multiply-add.
 struct TokenFlops {
@@ -22,6 +34,11 @@ std::unique_ptr<Engine> openEngine(const Bench& bench, std::shared_ptr<const Ker
   options.placement = bench.placement;
   options.kernels = std::move(kernels);
   options.sampler.keptTokens = keptTokens;
+  if (bench.placement.device.is_cuda()) {
+    // The plan that `train()` makes for an 80 GB card.
+    options.sampler.cacheTokens = 1 << 17, options.sampler.prefillTokens = 8192;
+    options.microBatch.tokens = 16128, options.microBatch.headSlice = 1766;
+  }
   auto engine = std::make_unique<Engine>(bench.spec, options);
   const Buckets& weights = engine->part(Part::Weights);
   for (int64_t bucket = 0; bucket < weights.count(); ++bucket) {
@@ -31,11 +48,12 @@ std::unique_ptr<Engine> openEngine(const Bench& bench, std::shared_ptr<const Ker
   return engine;
 }
 
-std::vector<SampleRequest> requestsFor(const ModelSpec& spec, int64_t rows, int64_t tokens) {
-  std::vector<SampleRequest> requests(rows / kGroup);
+std::vector<SampleRequest> requestsFor(const Bench& bench, int64_t rows, int64_t tokens) {
+  const int64_t group = std::min(rows, kGroup);
+  std::vector<SampleRequest> requests(rows / group);
   for (int64_t id = 0; SampleRequest & request : requests) {
-    request.id = id++, request.key = {request.id}, request.members = {0, kGroup}, request.maxTokens = tokens;
-    request.prompt = toVector<int32_t>(at::randint(spec.vocabulary, {kPrompt}));
+    request.id = id++, request.key = {request.id}, request.members = {0, group}, request.maxTokens = tokens;
+    request.prompt = toVector<int32_t>(at::randint(bench.spec.vocabulary, {Sizes::of(bench).prompt}));
     request.keepsActivations = true;
   }
   return requests;
@@ -58,53 +76,58 @@ Batch sample(Engine& engine, const std::vector<SampleRequest>& requests) {
   return batch;
 }
 
-/// The median time of a decode step after prefill, including sampling.
+/// The mean time of a decode step after prefill, including sampling.
 double secondsOfDecodeStep(const Bench& bench, Engine& engine, int64_t rows, int64_t steps) {
-  engine.submit(requestsFor(bench.spec, rows, steps + 1));
+  engine.submit(requestsFor(bench, rows, steps + 1));
   engine.advanceSampler();
-  std::vector<double> seconds;
-  while (!engine.sampler().idle()) seconds.push_back(bench.secondsOf([&] { engine.advanceSampler(); }));
+  const double seconds = bench.secondsOf([&] {
+    while (!engine.sampler().idle()) engine.advanceSampler();
+  });
   engine.advanceSampler();
-  std::ranges::sort(seconds);
-  return seconds[seconds.size() / 2];
+  return seconds / steps;
 }
 
 }  // namespace
 
 void measureDecode(Bench& bench) {
-  constexpr int64_t kSteps = 64;
+  const Sizes sizes = Sizes::of(bench);
+  const int64_t prompt = sizes.prompt, steps = sizes.decodeSteps;
   const ModelSpec& spec = bench.spec;
   const TokenFlops flops(spec);
   const double weightBytes = (flops.layers + flops.head) / 2 * at::elementSize(bench.placement.dtype);
   const AttentionSpec& heads = attentionOf(spec.layers);
   const double keyBytes =
       2.0 * spec.depth() * heads.keyHeads * heads.headSize * at::elementSize(bench.placement.activationType());
-  const auto tuned = openEngine(bench, bench.tuned, 0), plain = openEngine(bench, bench.plain, 0);
-  for (const int64_t rows : {8, 16, 64}) {
-    const std::string name = c10::str("whole decode step, ", rows, " rows");
+  std::unique_ptr<Engine> tuned, plain;
+  for (const int64_t rows : sizes.decodeRows) {
+    const std::string name = c10::str("whole decode step, ", rows, rows == 1 ? " row" : " rows");
     if (!bench.wants(name)) continue;
-    const Work work{rows * (flops.layers + flops.head + flops.perKey * (kPrompt + kSteps / 2)),
-                    weightBytes + keyBytes * (rows / kGroup * kPrompt + rows * kSteps / 2)};
+    if (!tuned) tuned = openEngine(bench, bench.tuned, 0);
+    if (!plain && sizes.onCpu) plain = openEngine(bench, bench.plain, 0);
+    const Work work{rows * (flops.layers + flops.head + flops.perKey * (prompt + steps / 2)),
+                    weightBytes + keyBytes * ((rows + kGroup - 1) / kGroup * prompt + rows * steps / 2)};
     double fastest = INFINITY;
-    for (int run = 0; run < 3; ++run) fastest = std::min(fastest, secondsOfDecodeStep(bench, *tuned, rows, kSteps));
+    for (int run = 0; run < 3; ++run) fastest = std::min(fastest, secondsOfDecodeStep(bench, *tuned, rows, steps));
+    bench.rows.push_back({name, work, fastest});
     // A few steps are enough. They have fewer keys, which favours libtorch.
-    bench.rows.push_back({name, work, fastest, secondsOfDecodeStep(bench, *plain, rows, 5)});
+    if (plain) bench.rows.back().portableSeconds = secondsOfDecodeStep(bench, *plain, rows, 5);
   }
 }
 
 void measureUpdate(Bench& bench) {
-  const std::string name = "whole update, 2 x 8 x (128 + 128)";
+  const Sizes sizes = Sizes::of(bench);
+  const int64_t rows = sizes.updateRows, prompts = rows / kGroup, prompt = sizes.prompt, completion = sizes.completion;
+  const std::string name = c10::str("whole update, ", prompts, " x 8 x (", prompt, " + ", completion, ")");
   if (!bench.wants(name)) return;
-  constexpr int64_t kRows = 16, kCompletion = 128, kPrompts = kRows / kGroup;
-  constexpr int64_t kTokens = kPrompts * kPrompt + kRows * (kCompletion - 1);
+  const int64_t tokens = prompts * prompt + rows * (completion - 1);
   const TokenFlops flops(bench.spec);
-  const double pairs = kPrompts * kPrompt * kPrompt / 2 + kRows * (kCompletion - 1) * (kPrompt + kCompletion / 2);
-  const double layers = kTokens * flops.layers + pairs * flops.perKey, head = kRows * kCompletion * flops.head;
+  const double pairs = prompts * prompt * prompt / 2 + rows * (completion - 1) * (prompt + completion / 2);
+  const double layers = tokens * flops.layers + pairs * flops.perKey, head = rows * completion * flops.head;
 
-  auto engine = openEngine(bench, bench.tuned, kTokens);
-  const Batch batch = sample(*engine, requestsFor(bench.spec, kRows, kCompletion));
+  auto engine = openEngine(bench, bench.tuned, sizes.onCpu ? tokens : 0);
+  const Batch batch = sample(*engine, requestsFor(bench, rows, completion));
   LossTargets targets;
-  targets.advantages.assign(kRows, 1);
+  targets.advantages.assign(rows, 1);
   targets.weights = targets.advantages;
   const auto secondsOfUpdate = [&] {
     engine->reserve();
@@ -114,9 +137,11 @@ void measureUpdate(Bench& bench) {
     });
   };
   const double reusing = secondsOfUpdate(), afresh = secondsOfUpdate();
+  bench.rows.push_back({name, {3 * layers + 3 * head}, afresh, {}, true});
+  if (!sizes.onCpu) return;
   engine.reset();
   engine = openEngine(bench, bench.plain, 0);
-  bench.rows.push_back({name, {3 * layers + 3 * head}, afresh, secondsOfUpdate(), true});
+  bench.rows.back().portableSeconds = secondsOfUpdate();
   bench.rows.push_back({"the same, from sampling's activations",
                         {2 * layers + 3 * head},
                         reusing,

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "native/memory/out_of_memory.h"
+#include "native/model/buckets.h"
 
 namespace cohort {
 namespace {
@@ -21,11 +22,12 @@ class Trial {
   Tensor weights(at::IntArrayRef shape, double stddev = 1) {
     return (at::randn(shape, random_) * stddev).to(rounding_).to(dtype).to(device);
   }
-  /// Activations, which on a CPU are always float32.
   Tensor values(at::IntArrayRef shape, double stddev = 1) { return weights(shape, stddev).to(activations()); }
   Tensor floats(at::IntArrayRef shape) { return at::randn(shape, random_).to(device); }
 
-  at::ScalarType activations() const { return device.is_cpu() ? at::kFloat : dtype; }
+  at::ScalarType activations() const {
+    return Placement{.device = device, .dtype = dtype, .group = {}}.activationType();
+  }
   HeadFormat heads(int64_t size, int64_t heads, int64_t keyHeads) const {
     return {activations(), size, heads, keyHeads};
   }
