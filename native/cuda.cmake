@@ -68,11 +68,16 @@ endif()
 
 set(CMAKE_CUDA_COMPILER "${NVCC}")
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # The second is PTX too, which a newer GPU compiles for itself.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  # A newer GPU compiles the PTX for itself. Hopper's own instructions need sm_90a, which older CMake cannot name.
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90-virtual)
+  set(HOPPER_CODE -gencode=arch=compute_90a,code=sm_90a)
 endif()
 enable_language(CUDA)
-add_library(cuda_kernels OBJECT native/kernels/cuda/gpu/launch.cu)
+set(FLASHINFER_SOURCE native/kernels/cuda/gpu/flashinfer.cu)
+file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" native/kernels/cuda/gpu/*.cu)
+list(REMOVE_ITEM CUDA_SOURCES ${FLASHINFER_SOURCE})
+add_library(cuda_kernels OBJECT ${CUDA_SOURCES})
+target_compile_options(cuda_kernels PRIVATE --expt-relaxed-constexpr ${HOPPER_CODE})
 set_target_properties(cuda_kernels PROPERTIES CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY None CUDA_VISIBILITY_PRESET hidden)
 if(COHORT_WERROR)
   target_compile_options(cuda_kernels PRIVATE --Werror=all-warnings -Xcompiler=-Wall,-Wextra,-Werror)
@@ -84,10 +89,9 @@ if(NOT FLASHINFER)
   message(STATUS "Leaving out FlashInfer's paged attention: FLASHINFER is not set")
   return()
 endif()
-set(FLASHINFER_SOURCE native/kernels/cuda/gpu/flashinfer.cu)
 target_sources(cuda_kernels PRIVATE ${FLASHINFER_SOURCE})
 # FlashInfer needs the libcu++ in its wheel. As a system folder that would come after the toolkit's older one.
 set_source_files_properties(${FLASHINFER_SOURCE} PROPERTIES
                             INCLUDE_DIRECTORIES "${FLASHINFER}/cccl/libcudacxx/include"
-                            COMPILE_OPTIONS "--expt-relaxed-constexpr;-isystem=${FLASHINFER}/include")
+                            COMPILE_OPTIONS "-isystem=${FLASHINFER}/include")
 target_compile_definitions(libtorch INTERFACE COHORT_FLASHINFER)

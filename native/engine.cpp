@@ -313,6 +313,7 @@ MicroBatchRunner Engine::runnerFor(Weights& weights, FeatureCache& features, dou
 
 void Engine::releaseMemory() {
   invalidateCaches(true);
+  sampler_.freeGraphs();
   releaseCachedMemory(device());
 }
 

@@ -5,9 +5,6 @@
 namespace cohort {
 namespace {
 
-/// A contiguous copy of [T, heads, d] as [T * heads, d].
-Tensor headRows(const Tensor& heads) { return heads.clone(at::MemoryFormat::Contiguous).flatten(0, 1); }
-
 class SelfAttention final : public Block {
  public:
   SelfAttention(const AttentionSpec& spec, int64_t width, const NormSpec& norm)
@@ -35,21 +32,18 @@ class SelfAttention final : public Block {
   Activations activations(const BlockPass& pass, const Tensor& input) const override {
     Activations saved(spec_.queryKeyNorm ? kUnnormedKeys + 1 : kLogSumExp + 1);
     saved[kQkv] = qkv_.forward(pass, input);
-    Qkv heads = splitHeads(saved[kQkv]);
-    if (spec_.queryKeyNorm) {
-      const auto normalize = [&](const Tensor& part, const Norm& norm) {
-        const Tensor rows = headRows(part);
-        part.copy_(norm.forward(pass.kernels, pass.weights, rows).view(part.sizes()));
-        return rows.view(part.sizes());
-      };
-      saved[kUnnormedQueries] = normalize(heads.q, queryNorm_);
-      saved[kUnnormedKeys] = normalize(heads.k, keyNorm_);
+    const Tensor heads = allHeads(saved[kQkv]);
+    if (spec_.queryKeyNorm && !pass.tokens.isInference) {
+      saved[kUnnormedQueries] = heads.new_empty({heads.size(0), spec_.heads, spec_.headSize});
+      saved[kUnnormedKeys] = heads.new_empty({heads.size(0), spec_.keyHeads, spec_.headSize});
     }
-    applyRope(pass, saved[kQkv], false);
-    if (const auto& updateCache = pass.tokens.updateCache) {
-      heads = {heads.q, updateCache(pass.layer, 0, heads.k), updateCache(pass.layer, 1, heads.v)};
-    }
-    const AttentionResult attended = pass.tokens.attention->forward(heads);
+    const HeadTransform transform = transformOf(pass, saved);
+    const std::optional<CachePools> cache =
+        pass.tokens.cache ? std::optional(pass.tokens.cache(pass.layer)) : std::nullopt;
+    pass.kernels.transformHeads(heads, transform, cache ? &*cache : nullptr);
+    const Attention& attention = *pass.tokens.attention;
+    const AttentionResult attended = cache ? attention.forwardCached(heads.narrow(1, 0, spec_.heads), *cache)
+                                           : attention.forward(transform.split(heads));
     saved[kAttended] = attended.output, saved[kLogSumExp] = attended.logSumExp;
     return saved;
   }
@@ -63,18 +57,14 @@ class SelfAttention final : public Block {
     const Tensor& attended = saved[kAttended];
     const Tensor gradAttended =
         output_.backward(pass, [&] { return attended.flatten(1); }, gradOutput, gradients).view(attended.sizes());
-    const Tensor gradQkv = at::zeros_like(saved[kQkv]);
-    const Qkv gradHeads = splitHeads(gradQkv);
-    pass.tokens.attention->backward(gradAttended, splitHeads(saved[kQkv]), {attended, saved[kLogSumExp]}, gradHeads);
-    applyRope(pass, gradQkv, true);
-    if (spec_.queryKeyNorm) {
-      const auto throughNorm = [&](const Tensor& grad, const Tensor& unnormed, const Norm& norm) {
-        grad.copy_(
-            norm.backward(pass.kernels, pass.weights, gradients, unnormed.flatten(0, 1), headRows(grad)).view_as(grad));
-      };
-      throughNorm(gradHeads.q, saved[kUnnormedQueries], queryNorm_);
-      throughNorm(gradHeads.k, saved[kUnnormedKeys], keyNorm_);
-    }
+    const Tensor gradQkv = at::empty_like(saved[kQkv]), gradHeads = allHeads(gradQkv);
+    const HeadTransform transform = transformOf(pass, saved);
+    pass.tokens.attention->backward(gradAttended, transform.split(allHeads(saved[kQkv])), {attended, saved[kLogSumExp]},
+                                    transform.split(gradHeads));
+    const auto gradientOf = [&](const Norm& norm) {
+      return spec_.queryKeyNorm ? norm.weightGradient(pass.weights, gradients) : Tensor();
+    };
+    pass.kernels.transformHeadsBackward(gradHeads, transform, gradientOf(queryNorm_), gradientOf(keyNorm_));
     return qkv_.backward(pass, input, gradQkv, gradients);
   }
 
@@ -84,15 +74,17 @@ class SelfAttention final : public Block {
 
   Tensor allHeads(const Tensor& qkv) const { return qkv.view({qkv.size(0), -1, spec_.headSize}); }
 
-  Qkv splitHeads(const Tensor& qkv) const {
-    const auto parts = allHeads(qkv).split_with_sizes({spec_.heads, spec_.keyHeads, spec_.keyHeads}, 1);
-    return {parts[0], parts[1], parts[2]};
-  }
-
-  void applyRope(const BlockPass& pass, const Tensor& qkv, bool backward) const {
-    if (!pass.tokens.cos.defined()) return;
-    const Tensor queriesAndKeys = allHeads(qkv).narrow(1, 0, spec_.heads + spec_.keyHeads);
-    pass.kernels.applyRope(queriesAndKeys, pass.tokens.cos, pass.tokens.sin, backward);
+  HeadTransform transformOf(const BlockPass& pass, std::span<const Tensor> saved) const {
+    if (!spec_.queryKeyNorm) return {spec_.heads, spec_.keyHeads, pass.tokens.cos, pass.tokens.sin};
+    return {spec_.heads,
+            spec_.keyHeads,
+            pass.tokens.cos,
+            pass.tokens.sin,
+            queryNorm_.weight(pass.weights),
+            keyNorm_.weight(pass.weights),
+            queryNorm_.epsilon(),
+            saved[kUnnormedQueries],
+            saved[kUnnormedKeys]};
   }
 
   AttentionSpec spec_;

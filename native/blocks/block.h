@@ -17,11 +17,13 @@ struct LayerContext {
   std::shared_ptr<const Attention> attention;
   /// RoPE tables, [T, headSize / 2]; undefined with learned position embeddings.
   Tensor cos, sin;
-  /// Set only in sampling. Stores the new tokens' rows of one of a layer's `Declaration::cached` tensors, and returns
-  /// the whole pool, which the attention layout indexes.
-  std::function<Tensor(int64_t layer, size_t index, const Tensor& rows)> updateCache;
+  /// Set only in sampling. Gives a layer's pool for each of its `Declaration::cached`, which the attention layout
+  /// indexes.
+  std::function<CachePools(int64_t layer)> cache;
   /// [T] RNG keys for LoRA dropout; undefined without dropout.
   Tensor dropoutKeys = {};
+  /// If no backward pass can follow, a block need not save what only that reads, and may overwrite the residual.
+  bool isInference = false;
 };
 
 /// What a block computes with, in one layer and for one packed batch.

@@ -20,7 +20,8 @@ Tensor Linear::forward(const BlockPass& pass, const Tensor& x, const Tensor& res
   const Tensor& weight = pass.weights[slots_.weight];
   // An adapter's biases can have a higher precision than the base weights.
   const Tensor bias = hasBias_ ? pass.weights[slots_.bias].to(weight.scalar_type()) : Tensor();
-  const Tensor output = pass.kernels.linear(x, weight, bias, residual);
+  const Tensor output = pass.tokens.isInference ? pass.kernels.linearOnto(x, weight, bias, residual)
+                                                : pass.kernels.linear(x, weight, bias, residual);
   if (pass.adapter && pass.weights[slots_.a].defined()) LoraUpdate(pass, slots_, salt_).addTo(output, x);
   return output;
 }

@@ -14,10 +14,10 @@ Tensor rowsOfA(const Tensor& a, const AdapterSpec& spec, Span modules) {
   return a.narrow(0, modules.start * spec.rank, modules.length * spec.rank);
 }
 
-Tensor rowsOfB(const Tensor& b, const std::vector<Span>& outputs, int64_t module) {
-  int64_t first = 0;
-  for (int64_t earlier = 0; earlier < module; ++earlier) first += outputs[earlier].length;
-  return b.narrow(0, first, outputs[module].length);
+Tensor rowsOfB(const Tensor& b, const std::vector<Span>& outputs, Span modules) {
+  Span rows;
+  for (int64_t i = 0; i < modules.end(); ++i) (i < modules.start ? rows.start : rows.length) += outputs[i].length;
+  return b.narrow(0, rows.start, rows.length);
 }
 
 Tensor columns(const Tensor& values, Span span) { return values.narrow(1, span.start, span.length); }
@@ -50,11 +50,8 @@ Tensor LoraUpdate::dropped(const Tensor& x, int64_t module) const {
 void LoraUpdate::addTo(const Tensor& output, const Tensor& x) const {
   for (const Span run : runsOfModules()) {
     const Tensor low = kernels_.linear(dropped(x, run.start), rowsOfA(weights_[slots_.a], spec_, run), {}, {});
-    for (int64_t module = run.start; module < run.end(); ++module) {
-      const Tensor own = columns(low, {(module - run.start) * spec_.rank, spec_.rank}) * spec_.scale;
-      kernels_.addLinear(columns(output, outputs_[module]), own.contiguous(),
-                         rowsOfB(weights_[slots_.b], outputs_, module));
-    }
+    kernels_.addLowRank(output, low, rowsOfB(weights_[slots_.b], outputs_, run),
+                        std::span(outputs_).subspan(run.start, run.length), spec_.scale);
   }
 }
 
@@ -70,9 +67,9 @@ void LoraUpdate::backward(const Tensor& x, const Tensor& gradOutput, const Bucke
     std::vector<Tensor> gradLows;
     for (int64_t module = run.start; module < run.end(); ++module) {
       const Tensor grad = columns(gradOutput, outputs_[module]);
-      addGradient(rowsOfB(gradients[slots_.b], outputs_, module), grad,
+      addGradient(rowsOfB(gradients[slots_.b], outputs_, {module, 1}), grad,
                   columns(low, {(module - run.start) * spec_.rank, spec_.rank}));
-      gradLows.push_back(at::mm(grad, rowsOfB(weights_[slots_.b], outputs_, module)));
+      gradLows.push_back(at::mm(grad, rowsOfB(weights_[slots_.b], outputs_, {module, 1})));
     }
     const Tensor gradLow = at::cat(gradLows, 1).mul_(spec_.scale);
     addGradient(rowsOfA(gradients[slots_.a], spec_, run), gradLow, input);
@@ -105,7 +102,7 @@ void mergeInto(const Tensor& values, const std::string& slot, Span rows, const A
     const int64_t length = std::min(rows.end(), outputs[module].end()) - start;
     if (length <= 0) continue;
     values.narrow(0, start - rows.start, length)
-        .addmm_(rowsOfB(adapter[slots.b], outputs, module).narrow(0, start - outputs[module].start, length),
+        .addmm_(rowsOfB(adapter[slots.b], outputs, {module, 1}).narrow(0, start - outputs[module].start, length),
                 rowsOfA(adapter[slots.a], *spec, {module, 1}), 1, spec->scale);
   }
 }

@@ -7,6 +7,10 @@ void Norm::declare(std::vector<Parameter>& parameters) const {
   if (spec_.layerNorm) parameters.push_back({bias_, ParameterKind::NormBias, {width_}});
 }
 
+Tensor Norm::weightGradient(const Bucket& weights, const Bucket& gradients) const {
+  return gradients[weight_].defined() ? gradients[weight_] : at::zeros_like(weights[weight_], at::kFloat);
+}
+
 Tensor Norm::forward(const Kernels& kernels, const Bucket& weights, const Tensor& x) const {
   if (!spec_.layerNorm) return kernels.rmsNorm(x, weights[weight_], spec_.epsilon);
   const at::ScalarType type = x.scalar_type();
@@ -17,9 +21,7 @@ Tensor Norm::backward(const Kernels& kernels, const Bucket& weights, const Bucke
                       const Tensor& gradOutput, const Tensor& gradResidual) const {
   const Tensor &weight = weights[weight_], &gradWeight = gradients[weight_];
   if (!spec_.layerNorm) {
-    // The kernels always accumulate a weight gradient, so a frozen weight gets a scratch tensor.
-    return kernels.rmsNormBackward(gradOutput, x, weight, spec_.epsilon,
-                                   gradWeight.defined() ? gradWeight : at::zeros_like(weight, at::kFloat),
+    return kernels.rmsNormBackward(gradOutput, x, weight, spec_.epsilon, weightGradient(weights, gradients),
                                    gradResidual);
   }
   // Runs in float32, so that the weight gradient, a sum over all tokens, is not rounded to bf16.

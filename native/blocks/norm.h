@@ -11,6 +11,11 @@ class Norm {
       : weight_(slot), bias_(slot + "Bias"), width_(width), spec_(spec) {}
 
   void declare(std::vector<Parameter>& parameters) const;
+  const Tensor& weight(const Bucket& weights) const { return weights[weight_]; }
+  /// Where the weight's gradient is added. The kernels always add one, so a frozen weight gets a scratch tensor.
+  Tensor weightGradient(const Bucket& weights, const Bucket& gradients) const;
+  double epsilon() const { return spec_.epsilon; }
+
   Tensor forward(const Kernels& kernels, const Bucket& weights, const Tensor& x) const;
   /// The gradient of x, plus `gradResidual` if that is defined.
   Tensor backward(const Kernels& kernels, const Bucket& weights, const Bucket& gradients, const Tensor& x,

@@ -1,9 +1,12 @@
 // Plain-data arguments of the kernels. No libtorch header: the per-instruction-set sources include this too.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 namespace cohort {
+
+constexpr int64_t divideUp(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 struct Span {
   int64_t start = 0;
@@ -73,6 +76,11 @@ struct AdamwUpdate {
   double gradientScale = 1;
   /// Counts from 1.
   int64_t step = 1;
+
+  double decay() const { return 1 - learningRate * weightDecay; }
+  /// With the first moment's bias correction.
+  double stepSize() const { return learningRate / (1 - std::pow(beta1, step)); }
+  double secondCorrection() const { return 1 - std::pow(beta2, step); }
 };
 
 }  // namespace cohort

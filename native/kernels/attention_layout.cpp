@@ -2,6 +2,14 @@
 
 namespace cohort {
 
+std::vector<int64_t> AttentionLayout::slotsOf(std::span<const AttentionSegment> chain) const {
+  std::vector<int64_t> slots;
+  for (const AttentionSegment& segment : chain) {
+    for (int64_t key = segment.keys.start; key < segment.keys.end(); ++key) slots.push_back(slotOf(key));
+  }
+  return slots;
+}
+
 void AttentionLayout::forEachLeaf(const std::function<void(std::span<const AttentionSegment>)>& visit) const {
   std::vector<AttentionSegment> chain;
   for (size_t i = 0; i < segments.size(); ++i) {

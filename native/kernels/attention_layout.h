@@ -25,6 +25,8 @@ struct AttentionLayout {
 
   /// The row of the key and value tensors that holds this key.
   int64_t slotOf(int64_t key) const { return pages.empty() ? key : pages[key / pageSize] * pageSize + key % pageSize; }
+  /// Those of all the keys of `chain`, in order.
+  std::vector<int64_t> slotsOf(std::span<const AttentionSegment> chain) const;
   int64_t queries() const { return segments.empty() ? 0 : segments.back().queries.end(); }
 
   /// Calls `visit` for each leaf in order, with the segments from its root down to itself.

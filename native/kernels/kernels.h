@@ -2,7 +2,7 @@
 // device. A tuned back end overrides what it can do faster, and is tested against the portable version.
 //
 // Shapes: T tokens, D hidden size, H query heads, KV key/value heads, d head size, V vocabulary size.
-// Results have the dtype of the activations. On a CPU that is float32, even with bf16 weights.
+// Results have the dtype of the activations.
 #pragma once
 
 #include <functional>
@@ -16,11 +16,50 @@ namespace cohort {
 /// q is [T, H, d]; k and v are [keys, KV, d]. Only the last dimension has to be contiguous.
 struct Qkv {
   Tensor q, k, v;
+
+  void zero() const { q.zero_(), k.zero_(), v.zero_(); }
 };
 
 struct AttentionResult {
   Tensor output;     ///< [T, H, d]
   Tensor logSumExp;  ///< [T, H], float32
+};
+
+/// One layer's part of the KV cache, as a pass sees it.
+struct CachePools {
+  /// Each [slots, heads, size]. For attention, the keys and the values.
+  std::span<const Tensor> pools;
+  /// Where each of the pass's tokens is stored.
+  Tensor slots;
+  /// Each pool's address and head stride, as int64 on the device. A CUDA graph reads these when it is replayed, so it
+  /// outlives the pools. May be undefined outside a graph.
+  Tensor locations = {};
+};
+
+/// The values of `CachePools::locations`.
+inline std::vector<int64_t> locationsOf(std::span<const Tensor> pools) {
+  std::vector<int64_t> locations;
+  for (const Tensor& pool : pools)
+    locations.insert(locations.end(), {reinterpret_cast<int64_t>(pool.data_ptr()), pool.stride(1)});
+  return locations;
+}
+
+/// What comes between the QKV projection and attention: an RMSNorm on each query and key, and then RoPE.
+struct HeadTransform {
+  int64_t queryHeads, keyHeads;
+  /// [T, d/2], float32; undefined without RoPE.
+  Tensor cos, sin;
+  /// Undefined without the norms.
+  Tensor queryNorm = {}, keyNorm = {};
+  double epsilon = 0;
+  /// Contiguous [T, heads, d]: the norms' inputs, which the forward pass saves here if they are defined.
+  Tensor unnormedQueries = {}, unnormedKeys = {};
+
+  /// `heads` is [T, H + 2 KV, d].
+  Qkv split(const Tensor& heads) const {
+    const std::vector<Tensor> parts = heads.split_with_sizes({queryHeads, keyHeads, keyHeads}, 1);
+    return {parts[0], parts[1], parts[2]};
+  }
 };
 
 /// Attention over one layout, planned once for all the layers of a forward pass. See `Kernels::attend`.
@@ -29,6 +68,10 @@ class Attention {
   virtual ~Attention() = default;
 
   virtual AttentionResult forward(const Qkv& inputs) const = 0;
+  virtual AttentionResult forwardCached(const Tensor& q, const CachePools& cache) const {
+    return forward({q, cache.pools[0], cache.pools[1]});
+  }
+  /// Overwrites `gradients`, which are shaped like `inputs`.
   virtual void backward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& attended,
                         const Qkv& gradients) const = 0;
 };
@@ -67,6 +110,13 @@ struct TokenScores {
   Tensor logprob, entropy, logSumExp;
 };
 
+/// Tokens that the device may still be drawing.
+struct PendingTokens {
+  std::function<std::vector<SampledToken>()> wait;
+  /// Their ids as int64 on the device, so that the next step can be queued first. Undefined if the host has waited.
+  Tensor ids = {};
+};
+
 struct AdamwState {
   Tensor weights, gradient, firstMoment, secondMoment;
 };
@@ -83,6 +133,14 @@ class Kernels {
 
   /// x wᵀ + bias + residual; the last two may be undefined.
   virtual Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
+  /// The same, but it may overwrite `residual` with the result.
+  virtual Tensor linearOnto(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
+    return linear(x, w, bias, residual);
+  }
+  /// LoRA's second product. Module i adds `scale` × low_i B_iᵀ to the columns `modules[i]` of `output`. `low` is
+  /// [T, modules × rank], and `b` stacks the modules' matrices.
+  virtual void addLowRank(const Tensor& output, const Tensor& low, const Tensor& b, std::span<const Span> modules,
+                          double scale) const;
   /// output += x wᵀ, where `output` may be some columns of a wider tensor.
   virtual void addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const;
   virtual Tensor linearInputGradient(const Tensor& gradOutput, const Tensor& w) const;
@@ -97,6 +155,13 @@ class Kernels {
 
   /// Applies RoPE in place to [T, heads, d], with cos and sin [T, d/2]. `backward` applies the inverse rotation.
   virtual void applyRope(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const;
+
+  /// Transforms the queries and keys of `heads` [T, H + 2 KV, d] in place, and stores the keys and values in `cache`
+  /// unless that is null.
+  virtual void transformHeads(const Tensor& heads, const HeadTransform& transform, const CachePools* cache) const;
+  /// Turns the gradient of the result into that of `heads` in place, and adds to those of the norms' weights.
+  virtual void transformHeadsBackward(const Tensor& gradHeads, const HeadTransform& transform,
+                                      const Tensor& gradQueryNorm, const Tensor& gradKeyNorm) const;
 
   /// silu(gate) * up, where `gateUp` is [T, 2 * intermediate size] with the gate first.
   virtual Tensor swiglu(const Tensor& gateUp) const;
@@ -132,6 +197,10 @@ class Kernels {
   /// token Exp(1) noise from (key, token id), and the largest probability / noise wins. This is the Gumbel-max trick:
   /// it samples exactly, and rounding differences seldom change the result.
   virtual std::vector<SampledToken> sampleTokens(const Tensor& logits, std::span<const TokenRequest> requests) const;
+  /// The same, without waiting for the device if the back end can.
+  virtual PendingTokens startSampling(const Tensor& logits, std::span<const TokenRequest> requests) const {
+    return {[samples = sampleTokens(logits, requests)] { return samples; }};
+  }
 
   /// A scalar on the tensor's device, in float64 if the device supports it.
   virtual Tensor sumOfSquares(const Tensor& flat) const;

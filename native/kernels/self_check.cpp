@@ -43,13 +43,21 @@ class Trial {
 
 Results linear(Trial& trial) {
   Results results;
-  for (const int64_t rows : {5, 300}) {
-    const Tensor x = trial.values({rows, 72}), w = trial.weights({136, 72});
-    const Tensor bias = trial.weights({136}), other = trial.values({rows, 136});
+  for (const auto& [rows, outputs, inputs] : {std::tuple{5, 136, 72}, {300, 136, 72}, {5, 48, 2624}, {27, 32, 192}}) {
+    const Tensor x = trial.values({rows, inputs}), w = trial.weights({outputs, inputs}, 1 / std::sqrt(inputs));
+    const Tensor bias = trial.weights({outputs}), other = trial.values({rows, outputs});
     results.push_back(trial.kernels.linear(x, w, bias, other));
+    results.push_back(trial.kernels.linearOnto(x, w, {}, other.clone()));
     results.push_back(trial.kernels.linearInputGradient(other, w));
   }
   return results;
+}
+
+Results lowRank(Trial& trial) {
+  const Span modules[] = {{0, 72}, {136, 24}};
+  const Tensor output = trial.values({21, 168});
+  trial.kernels.addLowRank(output, trial.values({21, 2 * 20}), trial.values({96, 20}), modules, 0.3);
+  return {output};
 }
 
 Results weightGradient(Trial& trial) {
@@ -60,7 +68,7 @@ Results weightGradient(Trial& trial) {
 
 Results norm(Trial& trial) {
   Results results;
-  for (const auto& [rows, width] : {std::pair{530, 40}, {3, 4100}}) {
+  for (const auto& [rows, width] : {std::pair{530, 40}, {3, 4101}, {3, 2048}}) {
     const Tensor x = trial.values({rows, width}, 3), w = trial.weights({width}), grad = trial.values({rows, width});
     const Tensor gradW = trial.floats({width}), residual = rows == 3 ? trial.values({rows, width}) : Tensor();
     results.push_back(trial.kernels.rmsNorm(x, w, 0.5));
@@ -72,22 +80,46 @@ Results norm(Trial& trial) {
 
 Results dropout(Trial& trial) {
   const Tensor keys = toTensor(std::vector<int64_t>{0, 7, 0xfedcba98}, trial.device);
-  return {trial.kernels.dropout(trial.values({3, 1001}), keys, {0x87654321, 0.3})};
-}
-
-Results rope(Trial& trial) {
-  const Tensor angles = trial.floats({9, 32}), forward = trial.values({9, 7, 64}), backward = forward.clone();
-  trial.kernels.applyRope(forward.narrow(1, 0, 5), angles.cos(), angles.sin(), false);
-  trial.kernels.applyRope(backward.narrow(1, 0, 5), angles.cos(), angles.sin(), true);
-  return {forward, backward};
-}
-
-Results swiglu(Trial& trial) {
-  const Tensor gateUp = trial.values({7, 2 * 1100}, 2), grad = trial.values({7, 1100});
-  return {trial.kernels.swiglu(gateUp), trial.kernels.swigluBackward(grad, gateUp)};
+  const auto dropped = [&](int64_t width) {
+    return trial.kernels.dropout(trial.values({3, width}), keys, {0x87654321, 0.3});
+  };
+  return {dropped(1001), dropped(1000)};
 }
 
 constexpr int64_t kPageSize = 16, kPages = 47;
+
+Tensor pool(Trial& trial, const HeadFormat& heads) {
+  return trial.values({heads.keyHeads, kPages * kPageSize, heads.size}).transpose(0, 1);
+}
+
+Results transformHeads(Trial& trial) {
+  Results results;
+  for (const auto& [size, hasNorms] : {std::pair{128, true}, {12, true}, {80, false}}) {
+    const Tensor angles = trial.floats({9, size / 2}), heads = trial.values({9, 7, size}),
+                 grad = trial.values({9, 7, size});
+    const std::array pools{pool(trial, trial.heads(size, 3, 2)), pool(trial, trial.heads(size, 3, 2))};
+    const CachePools cache{pools, toTensor(std::vector<int64_t>{3, 700, 5, 6, 7, 100, 0, 33, 34}, trial.device)};
+    const Tensor gradQueryNorm = trial.floats({size}), gradKeyNorm = trial.floats({size});
+    HeadTransform transform{3, 2, angles.cos(), angles.sin()};
+    if (hasNorms) {
+      transform.queryNorm = trial.weights({size}), transform.keyNorm = trial.weights({size}), transform.epsilon = 0.5;
+      transform.unnormedQueries = trial.values({9, 3, size}), transform.unnormedKeys = trial.values({9, 2, size});
+    }
+    trial.kernels.transformHeads(heads, transform, &cache);
+    trial.kernels.transformHeadsBackward(grad, transform, gradQueryNorm, gradKeyNorm);
+    results.insert(results.end(), {heads, pools[0], pools[1], grad, gradQueryNorm, gradKeyNorm});
+  }
+  return results;
+}
+
+Results swiglu(Trial& trial) {
+  Results results;
+  for (const int64_t width : {1101, 2200}) {
+    const Tensor gateUp = trial.values({3, 2 * width}, 2), grad = trial.values({3, width});
+    results.insert(results.end(), {trial.kernels.swiglu(gateUp), trial.kernels.swigluBackward(grad, gateUp)});
+  }
+  return results;
+}
 
 /// Gives the segments' keys, of which only the lengths are read, pages in a scattered order.
 AttentionLayout paged(std::vector<AttentionSegment> segments) {
@@ -113,10 +145,6 @@ AttentionLayout mixedStep() {
   return paged(segments);
 }
 
-Tensor pool(Trial& trial, const HeadFormat& heads) {
-  return trial.values({heads.keyHeads, kPages * kPageSize, heads.size}).transpose(0, 1);
-}
-
 void attendPages(Trial& trial, const HeadFormat& heads, const AttentionLayout& layout, Results& results) {
   const Tensor q = trial.values({layout.queries(), heads.heads + 1, heads.size}, 2).narrow(1, 0, heads.heads);
   const auto [output, logSumExp] =
@@ -127,18 +155,15 @@ void attendPages(Trial& trial, const HeadFormat& heads, const AttentionLayout& l
 void attendAndBackward(Trial& trial, const HeadFormat& heads, const AttentionLayout& layout, Results& results) {
   const Tensor all = trial.values({layout.queries(), heads.heads + 2 * heads.keyHeads, heads.size});
   const Tensor grad = trial.values({layout.queries(), heads.heads, heads.size});
-  const auto split = [&](const Tensor& qkv) {
-    const std::vector<Tensor> parts = qkv.split_with_sizes({heads.heads, heads.keyHeads, heads.keyHeads}, 1);
-    return Qkv{parts[0], parts[1], parts[2]};
-  };
+  const auto split = [&](const Tensor& qkv) { return HeadTransform{heads.heads, heads.keyHeads, {}, {}}.split(qkv); };
   const auto plan = trial.kernels.planAttention(layout, heads);
   const AttentionResult attended = plan->forward(split(all));
-  const Qkv gradients = split(at::zeros_like(all));
+  const Qkv gradients = split(at::ones_like(all));
   plan->backward(grad, split(all), attended, gradients);
   results.insert(results.end(), {attended.output, attended.logSumExp, gradients.q, gradients.k, gradients.v});
 }
 
-Results attention(Trial& trial) {
+Results attendTrees(Trial& trial, std::initializer_list<HeadFormat> formats) {
   const auto node = [](int64_t start, int64_t length) {
     return AttentionSegment{{start, length}, {start, length}, true};
   };
@@ -156,9 +181,17 @@ Results attention(Trial& trial) {
   // A vision tower's windows.
   const AttentionLayout windows{{{{0, 4}, {0, 4}}, {{4, 296}, {4, 296}}}};
   Results results;
-  for (const HeadFormat& heads : {trial.heads(64, 6, 2), trial.heads(128, 4, 1), trial.heads(80, 2, 2)}) {
+  for (const HeadFormat& heads : formats) {
     for (const AttentionLayout& layout : {tree, windows}) attendAndBackward(trial, heads, layout, results);
   }
+  return results;
+}
+
+/// The head sizes of our own CUDA kernels.
+Results treeAttention(Trial& trial) { return attendTrees(trial, {trial.heads(64, 4, 2), trial.heads(128, 4, 1)}); }
+
+Results attention(Trial& trial) {
+  Results results = attendTrees(trial, {trial.heads(80, 2, 2), trial.heads(32, 6, 2)});
   // No CUDA kernel reads pages in place for a prefill at this head size, so they are gathered.
   attendPages(trial, trial.heads(80, 6, 2), mixedStep(), results);
   return results;
@@ -175,52 +208,68 @@ Results pagedAttention(Trial& trial) {
 
 Results decodeAttention(Trial& trial) {
   Results results;
+  for (const HeadFormat& heads : {trial.heads(64, 9, 1), trial.heads(128, 4, 2), trial.heads(256, 3, 1)}) {
+    attendPages(trial, heads, decodeStep(), results);
+  }
+  return results;
+}
+
+Results plainDecodeAttention(Trial& trial) {
+  Results results;
   attendPages(trial, trial.heads(40, 4, 2), decodeStep(), results);
   return results;
 }
 
 HeadFormat graphHeads(const Trial& trial) { return trial.heads(64, 2, 1); }
 
-/// A small decode step, captured with one layout and input and replayed with others.
+/// A small decode step, captured with one layout, input and KV cache, and replayed with others.
 Results graphs(Trial& trial) {
   const HeadFormat heads = graphHeads(trial);
   const AttentionLayout captured = paged({{{0, 1}, {0, 1}, true}, {{1, 1}, {0, 2}, true}, {{2, 1}, {0, 3}, true}});
   const AttentionLayout replayed = decodeStep();
-  const Tensor x = trial.values({3, 48}), next = trial.values({3, 48}), scale = trial.weights({48});
-  const Tensor w = trial.weights({3 * 64, 48}, 0.1), bias = trial.weights({3 * 64}, 0.1);
-  const Tensor keys = pool(trial, heads), values = pool(trial, heads), output = trial.values({3, 2, 64});
+  const Tensor x = trial.values({3, 64}), next = trial.values({3, 64}), scale = trial.weights({64});
+  const Tensor w = trial.weights({4 * 64, 64}, 0.1), bias = trial.weights({4 * 64}, 0.1),
+               output = trial.values({3, 2, 64});
+  const std::array before{pool(trial, heads), pool(trial, heads)}, after{pool(trial, heads), pool(trial, heads)};
   std::vector<int64_t> lastSlots;
   replayed.forEachLeaf([&](const auto& chain) { lastSlots.push_back(replayed.slotOf(chain.back().keys.end() - 1)); });
-  const Tensor slots = toTensor(lastSlots, trial.device);
-  const auto step = [&](const Attention& attention) {
-    const Tensor fresh = trial.kernels.linear(trial.kernels.rmsNorm(x, scale, 1e-6), w, bias, {}).view({3, 3, 64});
-    values.index_copy_(0, slots, fresh.narrow(1, 2, 1));
-    output.copy_(attention.forward({fresh.narrow(1, 0, 2), keys, values}).output);
+  const Tensor slots = toTensor(lastSlots, trial.device), locations = toTensor(locationsOf(before), trial.device);
+  const auto step = [&](const Attention& attention, const CachePools& cache) {
+    const Tensor fresh = trial.kernels.linear(trial.kernels.rmsNorm(x, scale, 1e-6), w, bias, {}).view({3, 4, 64});
+    trial.kernels.transformHeads(fresh, {2, 1, {}, {}}, &cache);
+    output.copy_(attention.forwardCached(fresh.narrow(1, 0, 2), cache).output);
   };
 
   const std::unique_ptr<GraphCapturer> graphCapturer = trial.kernels.graphCapturer(heads);
   if (!graphCapturer) {
     x.copy_(next);
-    step(*trial.kernels.planAttention(replayed, heads));
-    return {output};
+    step(*trial.kernels.planAttention(replayed, heads), {after, slots});
+    return {output, after[0], after[1]};
   }
   const auto attention = graphCapturer->planDecode({3, 256, kPageSize});
   attention->update(captured);
-  const GraphReplay replay = graphCapturer->capture([&] { step(*attention); });
+  const GraphReplay replay = graphCapturer->capture([&] { step(*attention, {before, slots, locations}); });
+  upload(locationsOf(after), locations);
   x.copy_(next);
   attention->update(replayed);
   replay();
   // Read while the graph still exists.
-  return {output.cpu()};
+  return {output.cpu(), after[0], after[1]};
 }
 
 Results logprob(Trial& trial) {
-  const Tensor logits = trial.values({4, 5003}, 3), gradToken = trial.floats({4}), towardEntropy = trial.floats({4});
-  const Tensor targets = toTensor(std::vector<int64_t>{0, 5002, 77, 1024}, trial.device);
-  const TokenScores scores = trial.kernels.scoreTokens(logits, targets, 0.7);
-  return {scores.logprob, scores.entropy, scores.logSumExp,
-          trial.kernels.scoreTokensBackward(logits.clone(), targets, 0.7, scores, gradToken, {}),
-          trial.kernels.scoreTokensBackward(logits.clone(), targets, 0.7, scores, gradToken, towardEntropy)};
+  Results results;
+  for (const int64_t vocabulary : {5003, 9000}) {
+    const Tensor logits = trial.values({4, vocabulary}, 3), gradToken = trial.floats({4}),
+                 towardEntropy = trial.floats({4});
+    const Tensor targets = toTensor(std::vector<int64_t>{0, vocabulary - 1, 77, 1024}, trial.device);
+    const TokenScores scores = trial.kernels.scoreTokens(logits, targets, 0.7);
+    results.insert(results.end(),
+                   {scores.logprob, scores.entropy, scores.logSumExp,
+                    trial.kernels.scoreTokensBackward(logits.clone(), targets, 0.7, scores, gradToken, {}),
+                    trial.kernels.scoreTokensBackward(logits.clone(), targets, 0.7, scores, gradToken, towardEntropy)});
+  }
+  return results;
 }
 
 Results sampling(Trial& trial) {
@@ -235,19 +284,25 @@ Results sampling(Trial& trial) {
   }
   std::vector<int32_t> tokens;
   std::vector<float> logprobs, entropies;
-  for (const SampledToken& sampled : trial.kernels.sampleTokens(trial.values({28, 2003}, 2), requests)) {
-    tokens.push_back(sampled.token), logprobs.push_back(sampled.logprob), entropies.push_back(sampled.entropy);
+  for (const int64_t vocabulary : {2003, 2008}) {
+    for (const SampledToken& sampled : trial.kernels.sampleTokens(trial.values({28, vocabulary}, 2), requests)) {
+      tokens.push_back(sampled.token), logprobs.push_back(sampled.logprob), entropies.push_back(sampled.entropy);
+    }
   }
   return {toTensor(tokens, at::kCPU), toTensor(logprobs, at::kCPU), toTensor(entropies, at::kCPU)};
 }
 
 Results adamw(Trial& trial) {
-  const Tensor state = trial.floats({4, 5003});
-  state[3].abs_();
-  const Tensor squares = trial.kernels.sumOfSquares(state[1]);
-  trial.kernels.adamw({state[0], state[1], state[2], state[3]},
-                      {.learningRate = 0.1, .epsilon = 1e-3, .weightDecay = 0.3, .gradientScale = 0.5, .step = 3});
-  return {squares, state[0], state[1], state[2], state[3]};
+  Results results;
+  for (const int64_t count : {5003, 5000}) {
+    const Tensor state = trial.floats({4, count});
+    state[3].abs_();
+    const Tensor squares = trial.kernels.sumOfSquares(state[1]);
+    trial.kernels.adamw({state[0], state[1], state[2], state[3]},
+                        {.learningRate = 0.1, .epsilon = 1e-3, .weightDecay = 0.3, .gradientScale = 0.5, .step = 3});
+    results.insert(results.end(), {squares, state[0], state[1], state[2], state[3]});
+  }
+  return results;
 }
 
 /// The largest absolute error, relative to the largest expected value. Integers and all-zero results must be exact.
@@ -266,13 +321,16 @@ struct Case {
 };
 
 constexpr Case kCases[] = {{"linear", linear},
+                           {"low-rank", lowRank},
                            {"weight-gradient", weightGradient},
                            {"norm", norm},
-                           {"rotation", rope},
+                           {"rotation", transformHeads},
                            {"swiglu", swiglu},
                            {"dropout", dropout},
                            {"attention", attention},
+                           {"tree-attention", treeAttention},
                            {"paged-attention", pagedAttention},
+                           {"plain-decode-attention", plainDecodeAttention},
                            {"decode-attention", decodeAttention},
                            {"logprob", logprob},
                            {"sampling", sampling, false},

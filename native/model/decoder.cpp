@@ -23,7 +23,7 @@ void PackedTokens::append(const Prompt& prompt, std::span<const int32_t> complet
   const int64_t shift = std::ssize(ids) - span.start;
   for (int64_t i = span.start; i < span.end(); ++i) {
     const int64_t after = i - prompt.length();
-    ids.push_back(after < 0 ? prompt.tokens[i] : completion[after]);
+    ids.push_back(after < 0 ? prompt.tokens[i] : after < std::ssize(completion) ? completion[after] : 0);
     positions.push_back(after >= 0       ? prompt.nextPosition + after
                         : prompt.visuals ? prompt.visuals->positions[3 * i]
                                          : i);
@@ -77,7 +77,7 @@ DeviceTokens Decoder::toDevice(const PackedTokens& tokens) const {
   return {toTensor(tokens.ids, device_),
           toTensor(tokens.positions, device_),
           toTensor(tokens.outputs, device_),
-          {kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.updateCache, ifAny(tokens.dropoutKeys)},
+          {kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.cache, ifAny(tokens.dropoutKeys)},
           tokens.kept,
           tokens.kept ? tokens.kept->placesOf(tokens.keptSlots, device_) : KeptActivations::Places(),
           ifAny(tokens.visionTokens),
@@ -112,6 +112,7 @@ Tensor Decoder::forward(Weights& weights, const DeviceTokens& tokens, Tape* tape
   Tape localTape;
   Tape& pass = tape ? *tape : localTape;
   static_cast<DeviceTokens&>(pass) = tokens;
+  pass.layerContext.isInference = !tape && !tokens.kept;
 
   const Bucket& root = weights.root();
   Tensor x = root["embedding"].index_select(0, pass.ids).to(activationType_);

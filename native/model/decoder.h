@@ -14,7 +14,7 @@ struct PackedTokens {
   AttentionLayout layout;
   /// Indexes of the tokens whose hidden states are returned; an index may repeat.
   std::vector<int64_t> outputs;
-  decltype(LayerContext::updateCache) updateCache;
+  decltype(LayerContext::cache) cache;
   /// If not null, `forward` stores each token's activations here at its entry of `keptSlots`, unless that is -1, and
   /// `forwardFromKept` loads them.
   KeptActivations* kept = nullptr;
@@ -27,7 +27,8 @@ struct PackedTokens {
   /// Must include the features of `pictures`. `forwardFromKept` does not need them.
   const Features* features = nullptr;
 
-  /// Appends `span` of the prompt and the completion together.
+  /// Appends `span` of the prompt and the completion together. A token past their end has not been drawn yet, and gets
+  /// id 0.
   void append(const Prompt& prompt, std::span<const int32_t> completion, Span span);
   /// One dummy token, for a rank that has no work but must issue the same collectives as the others.
   static PackedTokens dummy();

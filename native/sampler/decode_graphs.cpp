@@ -5,11 +5,14 @@
 namespace cohort {
 namespace {
 
+/// A bound this high costs only a larger block table, and spares most runs a second round of captures.
+constexpr int64_t kFewestKeys = 4096;
+
 /// Batch sizes are bucketed, because each size costs a capture. Padding is cheap in a small batch, which is bound by
 /// reading the weights.
 int64_t paddedSize(int64_t rows) {
   constexpr int64_t kSmallest = 8, kStep = 64;
-  return rows > kStep ? (rows + kStep - 1) / kStep * kStep : std::bit_ceil<uint64_t>(std::max(rows, kSmallest));
+  return rows > kStep ? divideUp(rows, kStep) * kStep : std::bit_ceil<uint64_t>(std::max(rows, kSmallest));
 }
 
 /// Padding rows attend to one key, and store theirs in a slot that no page has.
@@ -32,15 +35,11 @@ bool DecodeGraphs::prepare(Weights& weights, int64_t keys) {
   for (int64_t layer = 0; layer < decoder_.spec().depth(); ++layer) {
     addresses.push_back(weights.layer(layer, -1).flat().const_data_ptr());
   }
-  for (const std::vector<Tensor>& pools : cache_.pools()) {
-    for (const Tensor& pool : pools) addresses.push_back(pool.const_data_ptr());
-  }
-  if (addresses != addresses_ || cache_.pages() != pages_ || keys > keys_) {
+  if (addresses != addresses_ || keys > keys_) {
     clear();
     capturer_ = decoder_.kernels().graphCapturer(decoder_.headFormat());
     addresses_ = std::move(addresses);
-    pages_ = cache_.pages();
-    keys_ = std::bit_ceil<uint64_t>(keys);
+    keys_ = std::bit_ceil<uint64_t>(std::max({keys, keys_, kFewestKeys}));
   }
   return capturer_ != nullptr;
 }
@@ -51,15 +50,16 @@ void DecodeGraphs::clear() {
   addresses_.clear();
 }
 
-Tensor DecodeGraphs::decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots) {
+Tensor DecodeGraphs::decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots, const Tensor& drawn) {
   const int64_t rows = std::ssize(slots), size = paddedSize(rows);
   pad(tokens, slots, size, cache_.scratchSlot());
   std::vector<int64_t> inputs;
-  for (const auto* values : {&tokens.ids, &tokens.positions, &tokens.outputs, &slots}) {
+  for (const auto* values : {&tokens.ids, &tokens.positions, &tokens.outputs, &slots, &tokens.ids}) {
     inputs.insert(inputs.end(), values->begin(), values->end());
   }
   Graph& graph = graphFor(size);
-  graph.inputs.copy_(toTensor(inputs, at::kCPU).view({4, size}));
+  upload(inputs, graph.inputs.view(-1));
+  if (Tensor ids = graph.inputs[0]; drawn.defined()) at::index_select_out(ids, drawn, 0, graph.inputs[4]);
   graph.attention->update(tokens.layout);
   if (!graph.replay) graph.replay = capture(weights, graph);
   graph.replay();
@@ -69,18 +69,15 @@ Tensor DecodeGraphs::decode(Weights& weights, PackedTokens tokens, std::vector<i
 DecodeGraphs::Graph& DecodeGraphs::graphFor(int64_t rows) {
   if (const auto known = graphs_.find(rows); known != graphs_.end()) return known->second;
   const at::TensorOptions onDevice(decoder_.device());
-  return graphs_[rows] = {at::empty({4, rows}, onDevice.dtype(at::kLong)),
+  return graphs_[rows] = {at::empty({5, rows}, onDevice.dtype(at::kLong)),
                           capturer_->planDecode({rows, keys_, cache_.pageSize()}),
                           at::empty({rows, decoder_.spec().width}, onDevice.dtype(decoder_.headFormat().dtype)),
                           {}};
 }
 
 GraphReplay DecodeGraphs::capture(Weights& weights, const Graph& graph) {
-  // Captures the cache by value, just as the graph captures its addresses.
-  const auto updateCache = [cache = cache_, slots = graph.inputs[3]](int64_t layer, size_t index, const Tensor& rows) {
-    return cache.store(layer, index, slots, rows);
-  };
-  const DeviceTokens tokens{graph.inputs[0], graph.inputs[1], graph.inputs[2], {graph.attention, {}, {}, updateCache}};
+  const auto cache = [this, slots = graph.inputs[3]](int64_t layer) { return cache_.poolsOf(layer, slots); };
+  const DeviceTokens tokens{graph.inputs[0], graph.inputs[1], graph.inputs[2], {graph.attention, {}, {}, cache}};
   return capturer_->capture(
       [this, &weights, tokens, hidden = graph.hidden] { hidden.copy_(decoder_.forward(weights, tokens)); });
 }

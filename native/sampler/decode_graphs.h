@@ -13,17 +13,17 @@ class DecodeGraphs {
  public:
   DecodeGraphs(const Decoder& decoder, const KvCache& cache) : decoder_(decoder), cache_(cache) {}
 
-  /// Returns whether graphs can be used for rows with up to `keys` keys. Drops the graphs if the
-  /// weights or the KV cache have moved, or if they were captured for shorter rows.
+  /// Returns whether graphs can be used for rows with up to `keys` keys. Drops the graphs if the weights have moved, or
+  /// if they were captured for shorter rows. They outlive the KV cache, and so last from one rollout to the next.
   bool prepare(Weights& weights, int64_t keys);
-  /// Decodes one token per row, and writes its keys and values to `slots`. The result, [rows, D], is valid until the
-  /// next step.
-  Tensor decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots);
+  /// Decodes one token per row, and writes its keys and values to `slots`. If `drawn` is defined, `tokens.ids` are
+  /// indexes into it. The result, [rows, D], is valid until the next step.
+  Tensor decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots, const Tensor& drawn);
   void clear();
 
  private:
   struct Graph {
-    /// Ids, positions, outputs and slots: [4, rows].
+    /// Ids, positions, outputs, slots, and the ids again as indexes: [5, rows].
     Tensor inputs;
     std::shared_ptr<DecodeAttention> attention;
     Tensor hidden;
@@ -35,9 +35,9 @@ class DecodeGraphs {
 
   const Decoder& decoder_;
   const KvCache& cache_;
-  /// The addresses and sizes that the graphs were captured with.
+  /// The addresses and the size that the graphs were captured with.
   std::vector<const void*> addresses_;
-  int64_t pages_ = 0, keys_ = 0;
+  int64_t keys_ = 0;
   std::unique_ptr<GraphCapturer> capturer_;
   /// By padded batch size.
   std::map<int64_t, Graph> graphs_;

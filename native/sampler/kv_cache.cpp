@@ -1,5 +1,7 @@
 #include "native/sampler/kv_cache.h"
 
+#include <ranges>
+
 namespace cohort {
 namespace {
 
@@ -7,19 +9,26 @@ constexpr int64_t kFewestTokens = 512;
 
 }  // namespace
 
-KvCache::KvCache(const Decoder& decoder, int64_t pageSize) : decoder_(decoder), pageSize_(pageSize) {}
+KvCache::KvCache(const Decoder& decoder, int64_t pageSize) : decoder_(decoder), pageSize_(pageSize) {
+  std::vector<int64_t> counts;
+  for (const auto declared = decoder.declare(); const Declaration& layer : declared | std::views::drop(1)) {
+    counts.push_back(2 * std::ssize(cached_.emplace_back(layer.cached)));
+  }
+  allLocations_ = at::empty({c10::sum_integers(counts)}, at::dtype(at::kLong).device(decoder.device()));
+  locations_ = allLocations_.split_with_sizes(counts);
+}
 
 void KvCache::reserve(int64_t pages, int64_t expected, int64_t useful) {
   needed_ = std::max(needed_, pages);
   if (pages <= pages_) return;
-  // Growing copies the pools and invalidates CUDA graphs, so it starts from what the last rollout needed.
+  // Growing copies the pools, so it starts from what the last rollout needed.
   const int64_t ahead = std::max({pages * 3 / 2, std::max(expected, neededBefore_) * 9 / 8, kFewestTokens / pageSize_});
   const int64_t wanted = std::max(pages, std::min(ahead, useful)), slots = (wanted + 1) * pageSize_;
-  const std::vector<Declaration> declared = decoder_.declare();
+  std::vector<int64_t> locations;
   const auto options = at::dtype(decoder_.headFormat().dtype).device(decoder_.device());
   pools_.resize(decoder_.spec().depth());
   for (size_t layer = 0; layer < pools_.size(); ++layer) {
-    const std::vector<PerToken>& cached = declared[layer + 1].cached;
+    const std::vector<PerToken>& cached = cached_[layer];
     pools_[layer].resize(cached.size());
     for (size_t i = 0; i < cached.size(); ++i) {
       // Stored head-major, so that attention reads a page of keys as contiguous memory.
@@ -28,7 +37,9 @@ void KvCache::reserve(int64_t pages, int64_t expected, int64_t useful) {
       if (pool.defined()) larger.narrow(0, 0, pool.size(0)).copy_(pool);
       pool = larger;
     }
+    std::ranges::copy(locationsOf(pools_[layer]), std::back_inserter(locations));
   }
+  upload(locations, allLocations_);
   pages_ = wanted;
 }
 
@@ -57,11 +68,6 @@ void KvCache::copy(const BlockTable& from, const BlockTable& to) const {
                : decoder_.kernels().scatterRows(pool, targets, pool, sources);
     }
   }
-}
-
-Tensor KvCache::store(int64_t layer, size_t index, const Tensor& slots, const Tensor& rows) const {
-  decoder_.kernels().scatterRows(pools_[layer][index], slots, rows);
-  return pools_[layer][index];
 }
 
 }  // namespace cohort

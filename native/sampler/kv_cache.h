@@ -14,8 +14,6 @@ class KvCache {
   int64_t pages() const { return pages_; }
   /// A write-only slot, in a page after the last.
   int64_t scratchSlot() const { return pages_ * pageSize_; }
-  /// By layer, each [slots, heads, size].
-  const std::vector<std::vector<Tensor>>& pools() const { return pools_; }
 
   /// Makes room for at least `pages`, with their contents. If it has to grow, it leaves room for more than `expected`,
   /// but not past `useful`.
@@ -23,8 +21,8 @@ class KvCache {
   void clear();
 
   void copy(const BlockTable& from, const BlockTable& to) const;
-  /// See `LayerContext::updateCache`.
-  Tensor store(int64_t layer, size_t index, const Tensor& slots, const Tensor& rows) const;
+  /// See `LayerContext::cache`.
+  CachePools poolsOf(int64_t layer, const Tensor& slots) const { return {pools_[layer], slots, locations_[layer]}; }
 
  private:
   Tensor slotsOf(const BlockTable& pages) const;
@@ -33,7 +31,12 @@ class KvCache {
   int64_t pageSize_, pages_ = 0;
   /// The most pages asked for since `clear`, and before it.
   int64_t needed_ = 0, neededBefore_ = 0;
+  /// By layer: what it caches, a pool [slots, heads, size] for each of those, and the pools' locations.
+  std::vector<std::vector<PerToken>> cached_;
   std::vector<std::vector<Tensor>> pools_;
+  std::vector<Tensor> locations_;
+  /// All the locations, which stay where they are.
+  Tensor allLocations_;
 };
 
 }  // namespace cohort

@@ -1,8 +1,8 @@
 #include "native/sampler/model_runner.h"
 
-#include <cmath>
 #include <numeric>
 
+#include "native/device.h"
 #include "native/model/value_head.h"
 #include "native/profile.h"
 
@@ -41,7 +41,7 @@ class LayoutBuilder {
     layout.segments.push_back({{firstQueries_[first], firstQueries_[end] - firstQueries_[first]},
                                {std::ssize(layout.pages) * size, endKey - firstKey},
                                end == first + 1});
-    layout.pages.insert(layout.pages.end(), pages + firstKey / size, pages + (endKey + size - 1) / size);
+    layout.pages.insert(layout.pages.end(), pages + firstKey / size, pages + divideUp(endKey, size));
   }
 
   const Pass& pass_;
@@ -69,12 +69,7 @@ AttentionLayout pagedLayoutOf(Pass& pass, int64_t pageSize) {
 ModelRunner::ModelRunner(const Decoder& decoder, FeatureCache& features, KeptActivations& kept, int64_t pageSize)
     : decoder_(decoder), features_(features), kept_(kept), cache_(decoder, pageSize), graphs_(decoder, cache_) {}
 
-void ModelRunner::freeMemory() {
-  graphs_.clear();
-  cache_.clear();
-}
-
-std::vector<Draw> ModelRunner::run(Weights& weights, Step& step) {
+PendingStep ModelRunner::run(Weights& weights, Step& step, const Tensor& drawn) {
   cache_.copy(step.from, step.to);
   std::vector<Tensor> parts;
   std::unordered_map<Sequence*, int64_t> rowOf;
@@ -82,7 +77,7 @@ std::vector<Draw> ModelRunner::run(Weights& weights, Step& step) {
   for (Pass& pass : step.passes) {
     // A graph's result is valid only until its next replay.
     if (!parts.empty()) parts.back() = parts.back().clone();
-    parts.push_back(forward(weights, pass));
+    parts.push_back(forward(weights, pass, drawn));
     for (const Chunk& chunk : pass) rowOf[chunk.sequence] = rows++;
   }
   std::vector<int64_t> picks;
@@ -95,7 +90,14 @@ std::vector<Draw> ModelRunner::run(Weights& weights, Step& step) {
   for (const auto& [sequence, row] : rowOf) {
     if (sequence->pending() == 0) sequence->hidden = hidden.narrow(0, row, 1).clone();
   }
-  return picks.empty() ? std::vector<Draw>() : draw(weights, step, rowsAt(hidden, picks));
+  if (picks.empty()) {
+    // It waits all the same. Otherwise the host would queue chunk after chunk, and a new request or an abort would wait
+    // for all of them.
+    return {[device = decoder_.device()] { return waitForDevice(device), std::vector<Draw>(); }};
+  }
+  PendingStep pending = draw(weights, step, rowsAt(hidden, picks));
+  if (pending.tokens.defined() && !graphs_.prepare(weights, 1)) pending.tokens.reset();
+  return pending;
 }
 
 Features ModelRunner::featuresOf(Weights& weights, const Pass& pass, std::span<const PicturePart> parts) {
@@ -109,7 +111,7 @@ Features ModelRunner::featuresOf(Weights& weights, const Pass& pass, std::span<c
   return features;
 }
 
-Tensor ModelRunner::forward(Weights& weights, Pass& pass) {
+Tensor ModelRunner::forward(Weights& weights, Pass& pass, const Tensor& drawn) {
   const int64_t pageSize = cache_.pageSize();
   PackedTokens tokens;
   tokens.layout = pagedLayoutOf(pass, pageSize);
@@ -117,10 +119,11 @@ Tensor ModelRunner::forward(Weights& weights, Pass& pass) {
   std::vector<std::pair<Sequence*, const Picture*>> unfinishedPictures;
   int64_t longest = 0;
   bool decodes = false;
-  for (const auto& [sequence, span, kept] : pass) {
+  for (const auto& [sequence, span, kept, drawnAt] : pass) {
     const Prompt& prompt = sequence->group->prompt;
     const size_t picturesBefore = tokens.pictures.size();
     tokens.append(prompt, sequence->rows.front().tokens(), span);
+    if (drawnAt) tokens.ids.back() = *drawnAt;
     tokens.outputs.push_back(std::ssize(tokens.ids) - 1);
     for (int64_t i = span.start; i < span.end(); ++i)
       slots.push_back(sequence->pages[i / pageSize] * pageSize + i % pageSize);
@@ -135,25 +138,24 @@ Tensor ModelRunner::forward(Weights& weights, Pass& pass) {
   }
   const Phase phase(decodes ? "decode" : "prefill");
   if (!tokens.kept && tokens.pictures.empty() && slots.size() == pass.size() && graphs_.prepare(weights, longest)) {
-    return graphs_.decode(weights, std::move(tokens), std::move(slots));
+    return graphs_.decode(weights, std::move(tokens), std::move(slots), drawn);
   }
+  TORCH_INTERNAL_ASSERT(!drawn.defined());
   const Features features = featuresOf(weights, pass, tokens.pictures);
   for (const auto& [sequence, picture] : unfinishedPictures) sequence->features.insert(*features.find(picture->key));
   tokens.features = &features;
   const Tensor index = toTensor(slots, decoder_.device());
-  tokens.updateCache = [&](int64_t layer, size_t pool, const Tensor& rows) {
-    return cache_.store(layer, pool, index, rows);
-  };
+  tokens.cache = [&](int64_t layer) { return cache_.poolsOf(layer, index); };
   return decoder_.forward(weights, tokens);
 }
 
-std::vector<Draw> ModelRunner::draw(const Weights& weights, const Step& step, const Tensor& hidden) const {
+PendingStep ModelRunner::draw(const Weights& weights, const Step& step, const Tensor& hidden) const {
   const Phase phase("head and draw");
   std::vector<TokenRequest> requests;
   std::vector<int64_t> sequenceOfRow;
   for (int64_t index = 0; const auto& [sequence, count] : step.draws) {
     for (const SampledRow& row : std::span(sequence->rows).first(count)) {
-      TokenRequest& request = requests.emplace_back(row.nextTokenRequest());
+      TokenRequest& request = requests.emplace_back(row.nextTokenRequest(-sequence->pending()));
       if (const std::optional<TowerSpec>& tower = decoder_.spec().tower) {
         request.banned = tower->placeholders.data(), request.bannedCount = std::ssize(tower->placeholders);
       }
@@ -165,16 +167,17 @@ std::vector<Draw> ModelRunner::draw(const Weights& weights, const Step& step, co
   const bool sharesLogits = 2 * hidden.size(0) <= std::ssize(requests);
   const Tensor logits = sharesLogits ? rowsAt(decoder_.logits(weights, hidden), sequenceOfRow)
                                      : decoder_.logits(weights, rowsAt(hidden, sequenceOfRow));
-  std::vector<Draw> draws;
-  for (const SampledToken& sampled : decoder_.kernels().sampleTokens(logits, requests)) {
-    if (!std::isfinite(sampled.logprob)) throw std::runtime_error("the model's logits are not finite");
-    draws.push_back({sampled});
-  }
-  if (decoder_.spec().valueHead) {
-    const std::vector<float> values = toVector<float>(valuesOf(weights.root(), hidden));
-    for (size_t row = 0; row < draws.size(); ++row) draws[row].value = values[sequenceOfRow[row]];
-  }
-  return draws;
+  const auto readValues = decoder_.spec().valueHead ? startReading<float>(valuesOf(weights.root(), hidden)) : nullptr;
+  const PendingTokens tokens = decoder_.kernels().startSampling(logits, requests);
+  const auto wait = [readValues, readTokens = tokens.wait, sequenceOfRow] {
+    const std::vector<float> values = readValues ? readValues() : std::vector<float>();
+    std::vector<Draw> draws;
+    for (const SampledToken& sampled : readTokens()) {
+      draws.push_back({sampled, readValues ? std::optional(values[sequenceOfRow[draws.size()]]) : std::nullopt});
+    }
+    return draws;
+  };
+  return {wait, tokens.ids};
 }
 
 }  // namespace cohort

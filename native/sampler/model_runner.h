@@ -11,21 +11,29 @@ namespace cohort {
 /// one segment, so attention reads it once for all of its sequences.
 AttentionLayout pagedLayoutOf(Pass& pass, int64_t pageSize);
 
+/// A step that the device may still be running.
+struct PendingStep {
+  /// Gives a draw for each row that the step asks for, in order.
+  std::function<std::vector<Draw>()> wait;
+  /// The drawn ids on the device, if a step that is scheduled ahead can take them from there.
+  Tensor tokens = {};
+};
+
 class ModelRunner {
  public:
   ModelRunner(const Decoder& decoder, FeatureCache& features, KeptActivations& kept, int64_t pageSize);
 
   KvCache& cache() { return cache_; }
-  /// The cache must have the step's pages. Returns a draw for each row that the step asks for, in order.
-  std::vector<Draw> run(Weights& weights, Step& step);
-  void freeMemory();
+  /// The cache must have the step's pages. `drawn` has the tokens of the step before, for one that is scheduled ahead.
+  PendingStep run(Weights& weights, Step& step, const Tensor& drawn = {});
+  void freeGraphs() { graphs_.clear(); }
 
  private:
   /// The hidden state of each chunk's last token: [chunks, D].
-  Tensor forward(Weights& weights, Pass& pass);
+  Tensor forward(Weights& weights, Pass& pass, const Tensor& drawn);
   Features featuresOf(Weights& weights, const Pass& pass, std::span<const PicturePart> parts);
   /// `hidden` has a row for each sequence that draws.
-  std::vector<Draw> draw(const Weights& weights, const Step& step, const Tensor& hidden) const;
+  PendingStep draw(const Weights& weights, const Step& step, const Tensor& hidden) const;
 
   const Decoder& decoder_;
   FeatureCache& features_;

@@ -13,11 +13,12 @@ SampledRow::SampledRow(const SampleRequest& request, int64_t member) : request_(
   for (const int32_t token : request.prompt) markSeen(token);
 }
 
-TokenRequest SampledRow::nextTokenRequest() const {
-  return {request_->filters, foldIn(key_, tokens_.size()), seen_.data(), std::ssize(seen_)};
+TokenRequest SampledRow::nextTokenRequest(int64_t unknown) const {
+  return {request_->filters, foldIn(key_, tokens_.size() + unknown), seen_.data(), std::ssize(seen_)};
 }
 
 bool SampledRow::append(const SampledToken& sampled, std::optional<float> value, const TokenBytes& tokenBytes) {
+  const bool isLast = hasOneTokenLeft();
   tokens_.push_back(sampled.token);
   turn_.tokens.push_back(sampled.token);
   turn_.logprobs.push_back(sampled.logprob);
@@ -26,8 +27,11 @@ bool SampledRow::append(const SampledToken& sampled, std::optional<float> value,
   markSeen(sampled.token);
   turn_.stopped =
       std::ranges::count(request_->stopTokens, sampled.token) > 0 || completesStopString(sampled.token, tokenBytes);
-  return turn_.stopped || std::ssize(tokens_) == request_->maxTokens ||
-         std::ssize(turn_.tokens) == request_->turnTokens;
+  return turn_.stopped || isLast;
+}
+
+bool SampledRow::hasOneTokenLeft() const {
+  return std::ssize(tokens_) + 1 == request_->maxTokens || std::ssize(turn_.tokens) + 1 == request_->turnTokens;
 }
 
 Completion SampledRow::newestToken() const {

@@ -11,9 +11,12 @@ class SampledRow {
  public:
   SampledRow(const SampleRequest& request, int64_t member);
 
-  TokenRequest nextTokenRequest() const;
+  /// `unknown` tokens come first, which are being drawn but have not been appended.
+  TokenRequest nextTokenRequest(int64_t unknown = 0) const;
   /// Returns whether the turn is over.
   bool append(const SampledToken& sampled, std::optional<float> value, const TokenBytes& tokenBytes);
+  /// Whether the next token will end the turn, whichever it is.
+  bool hasOneTokenLeft() const;
   Completion newestToken() const;
   Completion takeTurn();
   void insert(const std::vector<int32_t>& tokens);

@@ -2,8 +2,6 @@
 
 #include <cmath>
 
-#include "native/device.h"
-
 namespace cohort {
 namespace {
 
@@ -70,25 +68,37 @@ void Sampler::reply(const Reply& reply) {
   endIfIdle();
 }
 
-std::vector<Completion> Sampler::advance(Weights& weights) {
-  const Clock::time_point start = Clock::now();
-  Step step = scheduler_.schedule(owed_.count() > 0);
-  if (step.empty()) return {};
+PendingStep Sampler::start(Weights& weights, Step& step, const Tensor& drawn) {
   const int64_t pages = scheduler_.blocks().size();
   requestedPages_ = std::max({requestedPages_, pages, runner_.cache().pages()});
   runner_.cache().reserve(pages, scheduler_.expectedPages(), scheduler_.usefulPages());
-  const std::vector<Draw> draws = runner_.run(weights, step);
+  return runner_.run(weights, step, drawn);
+}
+
+std::vector<Completion> Sampler::advance(Weights& weights) {
+  const Clock::time_point began = Clock::now();
+  Step step = scheduler_.takeAhead();
+  PendingStep pending = std::exchange(ahead_, {});
+  if (step.empty()) {
+    step = scheduler_.schedule(owed_.count() > 0);
+    if (step.empty()) return {};
+    pending = start(weights, step);
+  }
+  Step next = pending.tokens.defined() && !std::getenv("X_NOAHEAD") ? scheduler_.scheduleAhead(step) : Step();
+  if (!next.empty()) ahead_ = start(weights, next, pending.tokens);
+  const std::vector<Draw> draws = pending.wait();
+  for (const int64_t place : step.places) {
+    if (!std::isfinite(draws[place].sampled.logprob)) throw std::runtime_error("the model's logits are not finite");
+  }
 
   ++counts_.steps;
   for (const Pass& pass : step.passes) {
-    for (const auto& [sequence, tokens, kept] : pass) {
+    for (const auto& [sequence, tokens, kept, drawnAt] : pass) {
       const int64_t inPrompt = std::clamp<int64_t>(sequence->group->prompt.length() - tokens.start, 0, tokens.length);
       counts_.promptTokens += inPrompt, counts_.completionTokens += tokens.length - inPrompt;
     }
   }
-  // Otherwise the host would queue chunk after chunk, and a new request or an abort would wait for all of them.
-  if (draws.empty()) waitForDevice(decoder_.device());
-  owed_ = step.hasLongPrefill ? Clock::now() - start : owed_ - (Clock::now() - start);
+  owed_ = step.hasLongPrefill ? Clock::now() - began : owed_ - (Clock::now() - began);
   std::vector<Completion> finished = scheduler_.commit(step, draws, tokenBytes_);
   endIfIdle();
   return finished;
@@ -96,7 +106,7 @@ std::vector<Completion> Sampler::advance(Weights& weights) {
 
 void Sampler::freeCache() {
   scheduler_.clearCache();
-  runner_.freeMemory();
+  runner_.cache().clear();
 }
 
 void Sampler::endIfIdle() {

@@ -32,6 +32,7 @@ class Sampler {
 
   /// Frees the KV cache, so that no later call finds its prefixes. Unfinished rows are recomputed from their tokens.
   void freeCache();
+  void freeGraphs() { runner_.freeGraphs(); }
   /// Halves the limits permanently. If they were already at their least, restores the planned ones and returns false.
   bool shrink();
   const SamplerLimits& limits() const { return limits_; }
@@ -45,6 +46,7 @@ class Sampler {
   using Clock = std::chrono::steady_clock;
 
   void validate(const SampleRequest& request) const;
+  PendingStep start(Weights& weights, Step& step, const Tensor& drawn = {});
   void endIfIdle();
 
   const Decoder& decoder_;
@@ -53,6 +55,8 @@ class Sampler {
   KeptActivations kept_;
   Scheduler scheduler_;
   ModelRunner runner_;
+  /// The step that was scheduled ahead.
+  PendingStep ahead_;
   TokenBytes tokenBytes_;
   SamplerCounts counts_;
   /// The time that the other calls are owed for the last chunk of a long prefill.

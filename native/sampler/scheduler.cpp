@@ -1,6 +1,7 @@
 #include "native/sampler/scheduler.h"
 
 #include <map>
+#include <numeric>
 #include <ranges>
 
 namespace cohort {
@@ -69,7 +70,7 @@ void Scheduler::submit(std::vector<SampleRequest> requests) {
     sharesCache_ |= request.sharesCache;
   }
   dependsOnTiming_ |= hasEpisodes && invariantTokens_ > 0 && (rows_ - rowsBefore > limits_.rows || pages > capacity());
-  isStalled_ = false;
+  reconsider();
 }
 
 void Scheduler::abort(const std::function<bool(int64_t)>& isAborted) {
@@ -78,7 +79,7 @@ void Scheduler::abort(const std::function<bool(int64_t)>& isAborted) {
     if (isAborted(sequence->group->request.id)) sequence->rows.clear();
   }
   store_.tidy();
-  isStalled_ = false;
+  reconsider();
 }
 
 void Scheduler::reply(const Reply& reply) {
@@ -101,7 +102,7 @@ void Scheduler::reply(const Reply& reply) {
       }
     }
     store_.tidy();
-    isStalled_ = false;
+    reconsider();
     return;
   }
 }
@@ -124,7 +125,7 @@ void Scheduler::clearCache() {
   for (const auto& sequence : store_.running) store_.preempt(*sequence);
   store_.requeue([](const Sequence& sequence) { return !sequence.isPaused; });
   store_.clearPages();
-  isStalled_ = false;
+  reconsider();
   sharesCache_ &= !idle();
 }
 
@@ -160,6 +161,10 @@ int64_t Scheduler::usefulPages() const {
     pages += pagesToGrow(std::ssize(sequence->rows), group->request.maxTokens - 1);
   }
   return std::min(pages, capacity());
+}
+
+int64_t Scheduler::evictFrom() const {
+  return std::min<int64_t>(usefulPages(), store_.peak() * (sharesCache_ ? kSharedSlack : kSlack));
 }
 
 int64_t Scheduler::prefillEnd(const Sequence& sequence) const {
@@ -299,7 +304,7 @@ Step Scheduler::fill(bool defersLongPrefill) {
   admit();
   Draft draft;
   draft.budget = prefillBudget();
-  draft.evictFrom = std::min<int64_t>(usefulPages(), store_.peak() * (sharesCache_ ? kSharedSlack : kSlack));
+  draft.evictFrom = evictFrom();
   addPrefills(draft, defersLongPrefill);
   addDecodes(draft);
   store_.requeue([&](const Sequence& sequence) { return !sequence.isPaused && draft.preempted.contains(&sequence); });
@@ -345,6 +350,67 @@ Step Scheduler::schedule(bool defersLongPrefill) {
   // An episode's reply may itself be waiting for another call, such as a judge's.
   while (step.empty() && preemptForOtherCall()) step = fill(false);
   isStalled_ = step.empty();
+  fullBatch_ = 0;
+  for (const auto& [sequence, count] : step.draws) fullBatch_ += count;
+  step.places.resize(fullBatch_);
+  std::iota(step.places.begin(), step.places.end(), 0);
+  return step;
+}
+
+bool Scheduler::canScheduleAhead(const Step& current) const {
+  const int64_t rows = std::ssize(current.places), sequences = std::ssize(current.draws);
+  // Rows with equal tokens have to part before it is known whether they would. A few cost less than waiting does.
+  if (mergesRows_ && rows > sequences + sequences / 8) return false;
+  int64_t pages = 0, unpaused = 0;
+  for (const auto& [sequence, count] : current.draws) {
+    const bool needsToken = sequence->kept || sequence->group->request.filters.repetitionPenalty != 1;
+    if (needsToken || count < std::ssize(sequence->rows)) return false;
+    pages += count > 1 ? count : store_.pagesToReach(*sequence, sequence->length() + 1);
+  }
+  for (const auto& sequence : store_.running) {
+    if (sequence->isPaused) continue;
+    if (sequence->pending() > 1 || prefillEnd(*sequence) > sequence->computed) return false;
+    ++unpaused;
+  }
+  const bool othersWait = !store_.waiting.empty() || unpaused > sequences;
+  return blocks().used() + pages <= capacity() && !(othersWait && rows < fullBatch_);
+}
+
+Step Scheduler::scheduleAhead(Step& current) {
+  if (!canScheduleAhead(current)) return {};
+  for (const auto& [sequence, count] : std::exchange(current.draws, {})) {
+    std::vector<SampledRow>& rows = sequence->rows;
+    current.draws.emplace_back(sequence, 1);
+    for (SampledRow& row : std::span(rows).subspan(1))
+      current.draws.emplace_back(&store_.fork(*sequence, {std::move(row)}), 1);
+    rows.erase(rows.begin() + 1, rows.end());
+  }
+  store_.tidy();
+  Step step;
+  Pass pass;
+  const int64_t evictFrom = this->evictFrom();
+  for (size_t row = 0; row < current.draws.size(); ++row) {
+    Sequence& sequence = *current.draws[row].first;
+    if (sequence.rows.front().hasOneTokenLeft()) continue;
+    sequence.placeAhead = step.places.emplace_back(std::ssize(pass));
+    pass.emplace_back(store_.extend(sequence, sequence.length() + 1, evictFrom, step)).drawnAt = current.places[row];
+    step.draws.emplace_back(&sequence, 1);
+  }
+  if (!pass.empty()) step.passes.push_back(std::move(pass));
+  return step;
+}
+
+Step Scheduler::takeAhead() {
+  Step step;
+  Pass pass;
+  for (const auto& sequence : store_.running) {
+    const std::optional<int64_t> place = std::exchange(sequence->placeAhead, {});
+    if (!place || sequence->isPaused) continue;
+    pass.push_back({sequence.get(), {sequence->length() - 1, 1}});
+    step.draws.emplace_back(sequence.get(), 1);
+    step.places.push_back(*place);
+  }
+  if (!pass.empty()) step.passes.push_back(std::move(pass));
   return step;
 }
 
@@ -355,12 +421,12 @@ std::vector<Completion> Scheduler::commit(const Step& step, std::span<const Draw
     std::vector<SampledRow> rows = {};
   };
   std::vector<Completion> finished;
-  auto draw = draws.begin();
+  auto place = step.places.begin();
   for (const auto& [sequence, count] : step.draws) {
     const SampleRequest& request = sequence->group->request;
     std::vector<Branch> branches;
     for (SampledRow& row : std::span(sequence->rows).first(count)) {
-      const auto& [sampled, value] = *draw++;
+      const auto& [sampled, value] = draws[*place++];
       const bool isOver = row.append(sampled, value, tokenBytes);
       if (isOver || request.streams) finished.push_back(isOver ? row.takeTurn() : row.newestToken());
       if (isOver && request.turnTokens == 0) continue;
@@ -377,6 +443,7 @@ std::vector<Completion> Scheduler::commit(const Step& step, std::span<const Draw
       next.rows = std::move(branch.rows), next.isPaused = branch.isPaused;
       next.symbols.push_back(next.group->prompt.symbolAfter(branch.token));
       next.hidden.reset();
+      if (next.placeAhead) store_.publish(next);
     }
   }
   store_.tidy();

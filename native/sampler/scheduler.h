@@ -43,7 +43,13 @@ class Scheduler {
   bool canAdvance() const { return !idle() && !isStalled_; }
   /// With `defersLongPrefill`, a prefill of several steps waits if there is anything else to do.
   Step schedule(bool defersLongPrefill = false);
-  /// Takes the draws of the last step, in order. Returns the finished turns and the streamed tokens.
+  /// The decode step after `current`, scheduled before its tokens are known so that the device need not wait for the
+  /// host. It is empty if there is anything else to schedule. The rows of `current` may be put in separate sequences.
+  Step scheduleAhead(Step& current);
+  /// That step, without the sequences that have stopped or been dropped since. Unless it is empty, it must be committed
+  /// before another is scheduled.
+  Step takeAhead();
+  /// Takes the results of the step's draws. Returns the finished turns and the streamed tokens.
   std::vector<Completion> commit(const Step& step, std::span<const Draw> draws, const TokenBytes& tokenBytes);
 
   /// Preempts every sequence, and forgets the cached pages.
@@ -68,6 +74,12 @@ class Scheduler {
   /// Its tokens up to here go into a prefill pass, in which results may depend on the other tokens.
   int64_t prefillEnd(const Sequence& sequence) const;
 
+  /// See `BlockManager::allocate`.
+  int64_t evictFrom() const;
+  bool canScheduleAhead(const Step& current) const;
+
+  /// After an event that may let other sequences run.
+  void reconsider() { isStalled_ = false, fullBatch_ = INT64_MAX; }
   void admit();
   Step fill(bool defersLongPrefill);
   void addPrefills(Draft& draft, bool defersLong);
@@ -86,6 +98,8 @@ class Scheduler {
   const bool mergesRows_;
   SequenceStore store_;
   int64_t calls_ = 0, rows_ = 0;
+  /// The rows that drew in the last step that was not scheduled ahead. While that many go on, nothing else can join.
+  int64_t fullBatch_ = 0;
   bool isStalled_ = false, sharesCache_ = false;
   /// Whether the timing of replies can change which tokens are prefilled together. Then every pass is kept
   /// batch-invariant, so that it still cannot change a result.

@@ -42,6 +42,8 @@ struct Sequence {
   bool isPaused = false;
   /// Whether its pending tokens were too many for one pass.
   bool isChunked = false;
+  /// Its place among the draws of the step that was scheduled ahead, if it is in that step.
+  std::optional<int64_t> placeAhead = {};
 
   /// The last of its `keptLength` tokens whose activations are kept. Empty if they are not wanted, or have been lost.
   std::optional<KeptIndex::Node> kept = {};
@@ -57,6 +59,7 @@ struct Sequence {
     return group->firstRow + (rows.empty() ? 0 : rows.front().member() - group->request.members.start);
   }
   int64_t length() const { return std::ssize(symbols); }
+  /// -1 while a step that was scheduled ahead has a token that is still being drawn.
   int64_t pending() const { return length() - computed; }
 };
 
@@ -66,6 +69,8 @@ struct Chunk {
   Span tokens;
   /// For each token, the node to store its activations in, if any. It may be shorter than `tokens`.
   std::vector<KeptIndex::Node> kept = {};
+  /// In a step that is scheduled ahead, the place of its one token among the draws of the step before.
+  std::optional<int64_t> drawnAt = {};
 };
 
 /// One forward pass.
@@ -78,6 +83,9 @@ struct Step {
   std::vector<Pass> passes;
   /// Each sequence draws a token for so many of its first rows.
   std::vector<std::pair<Sequence*, int64_t>> draws;
+  /// For each of those rows, its place in the model runner's results. Rows that stop leave gaps in a step that was
+  /// scheduled ahead.
+  std::vector<int64_t> places;
   /// Whether it has part of a prefill that takes several steps.
   bool hasLongPrefill = false;
 

@@ -46,12 +46,10 @@ Chunk SequenceStore::extend(Sequence& sequence, int64_t end, int64_t evictFrom, 
   }
   while (std::ssize(pages) < blocks_.pagesFor(end)) pages.push_back(blocks_.allocate(evictFrom));
   peak_ = std::max(peak_, blocks_.used());
-  // Each layer stores its keys before it attends, so another chunk of the same pass can already use these pages.
-  const int64_t shareable = mergesRows_ ? end : std::min(end, sequence.group->prompt.length());
-  blocks_.publish(pages, std::span(sequence.symbols).first(shareable), sequence.group->scope());
-
   Chunk chunk{&sequence, {sequence.computed, end - sequence.computed}};
   sequence.computed = end;
+  // Each layer stores its keys before it attends, so another chunk of the same pass can already use these pages.
+  publish(sequence);
   for (followKept(sequence, end); sequence.kept && sequence.keptLength < end; ++sequence.keptLength) {
     sequence.kept = kept_.add(*sequence.kept, sequence.symbols[sequence.keptLength], sequence.number());
     chunk.kept.resize(sequence.keptLength - chunk.tokens.start);
@@ -60,10 +58,16 @@ Chunk SequenceStore::extend(Sequence& sequence, int64_t end, int64_t evictFrom, 
   return chunk;
 }
 
+void SequenceStore::publish(const Sequence& sequence) {
+  const int64_t shareable =
+      std::min(sequence.computed, mergesRows_ ? sequence.length() : sequence.group->prompt.length());
+  blocks_.publish(sequence.pages, std::span(sequence.symbols).first(shareable), sequence.group->scope());
+}
+
 void SequenceStore::preempt(Sequence& sequence) {
   blocks_.release(sequence.pages);
   sequence.computed = 0, sequence.isChunked = false;
-  sequence.hidden.reset(), sequence.features.clear();
+  sequence.placeAhead.reset(), sequence.hidden.reset(), sequence.features.clear();
 }
 
 Sequence& SequenceStore::fork(const Sequence& parent, std::vector<SampledRow> rows) {

@@ -32,6 +32,8 @@ class SequenceStore {
   /// Gives the sequence pages for its tokens up to `end`, and counts those as computed. See `BlockManager::allocate`
   /// for `evictFrom`.
   Chunk extend(Sequence& sequence, int64_t end, int64_t evictFrom, Step& step);
+  /// Lets other sequences find those of its pages whose tokens are both computed and known.
+  void publish(const Sequence& sequence);
   /// Frees its pages. It keeps its tokens, and is recomputed from them.
   void preempt(Sequence& sequence);
 

@@ -73,16 +73,18 @@ TEST("a layer saves and caches exactly what its blocks declare") {
     const auto matches = [](const Tensor& actual, const PerToken& expected) {
       return actual.sizes().slice(1) == expected.shape && (actual.scalar_type() == at::kFloat) == expected.isFloat32;
     };
-    size_t cached = 0;
+    std::vector<std::vector<Tensor>> pools(2);
     PackedTokens tokens = PackedTokens::dummy();
-    tokens.updateCache = [&](int64_t layer, size_t index, const Tensor& rows) {
-      cached += matches(rows, declared[layer + 1].cached.at(index));
-      return rows;
+    tokens.cache = [&](int64_t layer) {
+      for (const PerToken& cached : declared[layer + 1].cached) {
+        pools[layer].push_back(at::full(cached.shape, NAN, at::kBFloat16).unsqueeze(0));
+      }
+      return CachePools{pools[layer], at::zeros({1}, at::kLong)};
     };
     Weights weights(stored, nullptr, false);
     Tape tape;
     decoder.forward(weights, tokens, &tape);
-    EXPECT(cached == declared[1].cached.size() + declared[2].cached.size());
+    for (const auto& written : pools) EXPECT(!at::cat(written).isnan().any().item<bool>());
     for (const int layer : {0, 1}) EXPECT(std::ranges::equal(tape.layers[layer], declared[layer + 1].saved, matches));
   }
 }

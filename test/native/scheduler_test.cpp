@@ -43,27 +43,22 @@ class Rig {
   explicit Rig(SamplerLimits given, int64_t invariantTokens = 0, bool mergesRows = true)
       : limits(given), kept(limits.keptTokens), scheduler(spec_, limits, kept, invariantTokens, mergesRows) {}
 
-  void submit(const std::vector<SampleRequest>& call) {
-    for (const SampleRequest& request : call) requests.emplace(request.id, request);
+  void submit(std::vector<SampleRequest> call) {
+    for (SampleRequest& request : call) {
+      request.keepsActivations &= limits.keptTokens > 0;
+      requests.emplace(request.id, request);
+    }
     scheduler.submit(call);
   }
 
   Step advance(bool defers = false) {
-    Step step = scheduler.schedule(defers);
-    const auto before = keys_;
-    for (size_t i = 0; i < step.from.size(); ++i) {
-      for (int64_t slot = 0; slot < limits.pageSize; ++slot) {
-        const auto source = before.find(step.from[i] * limits.pageSize + slot);
-        if (source != before.end()) keys_[step.to[i] * limits.pageSize + slot] = source->second;
-      }
-    }
-    for (Pass& pass : step.passes) forward(pass);
-    std::vector<Draw> draws;
-    for (const auto& [sequence, count] : step.draws) {
-      EXPECT(sequence->pending() == 0 && count > 0);
-      for (const SampledRow& row : std::span(sequence->rows).first(count)) {
-        draws.push_back({{drawFrom(keys_.at(slotOf(*sequence, sequence->length() - 1)), row.nextTokenRequest().key)}});
-      }
+    Step step = scheduler.takeAhead();
+    std::vector<Draw> draws = std::exchange(drawnAhead_, {});
+    stepsAhead += !step.empty();
+    if (step.empty()) draws = run(step = scheduler.schedule(defers), {});
+    if (runsAhead) {
+      Step next = scheduler.scheduleAhead(step);
+      drawnAhead_ = run(next, draws);
     }
     EXPECT(std::ssize(draws) <= limits.rows);
     mostPages = std::max(mostPages, scheduler.blocks().size());
@@ -112,12 +107,39 @@ class Rig {
     return page * limits.pageSize + token % limits.pageSize;
   }
 
-  void forward(Pass& pass) {
+  /// `drawn` has the results of the step before.
+  std::vector<Draw> run(Step& step, const std::vector<Draw>& drawn) {
+    const auto before = step.from.empty() ? decltype(keys_)() : keys_;
+    for (size_t i = 0; i < step.from.size(); ++i) {
+      for (int64_t slot = 0; slot < limits.pageSize; ++slot) {
+        const auto source = before.find(step.from[i] * limits.pageSize + slot);
+        if (source != before.end()) keys_[step.to[i] * limits.pageSize + slot] = source->second;
+      }
+    }
+    for (Pass& pass : step.passes) forward(pass, drawn);
+    std::vector<Draw> draws;
+    const int64_t unknown = !drawn.empty();
+    for (const auto& [sequence, count] : step.draws) {
+      EXPECT(sequence->pending() == -unknown && count > 0);
+      for (const SampledRow& row : std::span(sequence->rows).first(count)) {
+        draws.push_back(
+            {{drawFrom(keys_.at(slotOf(*sequence, sequence->computed - 1)), row.nextTokenRequest(unknown).key)}});
+      }
+    }
+    return draws;
+  }
+
+  void forward(Pass& pass, const std::vector<Draw>& drawn) {
+    const auto symbolAt = [&](const Chunk& chunk, int64_t token) -> Symbol {
+      const bool isDrawn = chunk.drawnAt && token == chunk.tokens.start;
+      return isDrawn ? drawn.at(*chunk.drawnAt).sampled.token : chunk.sequence->symbols.at(token);
+    };
     const AttentionLayout layout = pagedLayoutOf(pass, limits.pageSize);
-    for (const auto& [sequence, tokens, nodes] : pass) {
+    for (const Chunk& chunk : pass) {
+      const auto& [sequence, tokens, nodes, drawnAt] = chunk;
       uint64_t hash = hashOf(std::span(sequence->symbols).first(tokens.start));
       for (int64_t i = 0; i < tokens.length; ++i, ++computed) {
-        keys_[slotOf(*sequence, tokens.start + i)] = hash = foldIn(hash, sequence->symbols[tokens.start + i]);
+        keys_[slotOf(*sequence, tokens.start + i)] = hash = foldIn(hash, symbolAt(chunk, tokens.start + i));
         if (i < std::ssize(nodes) && nodes[i].slot >= 0) activations_[nodes[i].slot] = hash;
       }
     }
@@ -128,7 +150,7 @@ class Rig {
       bool isRight = chain.back().causal && chain.back().queries.length == chunk->tokens.length;
       for (const AttentionSegment& segment : chain) {
         for (int64_t key = segment.keys.start; key < segment.keys.end(); ++key) {
-          isRight &= keys_.at(layout.slotOf(key)) == (hash = foldIn(hash, chunk->sequence->symbols.at(token++)));
+          isRight &= keys_.at(layout.slotOf(key)) == (hash = foldIn(hash, symbolAt(*chunk, token++)));
         }
       }
       EXPECT(isRight && token == chunk->tokens.end());
@@ -140,6 +162,7 @@ class Rig {
   const ModelSpec spec_ = rotarySpec();
   std::unordered_map<int64_t, uint64_t> keys_, activations_;
   std::mt19937 random_{3};
+  std::vector<Draw> drawnAhead_;
 
  public:
   SamplerLimits limits;
@@ -148,7 +171,8 @@ class Rig {
   std::map<int64_t, SampleRequest> requests;
   std::map<RowId, Tokens> rows;
   std::vector<Reply> replies;
-  int64_t computed = 0, mostPages = 0;
+  int64_t computed = 0, mostPages = 0, stepsAhead = 0;
+  bool runsAhead = false;
 };
 
 SampleRequest requestOf(int64_t id, Tokens prompt, int64_t rows, int64_t maxTokens, int64_t turnTokens = 0) {
@@ -174,14 +198,16 @@ std::vector<SampleRequest> randomCall(std::mt19937& random, int64_t firstId, boo
 TEST("under any limits, preemption and timing, every row gets the tokens that it would get alone") {
   std::mt19937 random(1);
   const auto pick = [&](auto... options) -> int64_t { return std::array{options...}[random() % sizeof...(options)]; };
-  for (int trial = 0; trial < 400; ++trial) {
+  int64_t stepsAhead = 0;
+  for (int trial = 0; trial < 600; ++trial) {
     const Context context("trial ", trial);
     const SamplerLimits limits{.rows = pick(1, 3, 64, 64),
                                .cacheTokens = pick(1, 200, 400, 700, 1 << 16),
                                .prefillTokens = pick(1, 30, 64, 2048),
-                               .keptTokens = pick(0, 90, 300, 5000),
+                               .keptTokens = trial < 400 ? pick(0, 90, 300, 5000) : 0,
                                .pageSize = pick(1, 4, 16, 32)};
     Rig rig(limits, pick(0, 24, 256), trial % 8 != 0);
+    rig.runsAhead = trial >= 350;
     int64_t aborted = -1;
     for (int64_t call = 0; call < 3; ++call) {
       rig.submit(randomCall(random, 10 * call, trial % 2));
@@ -200,7 +226,23 @@ TEST("under any limits, preemption and timing, every row gets the tokens that it
     EXPECT(rig.scheduler.blocks().used() == 0);
     // No row has more than 190 tokens.
     EXPECT(rig.mostPages <= std::max(limits.cacheTokens / limits.pageSize, rig.scheduler.blocks().pagesFor(190)));
+    stepsAhead += rig.stepsAhead;
   }
+  EXPECT(stepsAhead > 10'000);
+}
+
+TEST("scheduling ahead does not keep a waiting request from the room that a row leaves") {
+  std::vector<int64_t> steps;
+  for (const bool runsAhead : {false, true}) {
+    Rig rig({.rows = 4});
+    rig.runsAhead = runsAhead;
+    std::vector<SampleRequest> call;
+    for (int32_t id = 0; id < 12; ++id) call.push_back(requestOf(id, {1, id}, 1, id % 4 ? 20 : 200));
+    rig.submit(call);
+    for (steps.push_back(0); !rig.scheduler.idle(); ++steps.back()) rig.advance();
+    EXPECT((rig.stepsAhead > steps.back() - 12) == runsAhead);
+  }
+  EXPECT(steps[1] <= steps[0] + 8);
 }
 
 TEST("the rows whose activations stay are the first that fit, whenever their replies arrive") {

@@ -1,10 +1,12 @@
-// Kernel selection, and the kernels that are built from libtorch's operators.
+// The choice of attention kernels, the self-check, and the optimizer.
 #include "native/kernels/cuda/cuda_kernels.h"
 
-#include <cfloat>
+#include <cmath>
 
 #include "native/kernels/cuda/flash_attention.h"
 #include "native/kernels/cuda/gathered_attention.h"
+#include "native/kernels/cuda/operands.h"
+#include "native/kernels/cuda/tree_attention.h"
 #include "native/kernels/self_check.h"
 
 namespace cohort::cuda {
@@ -44,32 +46,20 @@ void CudaKernels::disableFaulty() {
 std::string CudaKernels::describe() const {
   std::string text = "cuda";
   if (!runtime_.launch) text += "; no fused kernels, paged attention or graphs (built without nvcc)";
-  if (runtime_.launch && !runtime_.launchFlashInfer) text += "; slower paged attention (built without FlashInfer)";
-  if (!runtime_.hasBfloat16) text += "; no flash attention or FlashInfer (older than sm_80)";
+  if (runtime_.launch && !runtime_.launchFlashInfer) text += "; slower prefill (built without FlashInfer)";
+  if (!runtime_.hasBfloat16) text += "; no kernels on tensor cores (older than sm_80)";
   for (const auto& [kernel, reason] : disabled_) text += "; tuned " + kernel + " off (" + reason + ")";
   return text;
-}
-
-void CudaKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
-                                          at::ScalarType precision) const {
-  if (precision != at::kBFloat16 || !runtime_.hasBfloat16 || !uses("weight-gradient")) {
-    return Kernels::addLinearWeightGradient(gradW, gradOutput, x, precision);
-  }
-  // cuBLAS accumulates in float32 directly into the gradient, with no bf16 rounding and no temporary.
-  Tensor sum = gradW;
-  at::addmm_out(sum, sum, gradOutput.to(precision).t(), x.to(precision), at::kFloat);
 }
 
 bool CudaKernels::usesFlash(const HeadFormat& heads) const {
   return runtime_.hasBfloat16 && FlashAttention::handles(heads) && uses("attention");
 }
 
-std::optional<PagedKernel> CudaKernels::pagedKernel(const HeadFormat& heads, bool decodes) const {
-  const bool hasFlashInfer = runtime_.launchFlashInfer && runtime_.hasBfloat16 && launches("paged-attention");
-  if (hasFlashInfer && PagedAttention::handles(PagedKernel::FlashInfer, heads, decodes)) return PagedKernel::FlashInfer;
-  if (launches("decode-attention") && PagedAttention::handles(PagedKernel::Decode, heads, decodes)) {
-    return PagedKernel::Decode;
-  }
+std::optional<PagedKernel> CudaKernels::decodeKernel(const HeadFormat& heads) const {
+  if (usesTensorCores("decode-attention") && PagedAttention::suitsTensorCores(heads)) return PagedKernel::Decode;
+  if (launches("plain-decode-attention") && heads.size <= PlainDecodeTask::kMaxHeadSize)
+    return PagedKernel::PlainDecode;
   return std::nullopt;
 }
 
@@ -77,10 +67,15 @@ std::shared_ptr<const Attention> CudaKernels::planAttention(AttentionLayout layo
   if (!layout.pages.empty() && !layout.segments.empty()) {
     bool decodes = true;
     layout.forEachLeaf([&](std::span<const AttentionSegment> chain) { decodes &= chain.back().queries.length == 1; });
-    if (const auto kernel = pagedKernel(heads, decodes)) {
-      return std::make_shared<PagedAttention>(runtime_, *kernel, heads, layout);
+    std::optional<PagedKernel> kernel = decodes ? decodeKernel(heads) : std::nullopt;
+    if (!kernel && runtime_.launchFlashInfer && usesTensorCores("paged-attention") &&
+        PagedAttention::suitsTensorCores(heads)) {
+      kernel = PagedKernel::FlashInfer;
     }
+    if (kernel) return std::make_shared<PagedAttention>(runtime_, *kernel, heads, layout);
     if (uses("attention")) return std::make_shared<GatheredAttention>(layout, heads, usesFlash(heads), runtime_.device);
+  } else if (usesTensorCores("tree-attention") && TreeAttention::handles(layout, heads)) {
+    return std::make_shared<TreeAttention>(runtime_, heads, std::move(layout));
   } else if (usesFlash(heads) && FlashAttention::handles(layout)) {
     return std::make_shared<FlashAttention>(layout, runtime_.device);
   }
@@ -88,8 +83,9 @@ std::shared_ptr<const Attention> CudaKernels::planAttention(AttentionLayout layo
 }
 
 std::unique_ptr<GraphCapturer> CudaKernels::graphCapturer(const HeadFormat& heads) const {
-  const auto kernel = pagedKernel(heads, /*decodes=*/true);
-  if (!kernel || !uses("graphs")) return nullptr;
+  // Only our own kernels can follow the KV cache when it moves.
+  const std::optional<PagedKernel> kernel = decodeKernel(heads);
+  if (!kernel || !fusesHeads(heads.size) || !uses("graphs")) return nullptr;
   return std::make_unique<CudaGraphCapturer>(runtime_, *kernel, heads);
 }
 
@@ -99,15 +95,14 @@ Tensor CudaKernels::sumOfSquares(const Tensor& flat) const {
 }
 
 void CudaKernels::adamw(const AdamwState& state, const AdamwUpdate& update) const {
-  if (!uses("adamw") || state.weights.numel() == 0) return Kernels::adamw(state, update);
-  // The operator reads the step and the scale from the device as float32. It does not increment the step, and it
-  // divides the gradient by the scale.
-  const Tensor step = at::full({}, update.step, state.weights.options());
-  const Tensor divisor = at::full({}, std::min<double>(1 / update.gradientScale, FLT_MAX), state.weights.options());
-  at::_fused_adamw_({state.weights}, {state.gradient}, {state.firstMoment}, {state.secondMoment}, {}, {step},
-                    update.learningRate, update.beta1, update.beta2, update.weightDecay, update.epsilon,
-                    /*amsgrad=*/false, /*maximize=*/false, divisor);
-  state.gradient.zero_();
+  if (!launches("adamw")) return Kernels::adamw(state, update);
+  const auto& [weights, gradient, first, second] = state;
+  const auto single = [](double factor) { return static_cast<float>(factor); };
+  runtime_.launch(AdamwTask{formatOf({weights, gradient, first, second}, weights.numel()), address<float>(weights),
+                            address<float>(gradient), address<float>(first), address<float>(second), weights.numel(),
+                            single(update.gradientScale), single(1 - update.beta1), single(update.beta2),
+                            single(1 - update.beta2), single(1 / std::sqrt(update.secondCorrection())),
+                            single(update.epsilon), single(update.decay()), single(update.stepSize())});
 }
 
 }  // namespace cohort::cuda

@@ -22,26 +22,33 @@ class CudaKernels final : public Kernels {
 
   std::string describe() const override;
 
+  Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const override;
+  Tensor linearOnto(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const override;
+  void addLowRank(const Tensor& output, const Tensor& low, const Tensor& b, std::span<const Span> modules,
+                  double scale) const override;
   void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
                                at::ScalarType precision) const override;
 
   Tensor rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const override;
   Tensor rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
                          const Tensor& gradW, const Tensor& gradResidual) const override;
-  void applyRope(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const override;
+  void transformHeads(const Tensor& heads, const HeadTransform& transform, const CachePools* cache) const override;
+  void transformHeadsBackward(const Tensor& gradHeads, const HeadTransform& transform, const Tensor& gradQueryNorm,
+                              const Tensor& gradKeyNorm) const override;
   Tensor swiglu(const Tensor& gateUp) const override;
   Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const override;
   Tensor dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const override;
 
   std::shared_ptr<const Attention> planAttention(AttentionLayout layout, const HeadFormat& heads) const override;
   std::unique_ptr<GraphCapturer> graphCapturer(const HeadFormat& heads) const override;
-  /// A level of a tree costs a dozen launches in each layer, and flash attention works in tiles of 64 or 128 keys.
+  /// Attention works in tiles of 64 keys, and a shorter node would leave most of its tile empty.
   int64_t minSharedTokens() const override { return 64; }
 
   TokenScores scoreTokens(const Tensor& logits, const Tensor& targets, double temperature) const override;
   Tensor scoreTokensBackward(const Tensor& logits, const Tensor& targets, double temperature, const TokenScores& scores,
                              const Tensor& gradLogprob, const Tensor& gradEntropy) const override;
   std::vector<SampledToken> sampleTokens(const Tensor& logits, std::span<const TokenRequest> requests) const override;
+  PendingTokens startSampling(const Tensor& logits, std::span<const TokenRequest> requests) const override;
 
   Tensor sumOfSquares(const Tensor& flat) const override;
   void adamw(const AdamwState& state, const AdamwUpdate& update) const override;
@@ -49,17 +56,13 @@ class CudaKernels final : public Kernels {
  private:
   bool uses(std::string_view kernel) const { return !disabled_.contains(kernel); }
   bool launches(std::string_view kernel) const { return runtime_.launch && uses(kernel); }
+  bool usesTensorCores(std::string_view kernel) const { return runtime_.hasBfloat16 && launches(kernel); }
+  bool isSmallGemm(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
+  bool fusesHeads(int64_t size) const;
   bool usesFlash(const HeadFormat& heads) const;
-  /// The fastest kernel that reads pages in place, if any. `decodes`: every sequence has one query.
-  std::optional<PagedKernel> pagedKernel(const HeadFormat& heads, bool decodes) const;
-  /// The address of a tensor that a task may read or write; null for an undefined one.
-  void* address(const Tensor& tensor) const;
-  Array array(const Tensor& tensor) const;
-  template <typename T>
-  T* elements(const Tensor& tensor) const {
-    TORCH_INTERNAL_ASSERT(!tensor.defined() || tensor.scalar_type() == c10::CppTypeToScalarType<T>::value);
-    return static_cast<T*>(address(tensor));
-  }
+  /// Our fastest kernel for a pass in which every sequence has one query, if any.
+  std::optional<PagedKernel> decodeKernel(const HeadFormat& heads) const;
+  void addColumnSums(const Tensor& target, const Tensor& partialSums) const;
 
   Runtime runtime_;
   std::map<std::string, std::string, std::less<>> disabled_;

@@ -9,7 +9,6 @@
 #include <cmath>
 
 #include "native/kernels/cuda/nesting.h"
-#include "native/kernels/cuda/upload.h"
 
 namespace cohort::cuda {
 namespace {
@@ -87,6 +86,7 @@ void FlashAttention::backward(const Tensor& gradOutput, const Qkv& inputs, const
                               const Qkv& gradients) const {
   // The operator ignores the log-sum-exp's strides, so it must be a contiguous [H, T].
   const AttentionResult merged{attended.output, attended.logSumExp.t().contiguous()};
+  gradients.zero();
   for (const Level& level : levels_) level.backward(gradOutput, inputs, merged, gradients);
 }
 
@@ -101,7 +101,7 @@ FlashAttention::Rows::Rows(const std::vector<Span>& spans, at::Device device) {
   for (const Span& span : spans) {
     for (int64_t row = span.start; row < span.end(); ++row) rows.push_back(row);
   }
-  index = uploaded(rows, device);
+  index = toTensor(rows, device);
 }
 
 Tensor FlashAttention::Rows::of(const Tensor& all, int64_t dim) const {
@@ -129,7 +129,7 @@ FlashAttention::Level::Level(Segments segments, at::Device device)
     maxQueries_ = std::max(maxQueries_, segment.queries.length);
     maxKeys_ = std::max(maxKeys_, segment.keys.length);
   }
-  const std::vector<Tensor> arrays = uploaded(table, device).split(std::ssize(segments_) + 1);
+  const std::vector<Tensor> arrays = toTensor(table, device).split(std::ssize(segments_) + 1);
   queryStarts_ = arrays[0], keyStarts_ = arrays[1], keyCounts_ = arrays[2];
 }
 
@@ -158,7 +158,7 @@ void FlashAttention::Level::backward(const Tensor& gradOutput, const Qkv& inputs
                                      const Qkv& gradients) const {
   if (!packed_) {
     const std::vector<Span> spans = spansOf(segments_, &AttentionSegment::keys);
-    packed_ = {Rows(spans, inputs.k.device()), uploaded(packedStarts(spans), inputs.k.device())};
+    packed_ = {Rows(spans, inputs.k.device()), toTensor(packedStarts(spans), inputs.k.device())};
   }
   const Rows& keys = packed_->rows;
   // Read only for dropout.

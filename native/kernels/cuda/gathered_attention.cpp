@@ -4,7 +4,6 @@
 #include <cmath>
 
 #include "native/kernels/cuda/flash_attention.h"
-#include "native/kernels/cuda/upload.h"
 
 namespace cohort::cuda {
 namespace {
@@ -38,10 +37,7 @@ GatheredAttention::GatheredAttention(const AttentionLayout& layout, const HeadFo
     maxKeys = 0;
   };
   layout.forEachLeaf([&](std::span<const AttentionSegment> chain) {
-    Sequence next{chain.back(), {}};
-    for (const AttentionSegment& segment : chain) {
-      for (int64_t key = segment.keys.start; key < segment.keys.end(); ++key) next.slots.push_back(layout.slotOf(key));
-    }
+    Sequence next{chain.back(), layout.slotsOf(chain)};
     if (!batch.empty()) {
       const int64_t keys = (std::ssize(batch) + 1) * std::max(maxKeys, std::ssize(next.slots));
       const bool isAlike = decodes(next) == decodes(batch[0]) && next.leaf.causal == batch[0].leaf.causal;
@@ -62,7 +58,7 @@ GatheredAttention::Batch GatheredAttention::packed(std::span<const Sequence> seq
         {{layout.queries(), leaf.queries.length}, {std::ssize(slots), std::ssize(own)}, leaf.causal});
     slots.insert(slots.end(), own.begin(), own.end());
   }
-  Batch batch{{sequences[0].leaf.queries.start, layout.queries()}, uploaded(slots, device), {}};
+  Batch batch{{sequences[0].leaf.queries.start, layout.queries()}, toTensor(slots, device), {}};
   if (usesFlash) {
     batch.attend = [flash = FlashAttention(layout, device)](const Qkv& inputs) { return flash.forward(inputs); };
   } else {
@@ -80,9 +76,9 @@ GatheredAttention::Batch GatheredAttention::padded(std::span<const Sequence> seq
     // Padding repeats one of the row's own keys, because unused slots are uninitialized.
     slots.insert(slots.end(), maxKeys - sequence.slots.size(), sequence.slots.back());
   }
-  const Tensor isPadding = at::arange(maxKeys, at::device(device)) >= uploaded(lengths, device).unsqueeze(1);
+  const Tensor isPadding = at::arange(maxKeys, at::device(device)) >= toTensor(lengths, device).unsqueeze(1);
   return {{sequences[0].leaf.queries.start, std::ssize(sequences)},
-          uploaded(slots, device),
+          toTensor(slots, device),
           [isPadding](const Qkv& inputs) { return attendPadded(inputs, isPadding); }};
 }
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "native/kernels/cuda/upload.h"
+#include "native/kernels/cuda/operands.h"
 
 namespace cohort::cuda {
 namespace {
@@ -11,27 +11,14 @@ namespace {
 constexpr int32_t* Tiles::* kTileArrays[] = {&Tiles::ids,  &Tiles::index,        &Tiles::firstQuery, &Tiles::queries,
                                              &Tiles::keys, &Tiles::firstPartial, &Tiles::firstPage};
 
-Array arrayOf(const Tensor& tensor) { return {tensor.data_ptr(), tensor.scalar_type() == at::kBFloat16}; }
-
-/// FlashInfer loads 16 bytes at a time, and keeps strides in 32 bits.
-bool suitsFlashInfer(const Tensor& heads) {
-  const auto suits = [](int64_t stride) { return stride % 8 == 0 && stride <= UINT32_MAX; };
-  return reinterpret_cast<uintptr_t>(heads.data_ptr()) % 16 == 0 && suits(heads.stride(0)) && suits(heads.stride(1));
-}
-
 }  // namespace
 
-bool PagedAttention::handles(PagedKernel kernel, const HeadFormat& heads, bool decodes) {
-  if (kernel == PagedKernel::Decode) return decodes && heads.size <= DecodeAttentionTask::kMaxHeadSize;
-  return heads.dtype == at::kBFloat16 && (heads.size == 64 || heads.size == 128 || heads.size == 256);
-}
+PagedAttention::PagedAttention(const Runtime& runtime, PagedKernel kernel, const HeadFormat& heads, int64_t pageSize)
+    : runtime_(runtime), kernel_(kernel), planner_(heads, runtime.multiprocessors, kernel), pageSize_(pageSize) {}
 
 PagedAttention::PagedAttention(const Runtime& runtime, PagedKernel kernel, const HeadFormat& heads,
                                const AttentionLayout& layout)
-    : runtime_(runtime),
-      kernel_(kernel),
-      planner_(heads, runtime.multiprocessors, kernel == PagedKernel::FlashInfer),
-      pageSize_(layout.pageSize) {
+    : PagedAttention(runtime, kernel, heads, layout.pageSize) {
   const PagedPlan plan = planner_.plan(layout);
   allocate(PlanSizes::of(plan));
   store(plan);
@@ -39,10 +26,7 @@ PagedAttention::PagedAttention(const Runtime& runtime, PagedKernel kernel, const
 
 PagedAttention::PagedAttention(const Runtime& runtime, PagedKernel kernel, const HeadFormat& heads,
                                const DecodeBounds& bounds)
-    : runtime_(runtime),
-      kernel_(kernel),
-      planner_(heads, runtime.multiprocessors, kernel == PagedKernel::FlashInfer),
-      pageSize_(bounds.pageSize) {
+    : PagedAttention(runtime, kernel, heads, bounds.pageSize) {
   allocate(planner_.sizesFor(bounds));
 }
 
@@ -104,46 +88,45 @@ void PagedAttention::store(const PagedPlan& plan) {
 }
 
 AttentionResult PagedAttention::forward(const Qkv& inputs) const {
-  const auto& [q, k, v] = inputs;
-  TORCH_INTERNAL_ASSERT(q.size(0) == sizes_.queries && k.strides() == v.strides());
-  for (const Tensor& tensor : {q, k, v}) {
-    TORCH_INTERNAL_ASSERT(tensor.device() == runtime_.device && tensor.dtype() == q.dtype() && tensor.stride(2) == 1);
-    TORCH_INTERNAL_ASSERT(kernel_ != PagedKernel::FlashInfer || suitsFlashInfer(tensor));
-  }
+  return forwardCached(inputs.q, {std::array{inputs.k, inputs.v}, {}});
+}
+
+AttentionResult PagedAttention::forwardCached(const Tensor& q, const CachePools& cache) const {
+  const Tensor &k = cache.pools[0], &v = cache.pools[1];
   const int32_t heads = q.size(1), size = q.size(2);
+  const Format format = formatOf({q, k, v}, size);
+  TORCH_INTERNAL_ASSERT(q.size(0) == sizes_.queries && k.strides() == v.strides());
+  TORCH_INTERNAL_ASSERT(kernel_ == PagedKernel::PlainDecode || format.isAligned);
+  // FlashInfer keeps strides in 32 bits.
+  TORCH_INTERNAL_ASSERT(kernel_ != PagedKernel::FlashInfer || k.stride(1) <= UINT32_MAX);
   const auto allocateRows = [&](int64_t rows) {
-    return AttentionResult{at::empty({rows, heads, size}, q.options()),
-                           at::empty({rows, heads}, q.options().dtype(at::kFloat))};
+    return AttentionResult{q.new_empty({rows, heads, size}), emptyFloats({rows, heads}, q)};
   };
   const AttentionResult partials = allocateRows(sizes_.partials), merged = allocateRows(sizes_.queries);
-  const Arrays arrays = arraysAt(table_.mutable_data_ptr<int32_t>());
-  PagedCall call{.q = arrayOf(q),
-                 .k = arrayOf(k),
-                 .v = arrayOf(v),
-                 .queryStride = q.stride(0),
-                 .queryHeadStride = q.stride(1),
-                 .slotStride = k.stride(0),
-                 .keyHeadStride = k.stride(1),
+  const Arrays arrays = arraysAt(address<int32_t>(table_));
+  PagedCall call{.format = format,
+                 .q = headsOf(q),
+                 .k = poolOf(cache, 0),
+                 .v = poolOf(cache, 1),
                  .heads = heads,
-                 .keyHeads = static_cast<int32_t>(k.size(1)),
+                 .keyHeads = sizeOf(k, 1),
                  .headSize = size,
                  .pageSize = static_cast<int32_t>(pageSize_),
                  .scale = static_cast<float>(1 / std::sqrt(size)),
                  .pages = arrays.pages,
                  .tiles = {},
-                 .partials = {arrayOf(partials.output), partials.logSumExp.mutable_data_ptr<float>()}};
+                 .partials = {address(partials.output), address<float>(partials.logSumExp)}};
   for (int kind = 0; kind < kTileKinds; ++kind) {
     call.tiles = arrays.tiles[kind];
     if (call.tiles.capacity == 0) continue;
     if (kernel_ == PagedKernel::FlashInfer) {
       runtime_.launchFlashInfer(static_cast<TileKind>(kind), call);
     } else {
-      runtime_.launch(DecodeAttentionTask{call}, int64_t{call.tiles.capacity} * heads, DecodeAttentionTask::kLanes);
+      runtime_.launch(kernel_ == PagedKernel::Decode ? Task(DecodeTask{call}) : PlainDecodeTask{call});
     }
   }
-  runtime_.launch(MergeTask{call.partials, arrays.mergeStarts, arrays.mergeRows, arrayOf(merged.output),
-                            merged.logSumExp.mutable_data_ptr<float>(), heads, size},
-                  sizes_.queries * heads, size);
+  runtime_.launch(MergeTask{format, call.partials, arrays.mergeStarts, arrays.mergeRows, address(merged.output),
+                            address<float>(merged.logSumExp), sizeOf(q, 0), heads, size});
   return merged;
 }
 

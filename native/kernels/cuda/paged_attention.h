@@ -1,4 +1,4 @@
-// Attention that reads the pages of the KV cache in place, on FlashInfer's kernel or on our own for decode.
+// Attention that reads the pages of the KV cache in place, on FlashInfer's kernel for prefill and ours for decode.
 #pragma once
 
 #include "native/kernels/cuda/paged_plan.h"
@@ -6,12 +6,12 @@
 
 namespace cohort::cuda {
 
-enum class PagedKernel { FlashInfer, Decode };
-
 class PagedAttention final : public DecodeAttention {
  public:
-  /// `decodes`: every sequence has one query.
-  static bool handles(PagedKernel kernel, const HeadFormat& heads, bool decodes);
+  /// As all the kernels but `PlainDecode` require.
+  static bool suitsTensorCores(const HeadFormat& heads) {
+    return heads.dtype == at::kBFloat16 && (heads.size == 64 || heads.size == 128 || heads.size == 256);
+  }
 
   PagedAttention(const Runtime& runtime, PagedKernel kernel, const HeadFormat& heads, const AttentionLayout& layout);
   /// For CUDA graph capture: launches the same grids on the same tensors for every layout within `bounds`.
@@ -19,6 +19,7 @@ class PagedAttention final : public DecodeAttention {
 
   void update(const AttentionLayout& layout) override;
   AttentionResult forward(const Qkv& inputs) const override;
+  AttentionResult forwardCached(const Tensor& q, const CachePools& cache) const override;
   void backward(const Tensor&, const Qkv&, const AttentionResult&, const Qkv&) const override;
 
  private:
@@ -27,6 +28,8 @@ class PagedAttention final : public DecodeAttention {
     std::array<Tiles, kTileKinds> tiles;
     int32_t *mergeStarts, *mergeRows, *pages;
   };
+
+  PagedAttention(const Runtime& runtime, PagedKernel kernel, const HeadFormat& heads, int64_t pageSize);
 
   int64_t wordsBeforePages() const;
   Arrays arraysAt(int32_t* table) const;

@@ -12,11 +12,10 @@ namespace {
 constexpr int64_t kMinCascadeKeys = 64;
 // On average over the queries. It bounds the memory of partial results, and the grid of a CUDA graph.
 constexpr int64_t kMaxCascadeLevels = 3;
-// One iteration of the decode kernel.
-constexpr int64_t kMinSplitKeys = 128;
-constexpr int64_t kBlocksPerMultiprocessor = 2;
+// Two iterations of FlashInfer's kernel, and of ours.
+constexpr int64_t kMinPrefillSplitKeys = 128, kMinDecodeSplitKeys = 32;
+constexpr int64_t kPrefillBlocksPerMultiprocessor = 2;
 
-constexpr int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr size_t indexOf(TileKind kind) { return static_cast<size_t>(kind); }
 
 }  // namespace
@@ -32,19 +31,23 @@ bool PlanSizes::holds(const PlanSizes& other) const {
          partials >= other.partials && pages >= other.pages;
 }
 
-PagedPlanner::PagedPlanner(const HeadFormat& heads, int64_t multiprocessors, bool forFlashInfer)
+PagedPlanner::PagedPlanner(const HeadFormat& heads, int64_t multiprocessors, PagedKernel kernel)
     : groupSize_(heads.heads / heads.keyHeads),
       headSize_(heads.size),
-      fullTiles_(ceilDiv(kBlocksPerMultiprocessor * multiprocessors, heads.keyHeads)),
-      forFlashInfer_(forFlashInfer) {}
+      fullTiles_(divideUp(
+          (kernel == PagedKernel::FlashInfer ? kPrefillBlocksPerMultiprocessor : DecodeTask::kWarpsPerMultiprocessor) *
+              multiprocessors,
+          heads.keyHeads)),
+      kernel_(kernel) {}
 
 int64_t PagedPlanner::tilesOf(TileKind kind, int64_t queries) const {
-  return forFlashInfer_ ? ceilDiv(queries * groupSize_, tileSize(kind, headSize_)) : queries;
+  return kernel_ == PagedKernel::PlainDecode ? queries : divideUp(queries * groupSize_, tileSize(kind, headSize_));
 }
 
 /// Full tiles for every level, and a part-filled one for each group of four rows.
 int64_t PagedPlanner::maxCascadeTiles(int64_t queries) const {
-  return forFlashInfer_ ? tilesOf(TileKind::Shared, kMaxCascadeLevels * queries) + ceilDiv(queries, 4) : 0;
+  if (kernel_ == PagedKernel::PlainDecode) return 0;
+  return tilesOf(unmasked(), kMaxCascadeLevels * queries) + divideUp(queries, 4);
 }
 
 /// Which shared segments get a run of their own. The longest come first, since they save the most for each query.
@@ -55,14 +58,14 @@ std::vector<bool> PagedPlanner::chooseCascades(const AttentionLayout& layout,
   std::vector<int64_t> keys(count), children(count), flatTiles(count), candidates;
   for (int64_t i = count - 1; i >= 0; --i) {
     const int64_t queries = segments[i].queries.length;
-    if (children[i] == 0) flatTiles[i] = tilesOf(TileKind::Shared, queries);
+    if (children[i] == 0) flatTiles[i] = tilesOf(unmasked(), queries);
     if (parents[i] >= 0) ++children[parents[i]], flatTiles[parents[i]] += flatTiles[i];
   }
   for (int64_t i = 0; i < count; ++i) {
     // A segment with one child is always flattened into it.
     keys[i] = segments[i].keys.length + (parents[i] >= 0 && children[parents[i]] == 1 ? keys[parents[i]] : 0);
     // Each tile reads the keys once, so long prefill chunks, whose tiles are full already, gain nothing.
-    const bool halvesReads = 2 * tilesOf(TileKind::Shared, segments[i].queries.length) <= flatTiles[i];
+    const bool halvesReads = 2 * tilesOf(unmasked(), segments[i].queries.length) <= flatTiles[i];
     const bool decodes = flatTiles[i] == segments[i].queries.length;
     if (children[i] > 1 && keys[i] >= kMinCascadeKeys && (halvesReads || decodes)) candidates.push_back(i);
   }
@@ -71,7 +74,7 @@ std::vector<bool> PagedPlanner::chooseCascades(const AttentionLayout& layout,
   std::vector<bool> chosen(count);
   int64_t partialsLeft = kMaxCascadeLevels * layout.queries(), tilesLeft = maxCascadeTiles(layout.queries());
   for (const int64_t i : candidates) {
-    const int64_t queries = segments[i].queries.length, tiles = tilesOf(TileKind::Shared, queries);
+    const int64_t queries = segments[i].queries.length, tiles = tilesOf(unmasked(), queries);
     chosen[i] = queries <= partialsLeft && tiles <= tilesLeft;
     if (chosen[i]) partialsLeft -= queries, tilesLeft -= tiles;
   }
@@ -93,11 +96,11 @@ std::vector<PagedPlanner::Run> PagedPlanner::runsOf(const AttentionLayout& layou
     for (int64_t up = parents[i]; up >= 0 && !cascades[up]; up = parents[up]) {
       flattened.push_back(layout.segments[up].keys);
     }
-    const TileKind kind = queries.length == 1 ? TileKind::Decode : causal ? TileKind::Causal : TileKind::Shared;
+    const TileKind kind = causal && queries.length > 1 ? TileKind::Causal : unmasked();
     Run& run = runs.emplace_back(Run{kind, queries, std::ssize(pages), 0});
     for (auto span = flattened.rbegin(); span != flattened.rend(); ++span) {
       const auto first = layout.pages.begin() + span->start / layout.pageSize;
-      pages.insert(pages.end(), first, first + ceilDiv(span->length, layout.pageSize));
+      pages.insert(pages.end(), first, first + divideUp(span->length, layout.pageSize));
       run.keys += span->length;
     }
   }
@@ -109,15 +112,16 @@ std::vector<PagedPlanner::Run> PagedPlanner::runsOf(const AttentionLayout& layou
 std::vector<PagedPlanner::Run> PagedPlanner::splitKeys(const std::vector<Run>& runs, int64_t pageSize) const {
   std::array<int64_t, kTileKinds> work = {};
   for (const Run& run : runs) work[indexOf(run.kind)] += tilesOf(run.kind, run.queries.length) * run.keys;
+  const int64_t fewest = kernel_ == PagedKernel::FlashInfer ? kMinPrefillSplitKeys : kMinDecodeSplitKeys;
   std::vector<Run> pieces;
   for (Run run : runs) {
-    const int64_t share = std::max(kMinSplitKeys, ceilDiv(work[indexOf(run.kind)], fullTiles_));
+    const int64_t share = std::max(fewest, divideUp(work[indexOf(run.kind)], fullTiles_));
     const int64_t count = std::max<int64_t>(1, (run.keys + share / 2) / share);
-    const int64_t pages = ceilDiv(run.keys, count * pageSize), keys = pages * pageSize;
+    const int64_t pages = divideUp(run.keys, count * pageSize), keys = pages * pageSize;
     // The last piece keeps the keys that a causal mask hides from some query, so that the others need no mask.
     const bool causal = run.kind == TileKind::Causal;
     for (; run.keys - keys >= (causal ? run.queries.length : 1); run.keys -= keys, run.firstPage += pages) {
-      pieces.push_back({causal ? TileKind::Shared : run.kind, run.queries, run.firstPage, keys});
+      pieces.push_back({unmasked(), run.queries, run.firstPage, keys});
     }
     pieces.push_back(run);
   }
@@ -140,7 +144,7 @@ PagedPlan PagedPlanner::plan(const AttentionLayout& layout) const {
   std::vector<int32_t> next = plan.mergeStarts;
   int32_t partial = 0;
   for (const auto& [kind, queries, firstPage, keys] : runs) {
-    TORCH_INTERNAL_ASSERT(forFlashInfer_ || kind == TileKind::Decode);
+    TORCH_INTERNAL_ASSERT(kernel_ == PagedKernel::FlashInfer || kind == TileKind::Decode);
     for (int32_t index = 0; index < tilesOf(kind, queries.length); ++index) {
       plan.tiles[indexOf(kind)].push_back({index, static_cast<int32_t>(queries.start),
                                            static_cast<int32_t>(queries.length), static_cast<int32_t>(keys), partial,
@@ -152,13 +156,14 @@ PagedPlan PagedPlanner::plan(const AttentionLayout& layout) const {
 }
 
 PlanSizes PagedPlanner::sizesFor(const DecodeBounds& bounds) const {
-  PlanSizes sizes{{}, bounds.rows, bounds.rows + fullTiles_, bounds.rows * ceilDiv(bounds.keys, bounds.pageSize)};
-  sizes.tiles[indexOf(TileKind::Decode)] = bounds.rows * tilesOf(TileKind::Decode, 1) + fullTiles_;
-  if (forFlashInfer_ && bounds.keys > kMinCascadeKeys) {
-    sizes.tiles[indexOf(TileKind::Shared)] = maxCascadeTiles(bounds.rows) + fullTiles_;
-    const int64_t queriesPerTile = std::min(bounds.rows, ceilDiv(tileSize(TileKind::Shared, headSize_), groupSize_));
-    sizes.partials += kMaxCascadeLevels * bounds.rows + fullTiles_ * queriesPerTile;
-  }
+  const int64_t rows = bounds.rows, cascadeTiles = maxCascadeTiles(rows);
+  const int64_t queriesPerTile =
+      cascadeTiles > 0 ? std::min(rows, divideUp(tileSize(TileKind::Decode, headSize_), groupSize_)) : 1;
+  PlanSizes sizes{{},
+                  rows,
+                  (cascadeTiles > 0 ? 1 + kMaxCascadeLevels : 1) * rows + fullTiles_ * queriesPerTile,
+                  rows * divideUp(bounds.keys, bounds.pageSize)};
+  sizes.tiles[indexOf(TileKind::Decode)] = rows * tilesOf(TileKind::Decode, 1) + cascadeTiles + fullTiles_;
   return sizes;
 }
 

@@ -6,10 +6,13 @@
 
 #include <array>
 
-#include "native/kernels/cuda/rows/paged.h"
+#include "native/kernels/cuda/attention_tasks.h"
 #include "native/kernels/kernels.h"
 
 namespace cohort::cuda {
+
+/// The last two take only passes in which every sequence has one query.
+enum class PagedKernel { FlashInfer, Decode, PlainDecode };
 
 /// See `Tiles`.
 struct Tile {
@@ -36,11 +39,10 @@ struct PlanSizes {
 
 class PagedPlanner {
  public:
-  /// Without `forFlashInfer` the plan is for `DecodeAttentionTask`, and every leaf must have one query.
-  PagedPlanner(const HeadFormat& heads, int64_t multiprocessors, bool forFlashInfer);
+  PagedPlanner(const HeadFormat& heads, int64_t multiprocessors, PagedKernel kernel);
 
   PagedPlan plan(const AttentionLayout& layout) const;
-  /// Holds the plan of any layout within `bounds`.
+  /// Holds the plan of any decode step within `bounds`.
   PlanSizes sizesFor(const DecodeBounds& bounds) const;
 
  private:
@@ -51,6 +53,8 @@ class PagedPlanner {
     int64_t firstPage, keys;
   };
 
+  /// The kind of every tile that has no mask.
+  TileKind unmasked() const { return kernel_ == PagedKernel::FlashInfer ? TileKind::Shared : TileKind::Decode; }
   int64_t tilesOf(TileKind kind, int64_t queries) const;
   int64_t maxCascadeTiles(int64_t queries) const;
   std::vector<bool> chooseCascades(const AttentionLayout& layout, const std::vector<int64_t>& parents) const;
@@ -60,7 +64,7 @@ class PagedPlanner {
   int64_t groupSize_, headSize_;
   /// How many tiles fill the GPU.
   int64_t fullTiles_;
-  bool forFlashInfer_;
+  PagedKernel kernel_;
 };
 
 }  // namespace cohort::cuda

@@ -1,7 +1,7 @@
 // Everything that the CUDA back end needs from the CUDA runtime. The rest of it is ATen calls and host code.
 #pragma once
 
-#include "native/kernels/cuda/rows/task.h"
+#include "native/kernels/cuda/tasks.h"
 #include "native/kernels/kernels.h"
 
 namespace cohort::cuda {
@@ -14,9 +14,9 @@ struct Runtime {
   /// sm_80 or newer, which flash attention needs too.
   bool hasBfloat16 = false;
   int multiprocessors = 0;
-  /// Queues a task for `rows` rows of about `width` elements. Empty in a build without nvcc.
-  std::function<void(const RowTask& task, int64_t rows, int64_t width)> launch;
-  /// Queues tiles of paged attention. Empty in a build without FlashInfer.
+  /// Queues one of our kernels. Empty in a build without nvcc.
+  std::function<void(const Task& task)> launch;
+  /// Queues tiles of a prefill. Empty in a build without FlashInfer.
   std::function<void(TileKind kind, const PagedCall& call)> launchFlashInfer;
   /// The graphs made by one `Capture` share a memory pool.
   std::function<Capture()> startCapturing;

@@ -60,11 +60,7 @@ class QueryChunk {
 template <typename Visit>
 void forEachChunk(const Qkv& inputs, const AttentionLayout& layout, Visit visit) {
   layout.forEachLeaf([&](std::span<const AttentionSegment> chain) {
-    std::vector<int64_t> keys;
-    for (const AttentionSegment& segment : chain) {
-      for (int64_t key = segment.keys.start; key < segment.keys.end(); ++key) keys.push_back(layout.slotOf(key));
-    }
-    const Tensor slots = toTensor(keys, inputs.k.device());
+    const Tensor slots = toTensor(layout.slotsOf(chain), inputs.k.device());
     const AttentionSegment leaf = chain.back();
     for (int64_t done = 0; done < leaf.queries.length; done += kQueriesAtOnce) {
       const int64_t count = std::min(kQueriesAtOnce, leaf.queries.length - done);
@@ -83,6 +79,7 @@ class UnpreparedAttention final : public Attention {
 
   void backward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& attended,
                 const Qkv& gradients) const override {
+    gradients.zero();
     kernels_.attendBackward(gradOutput, inputs, attended, layout_, gradients);
   }
 

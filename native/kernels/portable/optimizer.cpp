@@ -12,11 +12,8 @@ void Kernels::adamw(const AdamwState& state, const AdamwUpdate& update) const {
   const Tensor gradient = state.gradient.mul_(update.gradientScale);
   state.firstMoment.lerp_(gradient, 1 - update.beta1);
   state.secondMoment.mul_(update.beta2).addcmul_(gradient, gradient, 1 - update.beta2);
-  const double firstCorrection = 1 - std::pow(update.beta1, update.step);
-  const double secondCorrection = 1 - std::pow(update.beta2, update.step);
-  const Tensor denominator = state.secondMoment.sqrt().div_(std::sqrt(secondCorrection)).add_(update.epsilon);
-  state.weights.mul_(1 - update.learningRate * update.weightDecay)
-      .addcdiv_(state.firstMoment, denominator, -update.learningRate / firstCorrection);
+  const Tensor denominator = state.secondMoment.sqrt().div_(std::sqrt(update.secondCorrection())).add_(update.epsilon);
+  state.weights.mul_(update.decay()).addcdiv_(state.firstMoment, denominator, -update.stepSize());
   gradient.zero_();
 }
 

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "native/kernels/cuda/cuda_kernels.h"
+#include "native/kernels/cuda/tree_plan.h"
 #include "test/native/check.h"
 #include "test/native/cuda/traffic.h"
 
@@ -28,7 +29,8 @@ class RandomLayouts {
   }
 
   /// A forest of prefix trees, as training packs them.
-  AttentionLayout trees(int64_t depth) {
+  AttentionLayout trees(int64_t depth, int64_t longestNode) {
+    longestNode_ = longestNode;
     layout_ = {};
     queries_ = 0;
     for (int64_t roots = between(1, 3); roots > 0; --roots) addNode(roots == 1 ? depth : between(0, depth));
@@ -71,7 +73,7 @@ class RandomLayouts {
   }
 
   void addNode(int64_t depth) {
-    const Span tokens{queries_, between(0, 2) > 0 ? between(1, 40) : 1};
+    const Span tokens{queries_, between(0, 2) > 0 ? between(1, longestNode_) : 1};
     addLeaf(tokens.length, tokens);
     if (depth == 0) return;
     addShared(tokens, [&] {
@@ -81,7 +83,7 @@ class RandomLayouts {
 
   std::mt19937 random_;
   AttentionLayout layout_;
-  int64_t queries_ = 0;
+  int64_t queries_ = 0, longestNode_ = 0;
 };
 
 Tensor onCpu(const Tensor& tensor) { return tensor.cpu().to(at::kFloat); }
@@ -89,10 +91,7 @@ Qkv onCpu(const Qkv& inputs) { return {onCpu(inputs.q), onCpu(inputs.k), onCpu(i
 
 /// Queries among other heads, and head-major pools of `pages` pages in which every slot outside the layout is NaN.
 Qkv pagedInputs(const AttentionLayout& layout, const HeadFormat& heads, int64_t pages) {
-  std::vector<int64_t> slots;
-  for (const AttentionSegment& segment : layout.segments) {
-    for (int64_t key = segment.keys.start; key < segment.keys.end(); ++key) slots.push_back(layout.slotOf(key));
-  }
+  const std::vector<int64_t> slots = layout.slotsOf(layout.segments);
   const auto pool = [&] {
     return at::full({heads.keyHeads, pages * layout.pageSize, heads.size}, NAN)
         .index_copy_(1, toTensor(slots, at::kCPU), at::randn({heads.keyHeads, std::ssize(slots), heads.size}))
@@ -118,7 +117,8 @@ void checkPaged(const Kernels& kernels, const HeadFormat& heads, const Attention
 /// The test GPU's kernels, with counts of their launches.
 struct CountedKernels {
   std::array<int64_t, cuda::kTileKinds> flashInfer = {};
-  int64_t decode = 0;
+  /// By the index of the task.
+  std::array<int64_t, std::variant_size_v<cuda::Task>> ours = {};
   cuda::Runtime runtime = cuda::runtimeOf(testDevice());
 
   CountedKernels() {
@@ -126,10 +126,16 @@ struct CountedKernels {
       ++flashInfer[static_cast<int>(kind)];
       launch(kind, call);
     };
-    runtime.launch = [this, launch = runtime.launch](const cuda::RowTask& task, int64_t rows, int64_t width) {
-      decode += std::holds_alternative<cuda::DecodeAttentionTask>(task);
-      launch(task, rows, width);
+    runtime.launch = [this, launch = runtime.launch](const cuda::Task& task) {
+      const auto* sum = std::get_if<cuda::TreeSumTask>(&task);
+      ours[task.index()] += !sum || sum->tileCount > 0;
+      launch(task);
     };
+  }
+
+  template <typename Kind>
+  int64_t count() const {
+    return ours[cuda::Task(Kind{}).index()];
   }
 };
 
@@ -142,15 +148,31 @@ GPU_TEST("FlashInfer's attention matches on random paged layouts") {
     RandomLayouts random(trial);
     const int64_t keyHeads = 1 + trial / 2 % 2, ratio = std::array{7, 1, 3, 2, 20, 4, 8}[trial % 7];
     counted.runtime.multiprocessors = trial % 4 == 3 ? 2 : 132;
-    checkPaged(cuda::CudaKernels(counted.runtime), {at::kBFloat16, 64 << trial % 3, ratio * keyHeads, keyHeads},
+    cuda::CudaKernels kernels(counted.runtime);
+    for (const char* ours : {"decode-attention", "plain-decode-attention"}) kernels.disable(ours, "");
+    checkPaged(kernels, {at::kBFloat16, 64 << trial % 3, ratio * keyHeads, keyHeads},
                random.paged(random.between(1, 9), kPageSizes[trial % 5], trial % 2 ? 45 : 4, 400));
   }
-  EXPECT(std::ranges::min(counted.flashInfer) >= 10 && counted.decode == 0);
+  for (const TileKind kind : {TileKind::Shared, TileKind::Causal})
+    EXPECT(counted.flashInfer[static_cast<int>(kind)] >= 10);
 }
 
-GPU_TEST("our decode attention matches on random paged layouts") {
+GPU_TEST("decode attention on tensor cores matches on random paged layouts") {
   CountedKernels counted;
-  counted.runtime.launchFlashInfer = nullptr;
+  for (int trial = 0; trial < 42; ++trial) {
+    const Context context("trial ", trial);
+    RandomLayouts random(trial);
+    const int64_t keyHeads = 1 + trial / 2 % 2, ratio = std::array{7, 1, 3, 2, 20, 4, 8}[trial % 7];
+    counted.runtime.multiprocessors = trial % 4 == 3 ? 1 : 132;
+    checkPaged(cuda::CudaKernels(counted.runtime), {at::kBFloat16, 64 << trial % 3, ratio * keyHeads, keyHeads},
+               random.paged(random.between(1, 12), kPageSizes[trial % 5], 1, 400));
+  }
+  EXPECT(counted.count<cuda::DecodeTask>() == 42);
+}
+
+GPU_TEST("plain decode attention matches on random paged layouts") {
+  CountedKernels counted;
+  counted.runtime.hasBfloat16 = false;
   for (int trial = 0; trial < 30; ++trial) {
     const Context context("trial ", trial);
     RandomLayouts random(trial);
@@ -159,7 +181,7 @@ GPU_TEST("our decode attention matches on random paged layouts") {
                {trial % 2 ? at::kBFloat16 : at::kFloat, size, (1 + trial % 3) * keyHeads, keyHeads},
                random.paged(random.between(1, 6), kPageSizes[trial % 5], 1, 300));
   }
-  EXPECT(counted.decode == 30);
+  EXPECT(counted.count<cuda::PlainDecodeTask>() == 30);
 }
 
 GPU_TEST("gathered attention matches on random paged layouts") {
@@ -222,7 +244,7 @@ int64_t keysRead(const cuda::PagedPlan& plan, TileKind kind) {
 }
 
 GPU_TEST("a paged plan reads a long prefix once, and splits keys only to fill the GPU") {
-  const cuda::PagedPlanner planner({at::kBFloat16, 128, 28, 4}, 132, true);
+  const cuda::PagedPlanner planner({at::kBFloat16, 128, 16, 8}, 132, cuda::PagedKernel::Decode);
   const auto groups = [](int64_t count, int64_t rows, int64_t promptKeys, int64_t ownKeys) {
     AttentionLayout layout{{}, std::vector<int32_t>(1000), 16};
     for (int64_t row = 0; row < count * rows; ++row) {
@@ -232,14 +254,19 @@ GPU_TEST("a paged plan reads a long prefix once, and splits keys only to fill th
     return layout;
   };
   const cuda::PagedPlan full = planner.plan(groups(64, 8, 512, 300));
-  EXPECT(keysRead(full, TileKind::Shared) == 64 * 512 && keysRead(full, TileKind::Decode) == 512 * 300);
+  EXPECT(keysRead(full, TileKind::Decode) == 64 * 512 + 512 * 300);
   EXPECT(full.mergeRows.size() == 2 * 512);
 
   const cuda::PagedPlan flattened = planner.plan(groups(64, 8, 32, 300));
   EXPECT(keysRead(flattened, TileKind::Decode) == 512 * 332 && flattened.mergeRows.size() == 512);
 
   const cuda::PagedPlan split = planner.plan(groups(1, 1, 512, 12000));
-  EXPECT(keysRead(split, TileKind::Decode) == 12512 && 4 * split.mergeRows.size() >= 132);
+  EXPECT(keysRead(split, TileKind::Decode) == 12512 && 8 * split.mergeRows.size() >= 8 * 132);
+
+  // Eight rows still give every multiprocessor a block of four warps.
+  const cuda::PagedPlan few = planner.plan(groups(1, 8, 256, 256));
+  EXPECT(keysRead(few, TileKind::Decode) == 9 * 256 &&
+         8 * few.tiles[static_cast<int>(TileKind::Decode)].size() >= 4 * 132);
 }
 
 GPU_TEST("the bounds of a decode graph hold the paged plan of any layout") {
@@ -248,11 +275,31 @@ GPU_TEST("the bounds of a decode graph hold the paged plan of any layout") {
     RandomLayouts random(trial);
     const int64_t keyHeads = random.between(1, 8);
     const cuda::PagedPlanner planner({at::kBFloat16, 128, keyHeads * random.between(1, 20), keyHeads},
-                                     random.between(1, 150), trial % 4 > 0);
+                                     random.between(1, 150),
+                                     trial % 4 > 0 ? cuda::PagedKernel::Decode : cuda::PagedKernel::PlainDecode);
     const DecodeBounds bounds{random.between(1, 70), random.between(1, trial % 2 ? 200 : 4000), kPageSizes[trial % 5]};
     const AttentionLayout layout = random.paged(bounds.rows, bounds.pageSize, 1, bounds.keys);
     EXPECT(planner.sizesFor(bounds).holds(cuda::PlanSizes::of(planner.plan(layout))));
   }
+}
+
+void checkTree(const Kernels& kernels, const HeadFormat& heads, const AttentionLayout& layout) {
+  const auto randomHeads = [&](int64_t count) {
+    return at::randn({layout.queries(), count + 1, heads.size}).to(testDevice(), heads.dtype).narrow(1, 0, count);
+  };
+  const auto randomQkv = [&] {
+    return Qkv{randomHeads(heads.heads), randomHeads(heads.keyHeads), randomHeads(heads.keyHeads)};
+  };
+  const Qkv inputs = randomQkv(), gradients = randomQkv(), expected = onCpu(gradients);
+  const Tensor grad = randomHeads(heads.heads).contiguous();
+
+  const auto attention = kernels.planAttention(layout, heads);
+  const AttentionResult attended = attention->forward(inputs);
+  checkForward(attended, inputs, layout);
+  attention->backward(grad, inputs, attended, gradients);
+  expected.zero();
+  Kernels().attendBackward(onCpu(grad), onCpu(inputs), Kernels().attend(onCpu(inputs), layout), layout, expected);
+  for (const auto part : {&Qkv::q, &Qkv::k, &Qkv::v}) checkClose(onCpu(gradients.*part), expected.*part, 2e-2);
 }
 
 GPU_TEST("flash attention matches on random prefix trees, forward and backward") {
@@ -260,25 +307,36 @@ GPU_TEST("flash attention matches on random prefix trees, forward and backward")
   const TrafficCounter counter;
   for (int trial = 0; trial < 18; ++trial) {
     const Context context("trial ", trial);
-    const int64_t depth = trial % 6, keyHeads = 1 + trial % 2;
-    const HeadFormat heads{at::kBFloat16, trial % 4 ? 16 : 40, keyHeads * (1 + trial / 6), keyHeads};
-    const AttentionLayout layout = RandomLayouts(trial).trees(depth);
-    const auto randomHeads = [&](int64_t count) {
-      return at::randn({layout.queries(), count + 1, heads.size}).to(testDevice(), heads.dtype).narrow(1, 0, count);
-    };
-    const auto randomQkv = [&] { return Qkv{randomHeads(heads.heads), randomHeads(keyHeads), randomHeads(keyHeads)}; };
-    const Qkv inputs = randomQkv(), gradients = randomQkv(), expected = onCpu(gradients);
-    const Tensor grad = randomHeads(heads.heads).contiguous();
-
-    const int64_t before = traffic.flashCalls;
-    const auto attention = kernels.planAttention(layout, heads);
-    const AttentionResult attended = attention->forward(inputs);
+    const int64_t depth = trial % 6, keyHeads = 1 + trial % 2, before = traffic.flashCalls;
+    checkTree(kernels, {at::kBFloat16, trial % 4 ? 16 : 40, keyHeads * (1 + trial / 6), keyHeads},
+              RandomLayouts(trial).trees(depth, 40));
     EXPECT(traffic.flashCalls - before == depth + 1);
-    checkForward(attended, inputs, layout);
-    attention->backward(grad, inputs, attended, gradients);
-    Kernels().attendBackward(onCpu(grad), onCpu(inputs), Kernels().attend(onCpu(inputs), layout), layout, expected);
-    for (const auto part : {&Qkv::q, &Qkv::k, &Qkv::v}) checkClose(onCpu(gradients.*part), expected.*part, 2e-2);
   }
+}
+
+GPU_TEST("tree attention matches on random prefix trees, forward and backward") {
+  CountedKernels counted;
+  for (int trial = 0; trial < 14; ++trial) {
+    const Context context("trial ", trial);
+    const int64_t keyHeads = 1 + trial % 3 / 2, ratio = std::array{1, 7, 2, 3, 5}[trial % 5];
+    checkTree(cuda::CudaKernels(counted.runtime), {at::kBFloat16, 64 << trial % 2, keyHeads * ratio, keyHeads},
+              RandomLayouts(trial).trees(trial % 4, 150));
+  }
+  EXPECT(counted.count<cuda::TreeKeyGradientTask>() == 14 && counted.count<cuda::TreeSumTask>() >= 3);
+}
+
+GPU_TEST("the backward pass over one long group fills the GPU") {
+  AttentionLayout layout{{{{0, 512}, {0, 512}, true}, {{512, 8192}, {0, 512}}}};
+  for (int64_t start = 512; start < 512 + 8192; start += 1024)
+    layout.segments.push_back({{start, 1024}, {start, 1024}, true});
+  const cuda::TreePlan plan = cuda::planKeyTiles(layout, 7, layout.queries(), 2 * 132 / 4);
+  int64_t total = 0, longest = 0;
+  for (const cuda::TreeTile& tile : plan.tiles) {
+    int64_t rows = 0;
+    for (int32_t i = tile.firstRange; i < tile.endRange; ++i) rows += plan.ranges[i].end - plan.ranges[i].first;
+    total += rows, longest = std::max(longest, rows);
+  }
+  EXPECT(longest * 66 <= total && plan.sums.size() == 512 / cuda::kTreeTile);
 }
 
 }  // namespace

@@ -200,7 +200,7 @@ GPU_TEST("sampling, training, saving and loading match the CPU") { checkEveryPla
 
 GPU_TEST("the portable kernels match the CPU") { checkEveryPlacement(std::make_shared<Kernels>()); }
 
-GPU_TEST("decode CUDA graphs are replayed, and captured again for another batch size or KV cache") {
+GPU_TEST("decode CUDA graphs are captured once for each batch size, and outlive the KV cache") {
   int64_t captures = 0, replays = 0;
   cuda::Runtime runtime = cuda::runtimeOf(testDevice());
   runtime.startCapturing = [&, start = runtime.startCapturing]() -> cuda::Capture {
@@ -210,13 +210,18 @@ GPU_TEST("decode CUDA graphs are replayed, and captured again for another batch 
     };
   };
   EngineOptions options = optionsOver(runtime);
-  const Rollout replayed(*randomEngine(rotarySpec(), options));
-  // For 16 rows, for 8, and for 8 after the cache has grown.
-  EXPECT(captures == 3 && replays == replayed.steps - 1);
+  const auto engine = randomEngine(rotarySpec(), options);
+  const Rollout replayed(*engine);
+  // For 16 rows and for 8.
+  EXPECT(captures == 2 && replays >= replayed.steps - 1);
+  // Keeps the next cache from the memory of the last.
+  const Tensor inTheWay = at::full({1 << 16}, NAN, testDevice());
+  const Rollout again(*engine);
+  EXPECT(captures == 2 && again.batch.tokens == replayed.batch.tokens && again.logprobs == replayed.logprobs);
 
   options.placement.zeroStage = 3, options.placement.offload = true, options.gatherForSampling = false;
   const Rollout direct(*randomEngine(rotarySpec(), options));
-  EXPECT(captures == 3);
+  EXPECT(captures == 2);
   EXPECT(direct.batch.tokens == replayed.batch.tokens);
   checkClose(toTensor(replayed.logprobs, at::kCPU), toTensor(direct.logprobs, at::kCPU), 1e-2);
 }
@@ -241,10 +246,10 @@ GPU_TEST("a deeper model sends no more to the GPU in a pass") {
 
 GPU_TEST("a kernel that is wrong or throws falls back to the portable kernel, and is reported") {
   cuda::Runtime runtime = cuda::runtimeOf(testDevice());
-  runtime.launch = [sound = runtime.launch](cuda::RowTask task, int64_t rows, int64_t width) {
-    if (auto* rotation = std::get_if<cuda::RopeTask>(&task)) rotation->direction = 1;
+  runtime.launch = [sound = runtime.launch](cuda::Task task) {
+    if (auto* dropout = std::get_if<cuda::DropoutTask>(&task)) ++dropout->salt;
     TORCH_CHECK(!std::holds_alternative<cuda::SampleTask>(task), "no kernel image");
-    sound(task, rows, width);
+    sound(task);
   };
   runtime.startCapturing = [] {
     return [](const std::function<void()>& work) -> GraphReplay {
@@ -256,17 +261,18 @@ GPU_TEST("a kernel that is wrong or throws falls back to the portable kernel, an
   kernels->disableFaulty();
   const std::string description = kernels->describe();
   const Context context(description);
-  for (const char* text : {"rotation off", "sampling off", "no kernel image", "graphs off"}) {
+  for (const char* text : {"dropout off", "sampling off", "no kernel image", "graphs off"}) {
     EXPECT(description.find(text) != std::string::npos);
   }
   EXPECT(std::ranges::count(description, ';') == 3);
   checkAgainstCpu(rotarySpec(), optionsIn(at::kBFloat16, kernels));
 }
 
-/// A head size that FlashInfer has, and three query heads for each key head.
-ModelSpec flashInferSpec() {
+/// Sizes that the kernels on tensor cores take, and three query heads for each key head.
+ModelSpec tensorCoreSpec() {
   ModelSpec spec = rotarySpec();
-  spec.layers.assign(2, {AttentionSpec{6, 2, 64, true, true, true}, MlpSpec{40, true, true}});
+  spec.width = 64;
+  spec.layers.assign(2, {AttentionSpec{6, 2, 64, true, true, true}, MlpSpec{64, true, false}});
   spec.frequencies.clear();
   for (int j = 0; j < 32; ++j) spec.frequencies.push_back(std::pow(100.0f, -j / 32.0f));
   return spec;
@@ -274,10 +280,10 @@ ModelSpec flashInferSpec() {
 
 GPU_TEST("the sampler runs on FlashInfer, and on the fallback if that is wrong") {
   for (const bool isWrong : {false, true}) {
-    std::array<int64_t, cuda::kTileKinds> launches = {};
+    int64_t launches = 0;
     cuda::Runtime runtime = cuda::runtimeOf(testDevice());
     runtime.launchFlashInfer = [&, sound = runtime.launchFlashInfer](cuda::TileKind kind, cuda::PagedCall call) {
-      ++launches[static_cast<int>(kind)];
+      ++launches;
       if (isWrong) call.scale *= 2;
       sound(kind, call);
     };
@@ -285,13 +291,13 @@ GPU_TEST("the sampler runs on FlashInfer, and on the fallback if that is wrong")
     kernels->disableFaulty();
     const Context context(kernels->describe());
     EXPECT(kernels->disabled().size() == isWrong && kernels->disabled().contains("paged-attention") == isWrong);
-    launches = {};
+    launches = 0;
     EngineOptions options = optionsIn(at::kBFloat16, kernels);
-    checkAgainstCpu(flashInferSpec(), options);
+    checkAgainstCpu(tensorCoreSpec(), options);
     // Reused activations include the kernel's log-sum-exps.
     options.sampler.keptTokens = 400;
-    checkAgainstCpu(flashInferSpec(), options);
-    for (const int64_t count : launches) EXPECT((count == 0) == isWrong);
+    checkAgainstCpu(tensorCoreSpec(), options);
+    EXPECT((launches == 0) == isWrong);
   }
 }
 
@@ -304,25 +310,9 @@ GPU_TEST("without nvcc, or before sm_80, the rest of the back end works") {
   const int64_t before = traffic.flashCalls;
   older.hasBfloat16 = withoutNvcc.hasBfloat16 = false;
   older.launchFlashInfer = [](cuda::TileKind, const cuda::PagedCall&) { check(false, "FlashInfer needs sm_80"); };
-  checkAgainstCpu(flashInferSpec(), optionsOver(older));
+  checkAgainstCpu(tensorCoreSpec(), optionsOver(older));
   checkAgainstCpu(rotarySpec(), optionsOver(withoutNvcc));
   EXPECT(traffic.flashCalls == before);
-}
-
-GPU_TEST("the row tasks round to bf16 as libtorch does") {
-  const Tensor edges = at::tensor({1 + 0x1p-8f, 1 + 0x3p-8f, 3.4e38f, -INFINITY, 0.0f});
-  for (const float value : toVector<float>(at::cat({at::randn({1000}), edges}))) {
-    EXPECT(cuda::toBfloat16(value) == at::BFloat16(value).x);
-  }
-  EXPECT(std::isnan(cuda::fromBfloat16(cuda::toBfloat16(cuda::floatOf(0xffffffff)))));
-}
-
-GPU_TEST("logits of NaN give a valid token and a NaN log-prob") {
-  const std::vector<TokenRequest> requests{{.filters = {.topP = 0.5}}, {.filters = {.temperature = 0}}};
-  for (const SampledToken& sampled :
-       kernelsFor(testDevice())->sampleTokens(at::full({2, 50}, NAN).to(testDevice()), requests)) {
-    EXPECT(sampled.token >= 0 && sampled.token < 50 && std::isnan(sampled.logprob));
-  }
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Runs tiles on FlashInfer's paged prefill kernel, which also serves decode: it uses tensor cores at any GQA ratio.
+// Runs tiles on FlashInfer's paged prefill kernel.
 //
 // FlashInfer's own planner wants every query in one run, so it takes a launch and a merge for each level of a cascade.
 // Its kernel asks only where a run starts and how long it is, so with our plan all levels go in one launch.
@@ -24,17 +24,18 @@ struct Params : flashinfer::BatchPrefillPagedParams<Bfloat16, Bfloat16, Bfloat16
 
 Params paramsOf(const PagedCall& call) {
   const Tiles& tiles = call.tiles;
-  const int64_t strides[] = {call.pageSize * call.slotStride, call.slotStride, call.keyHeadStride};
+  const int64_t strides[] = {call.pageSize * call.k.slotStride, call.k.slotStride, call.k.location.headStride};
   Params params;
   params.tiles = tiles;
   params.q = static_cast<Bfloat16*>(call.q.data);
-  params.q_stride_n = call.queryStride;
-  params.q_stride_h = call.queryHeadStride;
+  params.q_stride_n = call.q.tokenStride;
+  params.q_stride_h = call.q.headStride;
   params.paged_kv = flashinfer::paged_kv_t<Bfloat16, int32_t>(
       call.keyHeads, call.pageSize, call.headSize, tiles.capacity, flashinfer::QKVLayout::kNHD,
-      static_cast<Bfloat16*>(call.k.data), static_cast<Bfloat16*>(call.v.data), strides, call.pages, tiles.firstPage,
+      static_cast<Bfloat16*>(call.k.location.data), static_cast<Bfloat16*>(call.v.location.data), strides, call.pages,
+      tiles.firstPage,
       /*last_page_len=*/nullptr);
-  params.o = static_cast<Bfloat16*>(call.partials.outputs.data);
+  params.o = static_cast<Bfloat16*>(call.partials.outputs);
   params.lse = call.partials.logSumExps;
   params.num_qo_heads = call.heads;
   params.group_size = flashinfer::uint_fastdiv(call.heads / call.keyHeads);
@@ -55,7 +56,6 @@ __global__ void __launch_bounds__(Traits::NUM_THREADS) runBatchPrefill(const __g
 // For an older GPU FlashInfer compiles a trap. Doing nothing fails the self-check, and leaves the context usable.
 #if __CUDA_ARCH__ >= 800
   extern __shared__ __align__(16) uint8_t shared[];
-  if (static_cast<int32_t>(blockIdx.x) >= *params.tiles.count) return;
   flashinfer::BatchPrefillWithPagedKVCacheDevice<Traits, /*SAME_KV_STRIDES=*/true>(
       params, reinterpret_cast<typename Traits::SharedStoragePaged&>(shared));
 #endif
@@ -66,7 +66,7 @@ struct Configuration {
   static constexpr int kTile = tileSize(kKind, kHeadSize);
   /// Keys for each warp and iteration, in sixteens. FlashInfer's launcher compiles four values and chooses by the GPU's
   /// shared memory. These fit on every GPU from sm_80.
-  static constexpr int kKeySteps = (kKind == TileKind::Decode ? 2 : 4) / (kHeadSize > 128 ? 2 : 1);
+  static constexpr int kKeySteps = kHeadSize > 128 ? 2 : 4;
 
   using Traits =
       flashinfer::KernelTraits<kKind == TileKind::Causal ? flashinfer::MaskMode::kCausal : flashinfer::MaskMode::kNone,
@@ -89,7 +89,6 @@ struct Configuration {
 
 template <int kHeadSize>
 cudaError_t launch(TileKind kind, const PagedCall& call, cudaStream_t stream) {
-  if (kind == TileKind::Decode) return Configuration<TileKind::Decode, kHeadSize>::launch(call, stream);
   if (kind == TileKind::Shared) return Configuration<TileKind::Shared, kHeadSize>::launch(call, stream);
   return Configuration<TileKind::Causal, kHeadSize>::launch(call, stream);
 }

@@ -28,7 +28,17 @@ void abandonCapture(at::cuda::CUDAGraph& graph, cudaStream_t stream) {
   graph.capture_end();
 }
 
-/// `side` is the stream to capture on, which cannot be the default one.
+/// A stream to capture on, which cannot be the default one. Destroying a graph frees its stream's cuBLAS workspace, so
+/// the graphs of one stream must be dropped together, and it cannot come from libtorch's shared pool.
+std::shared_ptr<CUstream_st> newStream() {
+  cudaStream_t stream = nullptr;
+  C10_CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  return {stream, cudaStreamDestroy};
+}
+
+/// Whether this thread's kernels are going into a graph.
+thread_local bool isCapturing = false;
+
 GraphReplay capture(const std::function<void()>& work, c10::cuda::CUDAStream side, c10::cuda::MempoolId_t pool) {
   // libtorch allows one capture at a time in a process, which may hold several engines.
   static std::mutex mutex;
@@ -42,11 +52,15 @@ GraphReplay capture(const std::function<void()>& work, c10::cuda::CUDAStream sid
     work();
   }
 
-  // Destroying a graph frees the cuBLAS workspace, so the graphs of one stream must be dropped together.
+  // During capture the allocator cannot free cached blocks, such as those left by training or by the warm-up.
+  c10::cuda::CUDACachingAllocator::emptyCache();
+
   const auto graph = std::make_shared<at::cuda::CUDAGraph>();
   // The global mode would be broken by NCCL's watchdog, which polls events from its own thread.
   graph->capture_begin(pool, cudaStreamCaptureModeThreadLocal);
   try {
+    isCapturing = true;
+    const auto done = c10::make_scope_exit([] { isCapturing = false; });
     work();
     cudaStreamCaptureStatus status{};
     C10_CUDA_CHECK(cudaStreamIsCapturing(side, &status));
@@ -74,9 +88,13 @@ Runtime runtimeOf(at::Device gpu) {
   runtime.hasBfloat16 = major >= 8;
   C10_CUDA_CHECK(cudaDeviceGetAttribute(&runtime.multiprocessors, cudaDevAttrMultiProcessorCount, index));
 #if defined(COHORT_CUDA_KERNELS)
-  runtime.launch = [index](const RowTask& task, int64_t rows, int64_t width) {
+  const c10::cuda::CUDAGuard onGpu(index);
+  const bool overlaps = canOverlap() && !std::getenv("X_NOPDL");
+  runtime.launch = [index, overlaps, multiprocessors = runtime.multiprocessors](const Task& task) {
     const c10::cuda::CUDAGuard onGpu(index);
-    C10_CUDA_CHECK(launchRows(task, rows, width, c10::cuda::getCurrentCUDAStream(index)));
+    // Only in a graph, where no kernel writes the weights that another may read early.
+    const Queue queue{c10::cuda::getCurrentCUDAStream(index), multiprocessors, overlaps && isCapturing};
+    C10_CUDA_CHECK(std::visit([&](const auto& own) { return launch(own, queue); }, task));
   };
 #endif
 #if defined(COHORT_FLASHINFER)
@@ -85,10 +103,13 @@ Runtime runtimeOf(at::Device gpu) {
     C10_CUDA_CHECK(launchFlashInfer(kind, call, c10::cuda::getCurrentCUDAStream(index)));
   };
 #endif
-  runtime.startCapturing = [side = c10::cuda::getStreamFromPool(false, index)]() -> Capture {
-    // During capture the allocator cannot free cached blocks, such as those left by training or by earlier graphs.
-    c10::cuda::CUDACachingAllocator::emptyCache();
-    return [side, pool = at::cuda::graph_pool_handle()](const auto& work) { return capture(work, side, pool); };
+  runtime.startCapturing = [index]() -> Capture {
+    const c10::cuda::CUDAGuard onGpu(index);
+    return [index, stream = newStream(), pool = at::cuda::graph_pool_handle()](const auto& work) -> GraphReplay {
+      const GraphReplay replay = capture(work, c10::cuda::getStreamFromExternal(stream.get(), index), pool);
+      // The stream outlives the graph.
+      return [held = std::pair(stream, replay)] { held.second(); };
+    };
   };
   return runtime;
 }
