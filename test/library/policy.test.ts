@@ -3,6 +3,7 @@ import fc from "fast-check";
 import { expect, it, vi } from "vitest";
 import { CohortError, loadPolicy } from "../../lib/index.js";
 import { TokenStream } from "../../lib/policy/inference.js";
+import { asRepeated } from "../support/device.js";
 import { fixture } from "../support/models.js";
 
 const load = (options = {}) => loadPolicy(fixture("models/qwen2"), { dtype: "float32", threads: 1, ...options });
@@ -84,7 +85,7 @@ it.for(["forwardBackward", "logprobs", "ppoStep"])(
     const work = busy[method](rows).finally(() => order.push("work"));
     // By the end of this one, the work has reached the engine.
     while (order.length < 3) await ask(busy).then((answer) => order.push(answer));
-    expect([order[2], await work, await busy.step({ learningRate: 0 })]).toEqual(expected);
+    expect([order[2], await work, await busy.step({ learningRate: 0 })]).toEqual(asRepeated(expected));
     expect(order.indexOf("work")).toBe(3);
   },
 );

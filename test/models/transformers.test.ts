@@ -7,6 +7,7 @@ import { resolveModel } from "../../lib/models/hub/resolve.js";
 import { saveModel } from "../../lib/models/save.js";
 import { gradientOf, rowsOf } from "../support/expected.js";
 import { changedModel, fixture, GREEDY, openEngine, readJson } from "../support/models.js";
+import { needHub } from "../support/needs.js";
 import { scratchFolder } from "../support/scratch.js";
 import { distance, largestGap, readTensors } from "../support/tensors.js";
 
@@ -83,6 +84,7 @@ it("sends no gradient through the embedding of the pad token, as transformers' p
 });
 
 it("gives the real SmolLM2's greedy text", { timeout: 600_000 }, async () => {
+  needHub();
   const { model, maxTokens, chats } = readJson(fixture("real/smollm2.json"));
   const folder = await resolveModel(model);
   await using policy = await loadPolicy(folder, { dtype: "float32" });

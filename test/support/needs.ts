@@ -15,3 +15,8 @@ export function needTool(isInstalled: unknown, tool: string): void {
 export function needData(path: string, variable?: string): void {
   if (!existsSync(path)) skip(`needs the data in ${path}${variable ? `; set ${variable}` : ""}`);
 }
+
+/** Skips the current test if the user has ruled out downloads. */
+export function needHub(): void {
+  if (process.env.HF_HUB_OFFLINE) skip("needs the hub, and HF_HUB_OFFLINE is set");
+}

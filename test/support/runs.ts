@@ -41,7 +41,8 @@ export async function run(options = {}) {
   needDevices(options.processes);
   const folder = options.output_dir ?? (await scratchFolder());
   const notices = [];
-  const onNotice = (message) => notices.push(message);
+  // Test files that run side by side share one GPU.
+  const onNotice = (message) => /of cuda:\d+ is in use already/.test(message) || notices.push(message);
   const result = await train({
     ...SMALL_RUN,
     reward: residue,

@@ -42,12 +42,20 @@ export function distance(a, b = undefined) {
   return Math.sqrt(squares);
 }
 
-/** Of two float32 safetensors files' bytes: equal on a CPU, and on a GPU, whose sums have no fixed order, within rounding. */
+/**
+ * Of two float32 safetensors files' bytes: equal on a CPU, and on a GPU, whose sums have no fixed order, within rounding.
+ * There GPT-2's key bias is left out. Its gradient is only rounding error, which Adam scales up to whole steps.
+ */
 export function sameWeights(a, b) {
   if (!ON_GPU || a.length !== b.length) return a.equals(b);
-  const valuesOf = (bytes) => ({
-    all: new Float32Array(Uint8Array.from(bytes.subarray(8 + Number(bytes.readBigUInt64LE()))).buffer),
-  });
+  const valuesOf = (bytes) => {
+    const start = 8 + Number(bytes.readBigUInt64LE());
+    const all = new Float32Array(Uint8Array.from(bytes.subarray(start)).buffer);
+    for (const [name, { shape, data_offsets }] of Object.entries(JSON.parse(bytes.subarray(8, start)))) {
+      if (name.endsWith("c_attn.bias")) all.subarray(data_offsets[0] / 4).fill(0, shape[0] / 3, (2 * shape[0]) / 3);
+    }
+    return { all };
+  };
   return distance(valuesOf(a), valuesOf(b)) / distance(valuesOf(a)) < 1e-5;
 }
 
