@@ -218,8 +218,9 @@ bool Engine::joinOtherRanks(bool waitsForReplies) {
 void Engine::submit(std::vector<SampleRequest> requests) {
   for (SampleRequest& request : requests) request.keepsActivations &= !options_.microBatch.hasShrunk;
   sampler_.submit(std::move(requests));
-  if (rollout_) return;
   try {
+    freeIdleGradients();
+    if (rollout_) return;
     startRollout();
   } catch (...) {
     abandonRollout();
@@ -234,13 +235,16 @@ void Engine::submit(std::vector<SampleRequest> requests) {
   };
 }
 
-void Engine::startRollout() {
-  // Between steps the gradients are all zero, so on a GPU their memory is freed for sampling.
+void Engine::freeIdleGradients() {
   std::optional<Buckets>& gradients = parts_[indexOf(Part::Gradients)];
-  if (gradients && gradients->local(0).is_cuda() && gradientCalls_.empty()) {
-    gradients.reset();
-    releaseCachedMemory(device());
-  }
+  if (!gradients || !gradients->local(0).is_cuda() || !gradientCalls_.empty()) return;
+  // Returning memory to the driver and getting it back takes tens of milliseconds.
+  if (sampler_.leavesFree(gradients->bytes())) return;
+  gradients.reset();
+  releaseCachedMemory(device());
+}
+
+void Engine::startRollout() {
   const Buckets& model = adapter() ? part(Part::Base) : weights_;
   if (options_.gatherForSampling && !model.resident()) {
     ReplayGroup* ranks = model.shardedOver() ? group() : nullptr;

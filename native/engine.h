@@ -124,6 +124,8 @@ class Engine {
   MicroBatchRunner runnerFor(Weights& weights, FeatureCache& features, double temperature) const;
   /// Null on a single rank.
   ReplayGroup* group() const { return static_cast<ReplayGroup*>(placement().group.get()); }
+  /// Between steps the gradients are all zero, so on a GPU their memory is freed if sampling may need it.
+  void freeIdleGradients();
   void startRollout();
   std::vector<Completion> advanceRollout();
   void endRollout();

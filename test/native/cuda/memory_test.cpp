@@ -60,10 +60,14 @@ GPU_TEST("a KV cache that the GPU has no room for is halved until it fits") {
   EXPECT(drain(*engine) == 64 && engine->limits().sampler.rows < 64);
 }
 
-GPU_TEST("sampling frees the gradients, unless some have accumulated") {
-  const auto engine = randomEngine(rotarySpec());
+GPU_TEST("sampling frees the gradients if it may need their room, unless some have accumulated") {
+  EngineOptions options;
+  options.sampler.cacheTokens = 1000;
+  const auto engine = randomEngine(rotarySpec(), options);
   const int64_t gradientBytes = engine->reserve().gradients, before = allocated();
   engine->submit({briefRequest(2, 5)});
+  EXPECT(allocated() == before);
+  engine->submit({briefRequest(2, 250)});
   EXPECT(before - allocated() >= gradientBytes);
   drain(*engine);
 
@@ -73,7 +77,7 @@ GPU_TEST("sampling frees the gradients, unless some have accumulated") {
   targets.advantages = targets.weights = {1};
   engine->forwardBackward(batch, targets, {}, 1);
   const Tensor gradient = flatten(engine->part(Part::Gradients));
-  engine->submit({briefRequest(2, 5)});
+  engine->submit({briefRequest(2, 250)});
   drain(*engine);
   checkClose(flatten(engine->part(Part::Gradients)), gradient, 0);
 }
