@@ -86,7 +86,7 @@ std::vector<Completion> Sampler::advance(Weights& weights) {
     if (step.empty()) return {};
     pending = start(weights, step);
   }
-  Step next = pending.tokens.defined() && !std::getenv("X_NOAHEAD") ? scheduler_.scheduleAhead(step) : Step();
+  Step next = pending.tokens.defined() ? scheduler_.scheduleAhead(step) : Step();
   if (!next.empty()) ahead_ = start(weights, next, pending.tokens);
   const std::vector<Draw> draws = pending.wait();
   for (const int64_t place : step.places) {

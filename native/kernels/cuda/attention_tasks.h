@@ -83,7 +83,7 @@ struct PagedCall {
 
 /// Decode tiles in bfloat16 on tensor cores, with one warp for each tile and key head.
 struct DecodeTask : PagedCall {
-  static constexpr int kWarpsPerMultiprocessor = 12;
+  static constexpr int kWarpsPerMultiprocessor = 8;
 };
 
 /// Decode tiles of one query in any dtype, with one warp for each tile and head.

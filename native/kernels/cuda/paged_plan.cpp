@@ -14,7 +14,8 @@ constexpr int64_t kMinCascadeKeys = 64;
 constexpr int64_t kMaxCascadeLevels = 3;
 // Two iterations of FlashInfer's kernel, and of ours.
 constexpr int64_t kMinPrefillSplitKeys = 128, kMinDecodeSplitKeys = 32;
-constexpr int64_t kPrefillBlocksPerMultiprocessor = 2;
+// For each multiprocessor. Two rounds of decode tiles end more evenly than one.
+constexpr int64_t kPrefillTiles = 2, kDecodeTiles = 2 * DecodeTask::kWarpsPerMultiprocessor;
 
 constexpr size_t indexOf(TileKind kind) { return static_cast<size_t>(kind); }
 
@@ -34,10 +35,8 @@ bool PlanSizes::holds(const PlanSizes& other) const {
 PagedPlanner::PagedPlanner(const HeadFormat& heads, int64_t multiprocessors, PagedKernel kernel)
     : groupSize_(heads.heads / heads.keyHeads),
       headSize_(heads.size),
-      fullTiles_(divideUp(
-          (kernel == PagedKernel::FlashInfer ? kPrefillBlocksPerMultiprocessor : DecodeTask::kWarpsPerMultiprocessor) *
-              multiprocessors,
-          heads.keyHeads)),
+      fullTiles_(divideUp((kernel == PagedKernel::FlashInfer ? kPrefillTiles : kDecodeTiles) * multiprocessors,
+                          heads.keyHeads)),
       kernel_(kernel) {}
 
 int64_t PagedPlanner::tilesOf(TileKind kind, int64_t queries) const {

@@ -53,7 +53,7 @@ __device__ void decodeTile(const DecodeTask& task, int tile, int keyHead, int fi
     for (int i = 0; i < 2; ++i) {
       const auto* row = keyRows + __shfl_sync(kAllLanes, slot, 8 * i + g) * task.k.slotStride + 8 * t;
 #pragma unroll
-      for (int j = 0; j < kChunks; ++j) k[i][j] = loadEarly(row + 32 * j);
+      for (int j = 0; j < kChunks; ++j) k[i][j] = stream(row + 32 * j);
     }
   };
   const auto fetchValues = [&] {
@@ -61,7 +61,7 @@ __device__ void decodeTile(const DecodeTask& task, int tile, int keyHead, int fi
     for (int i = 0; i < 4; ++i) {
       const auto* row = valueRows + __shfl_sync(kAllLanes, slot, i / 2 * 8 + 2 * t + i % 2) * task.k.slotStride + 8 * g;
 #pragma unroll
-      for (int j = 0; j < kPanels; ++j) v[i][j] = loadEarly(row + 64 * j);
+      for (int j = 0; j < kPanels; ++j) v[i][j] = stream(row + 64 * j);
     }
   };
   fetchKeys();

@@ -168,8 +168,10 @@ struct Max {
 /// bit-identical result.
 template <typename Combine>
 __device__ float reduceLanes(float value, int lanes = kWarp) {
-  for (int distance = lanes / 2; distance > 0; distance /= 2)
-    value = Combine()(value, __shfl_xor_sync(kAllLanes, value, distance));
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    if (distance < lanes) value = Combine()(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
   return value;
 }
 

@@ -42,6 +42,7 @@ struct Lane {
         column(threadIdx.x % lanes * A::kWidth),
         isIdle(token >= task.tokens || 2 * column >= task.size) {}
 
+  __device__ void advance(int tokens) { isIdle |= (token += tokens) >= task.tokens; }
   __device__ bool isQuery() const { return head < task.queryHeads; }
   __device__ const void* weight() const { return isQuery() ? task.queryNorm : task.keyNorm; }
   __device__ void* own() const {
@@ -56,6 +57,9 @@ struct Lane {
     if (isIdle) return {};
     return {{A::load(head, column), A::load(head, task.size / 2 + column)}};
   }
+  __device__ void prefetchHalves(const void* head) const {
+    if (!isIdle) prefetch(A::at(head, column)), prefetch(A::at(head, task.size / 2 + column));
+  }
   __device__ void store(void* head, const Halves<A>& x) const {
     if (isIdle) return;
     A::store(head, column, x.halves[0]);
@@ -67,7 +71,7 @@ struct Lane {
   __device__ float mean(Term term) const {
     float sum = 0;
     for (int j = 0; j < A::kWidth; ++j) sum += term(0, j) + term(1, j);
-    return reduceLanes<Sum>(sum, lanes) / task.size;
+    return __fdividef(reduceLanes<Sum>(sum, lanes), task.size);
   }
   __device__ float inverseRms(const Halves<A>& x) const {
     return rsqrtf(mean([&](int half, int j) { return x(half, j) * x(half, j); }) + task.epsilon);
@@ -123,15 +127,21 @@ __global__ void __launch_bounds__(kThreads) transformHeadsBackward(const HeadsBa
   waitForInputs();
   const unsigned heads = task.queryHeads + task.keyHeads, groups = kThreads / lanesFor<A>(task);
   Halves<A> gradWeight;
-  for (unsigned first = blockIdx.x * groups; first < task.tokens * heads; first += gridDim.x * groups) {
-    const Lane<A> lane(task, first + groupInBlock<A>(task), heads);
+  Lane<A> lane(task, blockIdx.x * groups + groupInBlock<A>(task), heads);
+  const Halves<A> w = task.queryNorm ? lane.load(lane.weight()) : Halves<A>();
+  const int step = gridDim.x * groups / heads;
+  for (int first = blockIdx.x * groups / heads; first < task.tokens; first += step, lane.advance(step)) {
+    // There are too few threads to keep memory busy with one token each.
+    Lane<A> next = lane;
+    next.advance(step);
+    next.prefetchHalves(next.own());
+    if (task.queryNorm) next.prefetchHalves(next.unnormed());
     const Halves<A> x = task.queryNorm ? lane.load(lane.unnormed()) : Halves<A>();
     const Halves<A> grad = lane.rotated(lane.load(lane.own()), -1);
     if (!task.queryNorm) {
       lane.store(lane.own(), grad);
       continue;
     }
-    const Halves<A> w = lane.load(lane.weight());
     // With an epsilon of 0, an idle lane's would be infinite.
     const float inverse = lane.inverseRms(x), scale = lane.isIdle ? 0 : inverse;
     const float along = scale * lane.mean([&](int half, int j) { return grad(half, j) * w(half, j) * x(half, j); });

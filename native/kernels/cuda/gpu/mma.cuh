@@ -36,6 +36,15 @@ __device__ inline uint4 loadEarly(const void* address) {
   return bits;
 }
 
+/// The same for weights and cached keys, which are evicted first, so that they do not push activations out of L2.
+__device__ inline uint4 stream(const void* address) {
+  uint4 bits;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w)
+               : "l"(address));
+  return bits;
+}
+
 /// The online softmax of one row, whose scores are spread over four lanes. Scores are in base 2.
 struct OnlineSoftmax {
   float largest = -INFINITY, laneTotal = 0;

@@ -4,11 +4,12 @@
 namespace cohort::cuda {
 namespace {
 
-constexpr int kInFlight = 2;
+constexpr int kNormThreads = 256, kInFlight = 2;
 
 template <typename A>
-__global__ void __launch_bounds__(kMaxThreads) norm(const NormTask task) {
-  for (int i = threadIdx.x * A::kWidth; i < task.width; i += blockDim.x * A::kWidth) prefetch(A::at(task.w, i));
+__global__ void __launch_bounds__(kNormThreads) norm(const NormTask task) {
+  for (int i = threadIdx.x * A::kWidth; blockIdx.x == 0 && i < task.width; i += blockDim.x * A::kWidth)
+    prefetch(A::at(task.w, i));
   waitForInputs();
   const int64_t start = int64_t{blockIdx.x} * task.width;
   const auto read = [&](int i) { return A::load(task.x, start + i); };
@@ -88,7 +89,7 @@ template <>
 cudaError_t launch(const NormTask& task, const Queue& queue) {
   return withAccess(task.format, [&](auto access) {
     using A = decltype(access);
-    return run(norm<A>, {task.rows, threadsFor(task.width / (kInFlight * A::kWidth))}, task, queue);
+    return run(norm<A>, {task.rows, threadsFor(task.width / A::kWidth, kNormThreads)}, task, queue);
   });
 }
 

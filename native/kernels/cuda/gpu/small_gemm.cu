@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kGemmWarps* kWarp, 2) smallGemm(const SmallGem
 
   uint4 w[kInFlight][2] = {};
   const auto fetch = [&](int j, int input) {
-    if (input < end) w[j][0] = loadEarly(upper + input), w[j][1] = loadEarly(lower + input);
+    if (input < end) w[j][0] = stream(upper + input), w[j][1] = stream(lower + input);
   };
 #pragma unroll
   for (int j = 0; j < kInFlight; ++j) fetch(j, begin + j * kStep);
