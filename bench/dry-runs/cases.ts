@@ -122,7 +122,7 @@ const crowded = { shape: "qwen3-1.7b", ...h100(1), heldByOthers: 20_000 } as con
 
 const video = { workload: "Video QA, with offload", isRecipe: true, ...h100(2), needsLargeHost: true, args: videoQa };
 
-function grpoOf(rows: number, promptTokens: number, completionTokens: number, more = "", options: object = {}) {
+export function grpoOf(rows: number, promptTokens: number, completionTokens: number, more = "", options: object = {}) {
   const sizes = { per_device_train_batch_size: rows, max_completion_length: completionTokens };
   return {
     workload: `GRPO, ${rows} × (${promptTokens} + ${completionTokens.toLocaleString("en")})${more}`,

@@ -4,7 +4,8 @@
 namespace cohort::cuda {
 namespace {
 
-constexpr int kDecodeWarps = 4, kKeysPerStep = 16, kTileQueries = tileSize(TileKind::Decode, 0);
+constexpr int kDecodeWarps = 4, kDecodeThreads = kDecodeWarps * kWarp;
+constexpr int kKeysPerStep = 16, kTileQueries = tileSize(TileKind::Decode, 0);
 
 /// A load that is not hoisted out of a loop.
 __device__ uint4 loadShared(const uint4* address) {
@@ -24,7 +25,7 @@ __device__ void decodeTile(const DecodeTask& task, int tile, int keyHead, int fi
   using A = Bfloat16x8;
   constexpr int kChunks = kSize / 32, kPanels = kSize > 64 ? 2 : 1;
   // Each thread's own, which would not fit its registers.
-  __shared__ uint4 q[2][kChunks][kDecodeWarps * kWarp];
+  __shared__ uint4 q[2][kChunks][kDecodeThreads];
   const Tiles& tiles = task.tiles;
   const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4, group = task.heads / task.keyHeads;
   const int keys = tiles.keys[tile], firstPacked = tiles.index[tile] * kTileQueries,
@@ -140,8 +141,7 @@ __device__ void decodeTile(const DecodeTask& task, int tile, int keyHead, int fi
 /// The grid is one wave of blocks, whatever the plan. A block takes consecutive tiles of one key head, so the tiles of
 /// one shared prefix find its keys in the cache.
 template <int kSize>
-__global__ void __launch_bounds__(kDecodeWarps* kWarp,
-                                  kSize > 128 ? 1 : DecodeTask::kWarpsPerMultiprocessor / kDecodeWarps)
+__global__ void __launch_bounds__(kDecodeThreads, kSize > 128 ? 1 : DecodeTask::kWarpsPerMultiprocessor / kDecodeWarps)
     decode(const __grid_constant__ DecodeTask task) {
   const int count = *task.tiles.count, items = divideUp(count, kDecodeWarps) * task.keyHeads, blocks = gridDim.x;
   bool isFirst = true;
@@ -262,7 +262,7 @@ cudaError_t launch(const DecodeTask& task, const Queue& queue) {
   const int64_t blocks = std::min<int64_t>(divideUp(task.tiles.capacity, kDecodeWarps) * task.keyHeads,
                                            queue.multiprocessors * DecodeTask::kWarpsPerMultiprocessor / kDecodeWarps);
   const auto kernel = task.headSize == 64 ? decode<64> : task.headSize == 128 ? decode<128> : decode<256>;
-  return run(kernel, {blocks, kDecodeWarps * kWarp}, task, queue);
+  return run(kernel, {blocks, kDecodeThreads}, task, queue);
 }
 
 template <>

@@ -6,14 +6,22 @@ namespace {
 
 using A = Bfloat16x8;
 
-constexpr int kGemmWarps = 8;
+constexpr int kGemmWarps = 8, kGemmThreads = kGemmWarps * kWarp;
 /// Loads of each of a lane's two weight rows that are under way at once. A warp's load covers 32 inputs.
 constexpr int kInFlight = 8, kStep = 32;
+
+/// With more groups, two blocks on one multiprocessor would spill registers.
+#if __CUDA_ARCH__ >= 900
+constexpr int kMostGroupsOfTwoBlocks = 2;
+#else
+constexpr int kMostGroupsOfTwoBlocks = 1;
+#endif
 
 /// A block has 16 outputs and `kGroups` groups of 8 rows, and its warps share the inputs. The weights are operand A.
 /// Their first loads go out while the kernels ahead still run, so memory stays busy between two products.
 template <int kGroups>
-__global__ void __launch_bounds__(kGemmWarps* kWarp, 2) smallGemm(const SmallGemmTask task) {
+__global__ void __launch_bounds__(kGemmThreads, kGroups <= kMostGroupsOfTwoBlocks ? 2 : 1)
+    smallGemm(const SmallGemmTask task) {
   __shared__ float partials[kGemmWarps][8 * kGroups][SmallGemmTask::kOutputs + 4];
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const int firstOutput = blockIdx.x * SmallGemmTask::kOutputs, firstRow = blockIdx.y * SmallGemmTask::kRows;
@@ -66,11 +74,11 @@ __global__ void __launch_bounds__(kGemmWarps* kWarp, 2) smallGemm(const SmallGem
   One::store(task.output, place, {sum});
 }
 
-constexpr int kLowRankWarps = 4, kLowRankColumns = 64;
+constexpr int kLowRankWarps = 4, kLowRankThreads = kLowRankWarps * kWarp, kLowRankColumns = 64;
 
 /// A warp has 16 rows and 64 columns of one module. Column c of product i is output 8c + i, so that a lane ends up with
 /// 16 consecutive outputs.
-__global__ void __launch_bounds__(kLowRankWarps* kWarp) lowRank(const __grid_constant__ LowRankTask task) {
+__global__ void __launch_bounds__(kLowRankThreads) lowRank(const __grid_constant__ LowRankTask task) {
   const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   int module = 0, first = (blockIdx.x * kLowRankWarps + threadIdx.x / kWarp) * kLowRankColumns, rowOfB = 0;
   for (; module < task.modules && first >= task.lengths[module]; ++module) {
@@ -121,7 +129,7 @@ __global__ void __launch_bounds__(kLowRankWarps* kWarp) lowRank(const __grid_con
 template <>
 cudaError_t launch(const SmallGemmTask& task, const Queue& queue) {
   const dim3 blocks(task.outputs / SmallGemmTask::kOutputs, divideUp(task.rows, SmallGemmTask::kRows));
-  return run(task.rows <= 8 ? smallGemm<1> : smallGemm<2>, {blocks, kGemmWarps * kWarp}, task, queue);
+  return run(task.rows <= 8 ? smallGemm<1> : smallGemm<2>, {blocks, kGemmThreads}, task, queue);
 }
 
 template <>
@@ -129,7 +137,7 @@ cudaError_t launch(const LowRankTask& task, const Queue& queue) {
   int warps = 0;
   for (int module = 0; module < task.modules; ++module) warps += divideUp(task.lengths[module], kLowRankColumns);
   const dim3 blocks(divideUp(warps, kLowRankWarps), divideUp(task.rows, LowRankTask::kRows));
-  return run(lowRank, {blocks, kLowRankWarps * kWarp}, task, queue);
+  return run(lowRank, {blocks, kLowRankThreads}, task, queue);
 }
 
 }  // namespace cohort::cuda
