@@ -36,6 +36,7 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
   options.microBatch.mergesRows = !noDedup || std::string_view(noDedup) != "1";
   options.trains = placement.flag("trains");
   options.gatherForSampling = plan.flag("gatherForSampling");
+  options.accumulates = plan.has("accumulates") && plan.flag("accumulates");
   options.pictureTokens = plan.has("pictureTokens") ? plan.integer("pictureTokens") : 0;
   options.allocatorBytes = plan.has("allocatorBytes") ? plan.integer("allocatorBytes") : 0;
   return options;

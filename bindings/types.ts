@@ -37,6 +37,8 @@ export interface WorkPlan {
   zeroStage: number;
   /** Gathers sharded or offloaded weights once per rollout instead of once per token. */
   gatherForSampling: boolean;
+  /** Several calls may add to one gradient. Below ZeRO stage 2, the ranks then sum it in the step, with no overlap. */
+  accumulates?: boolean;
   /** GPU memory that libtorch's caching allocator may reserve. The rest is a safety margin. */
   allocatorBytes?: number;
 }
@@ -52,7 +54,7 @@ export interface Placement {
 }
 
 /** The parts of the plan that shrink after an OOM. */
-export type EngineLimits = Omit<Required<WorkPlan>, "pictureTokens" | "zeroStage" | "allocatorBytes">;
+export type EngineLimits = Omit<Required<WorkPlan>, "pictureTokens" | "zeroStage" | "allocatorBytes" | "accumulates">;
 
 export type HeldBytes = Record<"weights" | "masters" | "gradients" | "moments" | "reference" | "base", number>;
 

@@ -174,6 +174,7 @@ void Engine::write(Part which, std::span<const Region> regions) {
       };
     });
   }
+  if (which == Part::Gradients && options_.accumulates) sumGradient();
   const Buckets& stored = part(which);
   // At ZeRO stage 1, only this rank's shard of the gradient has been reduced.
   ProcessGroup* shardedOver = which == Part::Gradients ? part(Part::Weights).shardedOver() : stored.shardedOver();
@@ -351,7 +352,7 @@ std::vector<float> Engine::divergences(const Batch& batch, double temperature) {
 
 BatchLoss Engine::addGradient(const Batch& batch, const GradientCall& call) {
   Weights weights = weightsOf(&weights_);
-  Gradients gradients(part(Part::Gradients), placement());
+  Gradients gradients(part(Part::Gradients), placement(), /*sumsLater=*/options_.accumulates);
   return runnerFor(weights, features_, call.temperature)
       .forwardBackward(batch, call.targets, call.settings, gradients, sampler_.kept(),
                        [this] { sampler_.kept().clear(); });
@@ -380,7 +381,7 @@ BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets
     discardGradient();
     throw;
   }
-  gradientsAreSummed_ = hasGroup() && placement().zeroStage < 2;
+  gradientsAreSummed_ = hasGroup() && placement().zeroStage < 2 && !options_.accumulates;
   for (size_t row = 0; row < loss.statistics.size(); row += static_cast<size_t>(RowStatistic::Count)) {
     lossIsFinite_ &= std::isfinite(loss.statistics[row + static_cast<size_t>(RowStatistic::Loss)]);
   }
@@ -390,6 +391,11 @@ BatchLoss Engine::forwardBackward(const Batch& batch, const LossTargets& targets
 void Engine::zeroGradient() {
   const Buckets& gradients = part(Part::Gradients);
   for (int64_t bucket = 0; bucket < gradients.count(); ++bucket) gradients.local(bucket).zero_();
+}
+
+void Engine::sumGradient() {
+  if (!hasGroup() || placement().zeroStage >= 2 || std::exchange(gradientsAreSummed_, true)) return;
+  Gradients(part(Part::Gradients), placement()).sumAll();
 }
 
 void Engine::discardGradient() {
@@ -408,6 +414,7 @@ StepResult Engine::step(const StepSettings& settings) {
     discardGradient();
     return {std::numeric_limits<double>::quiet_NaN(), false};
   }
+  sumGradient();
   const StepResult result = adamwStep(
       {*kernels_, *hostKernels_}, placement().device,
       {part(Part::Weights), part(Part::Gradients), part(Part::FirstMoments), part(Part::SecondMoments)}, settings);

@@ -19,6 +19,9 @@ struct EngineOptions {
   bool trains = true;
   /// Gathers sharded or offloaded weights once per rollout instead of once per token.
   bool gatherForSampling = true;
+  /// Several calls may add to one gradient. Below ZeRO stage 2, the ranks then sum it in `step`, and not during the
+  /// backward pass of the only call.
+  bool accumulates = false;
   /// Capacity of the vision feature cache, in vision tokens.
   int64_t pictureTokens = 0;
   /// GPU memory that libtorch's caching allocator may reserve for this engine; 0 for no limit.
@@ -87,8 +90,7 @@ class Engine {
   BatchScores score(const Batch& batch, double temperature, bool byReference);
   /// Per-token KL(policy || reference). See `MicroBatchRunner::divergences`.
   std::vector<float> divergences(const Batch& batch, double temperature);
-  /// Accumulates the batch's gradient. With a process group at ZeRO stages 0 and 1, it can be called only once per
-  /// step.
+  /// Accumulates the batch's gradient. See `EngineOptions::accumulates`.
   BatchLoss forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
                             double temperature);
   /// Discards the gradient accumulated since the last step.
@@ -132,6 +134,8 @@ class Engine {
   void runForward(const Batch& batch, const std::function<void(const Batch&)>& work);
   BatchLoss addGradient(const Batch& batch, const GradientCall& call);
   void zeroGradient();
+  /// Sums unsharded gradients over the ranks, if the backward pass has not.
+  void sumGradient();
   /// Frees caches after an OOM.
   void releaseMemory();
   bool offloadsWeights() const { return placement().offload && placement().zeroStage == 3; }

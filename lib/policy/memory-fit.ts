@@ -193,7 +193,6 @@ function stagesOf(job: Job): number[] {
   const { work, options } = job;
   if (!work.trains) return [0];
   if (options.zero_stage !== null) return [options.zero_stage];
-  if (work.accumulates && options.processes > 1) return [2, 3];
   // At stage 0 every process would offload the whole optimizer, and run it on the same CPUs.
   if (options.offload) return [1, 2, 3];
   return isScattered(job) ? [0, 1, 2, 3] : [0];

@@ -26,8 +26,6 @@ export interface Workload {
   isSupervised?: boolean;
   /** Rows keep their cache while they are out of the decode batch. */
   hasEpisodes?: boolean;
-  /** Several calls may add to one gradient, which ranks can do only from ZeRO stage 2 up. */
-  accumulates?: boolean;
   /** The reward models and the teacher, which are in each process that samples. */
   frozen?: readonly FrozenBytes[];
   trains: boolean;

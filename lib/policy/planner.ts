@@ -57,12 +57,12 @@ export function planForPolicy(
     longestPrompt: TYPICAL_TOKENS,
     longestCompletion: TYPICAL_TOKENS,
     groupSize: 8,
-    accumulates: true,
   };
   const options = { ...OPEN_OPTIONS, ...chosen };
   try {
     const hasReference = withReference && needsOwnReference(model);
-    return { plan: planBoth({ work: { ...work, trains: true, hasReference }, hardware, options }) };
+    const plan = planBoth({ work: { ...work, trains: true, hasReference }, hardware, options });
+    return { plan: { ...plan, accumulates: true } };
   } catch (cannotTrain) {
     return {
       plan: planBoth({ work: { ...work, trains: false, hasReference: false }, hardware, options }),

@@ -14,7 +14,6 @@ import type {
 } from "../../bindings/types.js";
 import type { Tokenizer } from "../chat/tokenizer.js";
 import { onAbortDuring } from "../common/deferred.js";
-import { badOption } from "../common/errors.js";
 import { at } from "../common/values.js";
 import { balanceByLocality, balanceByTokens, keepingGroups, partsToSample } from "../distributed/load-balance.js";
 import type { ProcessGroup, World } from "../distributed/world.js";
@@ -74,7 +73,6 @@ export class TokenPolicy {
   plan: WorkPlan;
   readonly world: World;
   private isMidStep = false;
-  private hasGradient = false;
 
   private constructor(
     /** This rank's own. */
@@ -140,11 +138,6 @@ export class TokenPolicy {
     loss: Loss,
     { dropoutSeed = 0, computesAll = false } = {},
   ): Promise<(RowLoss | undefined)[]> {
-    // Below stage 2 the ranks sum their gradients in place at the end of a call, so nothing more can be added.
-    if (this.hasGradient && this.world.trainers > 1 && this.plan.zeroStage < 2)
-      throw this.world.markCollective(
-        badOption("On several processes, accumulating the gradient of several calls needs a zeroStage of 2 or 3."),
-      );
     const settings = lossSettingsOf(loss);
     const worked = computesAll ? rows : rowsWithGradient(rows, settings);
     const balance = this.balancerFor(worked, this.plan.keptTokens > 0);
@@ -153,20 +146,17 @@ export class TokenPolicy {
       settings.tokenWeightSpan > 0 ? keepingGroups(balance) : balance,
       (share) => this.engine.forwardBackward(share, settings, dropoutSeed),
     );
-    this.hasGradient = true;
     const resultOf = new Map(worked.map((row, index) => [row, results[index]]));
     return rows.map((row) => resultOf.get(row));
   }
 
   async zeroGrad(): Promise<void> {
-    this.hasGradient = false;
     if (this.isTrainer) await this.engine.discardGradient();
   }
 
   /** One AdamW update. Until `syncSamplers`, a signal interrupts nothing: no checkpoint could hold the weights. */
   async step(settings: OptimizerSettings): Promise<StepResult> {
     this.isMidStep = true;
-    this.hasGradient = false;
     const own = this.isTrainer ? await this.engine.step({ ...settings, step: this.updates + 1 }) : undefined;
     const result = at(this.everyone ? await this.world.comm.allGather(own) : [own], 0) as StepResult;
     if (result.applied) this.updates++;

@@ -4,8 +4,8 @@
 
 namespace cohort {
 
-Gradients::Gradients(const Buckets& stored, const Placement& placement)
-    : stored_(stored), placement_(placement), root_(open(0)) {}
+Gradients::Gradients(const Buckets& stored, const Placement& placement, bool sumsLater)
+    : stored_(stored), placement_(placement), sumsLater_(sumsLater), root_(open(0)) {}
 
 Bucket Gradients::open(int64_t bucket) const {
   if (stored_.resident()) return stored_.views()[bucket];
@@ -14,7 +14,7 @@ Bucket Gradients::open(int64_t bucket) const {
 }
 
 void Gradients::close(int64_t bucket, const Bucket& gradient) {
-  if (stored_.resident() && !(isLastMicroBatch_ && placement_.group)) return;
+  if (stored_.resident() && (sumsLater_ || !isLastMicroBatch_ || !placement_.group)) return;
   // One reduction overlaps with the next layer's backward pass. More in flight would only hold more unsharded gradients
   // in memory.
   std::exchange(inFlight_, [] {})();
@@ -30,6 +30,11 @@ WaitHandle Gradients::reduce(int64_t bucket, const Tensor& full) const {
     arrival();
     local.add_(shard.to(local.device()));
   };
+}
+
+void Gradients::sumAll() {
+  for (int64_t bucket = 1; bucket < stored_.count(); ++bucket) close(bucket, open(bucket));
+  finish();
 }
 
 void Gradients::finish() {

@@ -8,7 +8,8 @@ namespace cohort {
 
 class Gradients {
  public:
-  Gradients(const Buckets& stored, const Placement& placement);
+  /// With `sumsLater`, unsharded gradients stay this rank's own until `sumAll`.
+  Gradients(const Buckets& stored, const Placement& placement, bool sumsLater = false);
 
   /// Whether every micro-batch issues collectives, and not only the last.
   bool needsLockstep() const { return stored_.shardedOver(); }
@@ -20,6 +21,8 @@ class Gradients {
   void closeLayer(int64_t index, const Bucket& gradient) { close(index + 1, gradient); }
   /// After this, each rank holds the gradient summed over all ranks, at least for its own shard.
   void finish();
+  /// The same for unsharded gradients that earlier calls have left.
+  void sumAll();
 
  private:
   Bucket open(int64_t bucket) const;
@@ -28,6 +31,7 @@ class Gradients {
 
   const Buckets& stored_;
   const Placement& placement_;
+  bool sumsLater_;
   Bucket root_;
   bool isLastMicroBatch_ = true;
   WaitHandle inFlight_ = [] {};

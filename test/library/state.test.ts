@@ -147,9 +147,9 @@ it.for([{ zeroStage: 0 }, { zeroStage: 3 }, { zeroStage: 2, ...PPO }])(
 
 const ROW = { prompt: "abc", tokens: [5, 6], advantage: 1 };
 
-it("on two ranks accumulates the gradient of several calls", async () => {
+it.for([undefined, 1, 2])("on two ranks accumulates the gradient of several calls, at stage %s", async (zeroStage) => {
   async function gradNormOn(processes) {
-    await using policy = await load({ processes });
+    await using policy = await load({ processes, zeroStage });
     await policy.forwardBackward([ROW, { ...ROW, prompt: "d" }]);
     await policy.forwardBackward([{ ...ROW, tokens: [7] }]);
     return (await policy.step({ learningRate: 0 })).gradNorm;
@@ -160,7 +160,7 @@ it("on two ranks accumulates the gradient of several calls", async () => {
 it("on two ranks survives a refused call and an aborted one, and refuses calls after close", async () => {
   const policy = await load({ processes: 2, zeroStage: 1 });
   await policy.forwardBackward([ROW]);
-  await expect(policy.forwardBackward([ROW])).rejects.toThrow("zeroStage of 2 or 3");
+  await expect(policy.logprobs([ROW], { reference: true })).rejects.toMatchObject({ code: "BAD_OPTION" });
   expect((await policy.step({ learningRate: 0 })).gradNorm).toBeGreaterThan(0);
   const folder = await scratchFolder();
   await expect(policy.loadState(folder)).rejects.toMatchObject({ code: "BAD_CHECKPOINT" });
