@@ -8,8 +8,9 @@ namespace {
 
 // Enough to fill a GPU, and few enough that adding their partial sums is cheap.
 constexpr int64_t kSummingBlocksPerMultiprocessor = 4;
-// LoRA's first product has so few outputs that cuBLAS would split it into two kernels.
-constexpr int64_t kMaxLowRankOutputs = 256, kMaxDecodeRows = 1024;
+// LoRA's first product has so few outputs that cuBLAS splits its inputs, with a second kernel. That is slower than
+// ours unless there are many inputs.
+constexpr int64_t kMaxLowRankOutputs = 256, kMaxLowRankInputs = 4096, kMaxDecodeRows = 1024;
 constexpr int64_t kMaxGridHeight = 65535;
 
 bool isPlainBfloat16(std::initializer_list<Tensor> tensors) {
@@ -41,9 +42,10 @@ HeadArguments argumentsOf(const Tensor& heads, const HeadTransform& transform) {
 }  // namespace
 
 bool CudaKernels::isSmallGemm(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
-  const int64_t rows = x.size(0), outputs = w.size(0);
-  return (rows <= SmallGemmTask::kRows || (rows <= kMaxDecodeRows && outputs <= kMaxLowRankOutputs)) &&
-         outputs % SmallGemmTask::kOutputs == 0 && w.size(1) % SmallGemmTask::kInputs == 0 &&
+  const int64_t rows = x.size(0), outputs = w.size(0), inputs = w.size(1);
+  const bool isFaster = outputs > kMaxLowRankOutputs ? rows <= SmallGemmTask::kRows
+                                                     : rows <= kMaxDecodeRows && inputs <= kMaxLowRankInputs;
+  return isFaster && outputs % SmallGemmTask::kOutputs == 0 && inputs % SmallGemmTask::kInputs == 0 &&
          usesTensorCores("linear") && isPlainBfloat16({x, w, bias, residual});
 }
 

@@ -21,7 +21,7 @@ GPU_TEST("products of a few rows match at any size") {
   std::mt19937 random(1);
   for (int trial = 0; trial < 40; ++trial) {
     const int64_t rows = 1 + random() % (trial % 4 ? 16 : 70), outputs = 16 * (1 + random() % 4),
-                  inputs = 64 * (1 + random() % 80);
+                  inputs = 64 * (1 + random() % 64);
     const Context context(rows, " x ", outputs, " x ", inputs);
     const Tensor x = rounded({rows, inputs}), w = rounded({outputs, inputs}, 1 / std::sqrt(inputs));
     const Tensor bias = trial % 2 ? rounded({outputs}) : Tensor(),
