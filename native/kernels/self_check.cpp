@@ -43,7 +43,8 @@ class Trial {
 
 Results linear(Trial& trial) {
   Results results;
-  for (const auto& [rows, outputs, inputs] : {std::tuple{5, 136, 72}, {300, 136, 72}, {5, 48, 2624}, {27, 32, 192}}) {
+  for (const auto& [rows, outputs, inputs] :
+       {std::tuple{5, 136, 72}, {300, 136, 72}, {5, 48, 2624}, {27, 32, 192}, {27, 320, 1024}}) {
     const Tensor x = trial.values({rows, inputs}), w = trial.weights({outputs, inputs}, 1 / std::sqrt(inputs));
     const Tensor bias = trial.weights({outputs}), other = trial.values({rows, outputs});
     results.push_back(trial.kernels.linear(x, w, bias, other));

@@ -54,10 +54,13 @@ class CudaKernels final : public Kernels {
   void adamw(const AdamwState& state, const AdamwUpdate& update) const override;
 
  private:
+  enum class Gemm { Cublas, Small, Tiled };
+
   bool uses(std::string_view kernel) const { return !disabled_.contains(kernel); }
   bool launches(std::string_view kernel) const { return runtime_.launch && uses(kernel); }
   bool usesTensorCores(std::string_view kernel) const { return runtime_.hasBfloat16 && launches(kernel); }
-  bool isSmallGemm(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
+  /// The fastest kernel for `linear`.
+  Gemm gemmFor(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const;
   bool fusesHeads(int64_t size) const;
   bool usesFlash(const HeadFormat& heads) const;
   /// Our fastest kernel for a pass in which every sequence has one query, if any.

@@ -11,6 +11,7 @@ constexpr int64_t kSummingBlocksPerMultiprocessor = 4;
 // LoRA's first product has so few outputs that cuBLAS splits its inputs, with a second kernel. That is slower than
 // ours unless there are many inputs.
 constexpr int64_t kMaxLowRankOutputs = 256, kMaxLowRankInputs = 4096, kMaxDecodeRows = 1024;
+constexpr int kMinTiledRows = 9, kMinPartInputs = 256;
 constexpr int64_t kMaxGridHeight = 65535;
 
 bool isPlainBfloat16(std::initializer_list<Tensor> tensors) {
@@ -18,6 +19,11 @@ bool isPlainBfloat16(std::initializer_list<Tensor> tensors) {
     return !tensor.defined() || (tensor.scalar_type() == at::kBFloat16 && tensor.is_contiguous() &&
                                  reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16 == 0);
   });
+}
+
+/// Whether cuBLAS can add the residual itself. It adds either that or a bias.
+bool addsResidual(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) {
+  return residual.defined() && !bias.defined() && x.dtype() == w.dtype();
 }
 
 HeadArguments argumentsOf(const Tensor& heads, const HeadTransform& transform) {
@@ -41,29 +47,44 @@ HeadArguments argumentsOf(const Tensor& heads, const HeadTransform& transform) {
 
 }  // namespace
 
-bool CudaKernels::isSmallGemm(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
+CudaKernels::Gemm CudaKernels::gemmFor(const Tensor& x, const Tensor& w, const Tensor& bias,
+                                       const Tensor& residual) const {
   const int64_t rows = x.size(0), outputs = w.size(0), inputs = w.size(1);
-  const bool isFaster = outputs > kMaxLowRankOutputs ? rows <= SmallGemmTask::kRows
-                                                     : rows <= kMaxDecodeRows && inputs <= kMaxLowRankInputs;
-  return isFaster && outputs % SmallGemmTask::kOutputs == 0 && inputs % SmallGemmTask::kInputs == 0 &&
-         usesTensorCores("linear") && isPlainBfloat16({x, w, bias, residual});
+  if (outputs % SmallGemmTask::kOutputs != 0 || inputs % SmallGemmTask::kInputs != 0 || !usesTensorCores("linear") ||
+      !isPlainBfloat16({x, w, bias, residual})) {
+    return Gemm::Cublas;
+  }
+  if (outputs <= kMaxLowRankOutputs)
+    return rows <= kMaxDecodeRows && inputs <= kMaxLowRankInputs ? Gemm::Small : Gemm::Cublas;
+  const bool suitsTiles = rows >= kMinTiledRows && rows <= TiledGemmTask::kTile && outputs % TiledGemmTask::kTile == 0;
+  if (suitsTiles && runtime_.overlapsKernels) return Gemm::Tiled;
+  return rows <= SmallGemmTask::kRows ? Gemm::Small : Gemm::Cublas;
 }
 
 Tensor CudaKernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
-  if (isSmallGemm(x, w, bias, residual)) {
-    const Tensor output = x.new_empty({x.size(0), w.size(0)});
-    runtime_.launch(SmallGemmTask{address(x), address(w), address(bias), address(residual), address(output),
-                                  sizeOf(x, 0), sizeOf(w, 0), sizeOf(w, 1)});
+  const Gemm gemm = gemmFor(x, w, bias, residual);
+  if (gemm == Gemm::Cublas) {
+    return addsResidual(x, w, bias, residual) ? at::addmm(residual, x, w.t()) : Kernels::linear(x, w, bias, residual);
+  }
+  const Tensor output = x.new_empty({x.size(0), w.size(0)});
+  const SmallGemmTask task{address(x),      address(w),   address(bias), address(residual),
+                           address(output), sizeOf(x, 0), sizeOf(w, 0),  sizeOf(w, 1)};
+  if (gemm == Gemm::Small) {
+    runtime_.launch(task);
     return output;
   }
-  if (residual.defined() && !bias.defined() && x.dtype() == w.dtype()) return at::addmm(residual, x, w.t());
-  return Kernels::linear(x, w, bias, residual);
+  // About one thread block for each multiprocessor.
+  const int tiles = task.outputs / TiledGemmTask::kTile, wanted = (runtime_.multiprocessors + tiles / 2) / tiles;
+  const int parts = std::clamp(std::min(wanted, task.inputs / kMinPartInputs), 1, TiledGemmTask::kMaxParts);
+  const bool sums = parts > 1 || bias.defined() || residual.defined();
+  const Tensor partialSums = sums ? emptyFloats({parts, task.rows, task.outputs}, x) : Tensor();
+  runtime_.launch(TiledGemmTask{task, address<float>(partialSums), parts});
+  return output;
 }
 
 Tensor CudaKernels::linearOnto(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
-  const bool addsInPlace =
-      residual.defined() && !bias.defined() && x.dtype() == w.dtype() && !isSmallGemm(x, w, bias, residual);
-  return addsInPlace ? residual.addmm_(x, w.t()) : linear(x, w, bias, residual);
+  const bool isInPlace = addsResidual(x, w, bias, residual) && gemmFor(x, w, bias, residual) == Gemm::Cublas;
+  return isInPlace ? residual.addmm_(x, w.t()) : linear(x, w, bias, residual);
 }
 
 void CudaKernels::addLowRank(const Tensor& output, const Tensor& low, const Tensor& b, std::span<const Span> modules,

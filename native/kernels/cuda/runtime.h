@@ -13,6 +13,8 @@ struct Runtime {
   at::Device device = at::kCPU;
   /// sm_80 or newer, which flash attention needs too.
   bool hasBfloat16 = false;
+  /// Whether a kernel in a graph can start before the one ahead of it has ended, as it can from sm_90.
+  bool overlapsKernels = false;
   int multiprocessors = 0;
   /// Queues one of our kernels. Empty in a build without nvcc.
   std::function<void(const Task& task)> launch;

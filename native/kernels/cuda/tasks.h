@@ -111,6 +111,15 @@ struct SmallGemmTask {
   int32_t rows, outputs, inputs;
 };
 
+/// The same in tiles, for one tile of rows. The inputs are cut into `parts`, so that there are enough thread blocks.
+struct TiledGemmTask : SmallGemmTask {
+  static constexpr int kTile = 64, kMaxParts = 8;
+
+  /// [parts, rows, outputs], which a second kernel sums. Null for one part with no bias and no residual.
+  float* partialSums;
+  int32_t parts;
+};
+
 /// See `Kernels::addLowRank`. In bfloat16, with a rank that is a multiple of 4, and modules aligned to 8 columns.
 struct LowRankTask {
   static constexpr int kMaxModules = 4, kRows = 16;
@@ -164,8 +173,8 @@ struct SampleTask {
 };
 
 using Task = std::variant<NormTask, NormBackwardTask, ColumnSumTask, HeadsTask, HeadsBackwardTask, SwigluTask,
-                          SwigluBackwardTask, DropoutTask, AdamwTask, SmallGemmTask, LowRankTask, ScoreTask,
-                          ScoreBackwardTask, SampleTask, DecodeTask, PlainDecodeTask, MergeTask, TreeForwardTask,
-                          TreeQueryGradientTask, TreeKeyGradientTask, TreeSumTask>;
+                          SwigluBackwardTask, DropoutTask, AdamwTask, SmallGemmTask, TiledGemmTask, LowRankTask,
+                          ScoreTask, ScoreBackwardTask, SampleTask, DecodeTask, PlainDecodeTask, MergeTask,
+                          TreeForwardTask, TreeQueryGradientTask, TreeKeyGradientTask, TreeSumTask>;
 
 }  // namespace cohort::cuda

@@ -20,15 +20,16 @@ GPU_TEST("products of a few rows match at any size") {
   const auto kernels = kernelsFor(testDevice(), true);
   std::mt19937 random(1);
   for (int trial = 0; trial < 40; ++trial) {
-    const int64_t rows = 1 + random() % (trial % 4 ? 16 : 70), outputs = 16 * (1 + random() % 4),
-                  inputs = 64 * (1 + random() % 64);
+    const bool isWide = trial % 5 < 2;
+    const int64_t rows = 1 + random() % 70, outputs = isWide ? 320 + 32 * (random() % 4) : 16 * (1 + random() % 4);
+    const int64_t inputs = 64 * (1 + random() % (trial % 4 ? 64 : 7));
     const Context context(rows, " x ", outputs, " x ", inputs);
     const Tensor x = rounded({rows, inputs}), w = rounded({outputs, inputs}, 1 / std::sqrt(inputs));
     const Tensor bias = trial % 2 ? rounded({outputs}) : Tensor(),
                  residual = trial % 3 ? rounded({rows, outputs}) : Tensor();
-    // One rounding.
+    // cuBLAS may round before the bias or the residual, and after it.
     checkClose(kernels->linear(onGpu(x), onGpu(w), onGpu(bias), onGpu(residual)),
-               Kernels().linear(x, w, bias, residual), 0x1p-8);
+               Kernels().linear(x, w, bias, residual), 0x1p-7);
   }
 }
 

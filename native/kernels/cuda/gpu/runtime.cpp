@@ -89,8 +89,9 @@ Runtime runtimeOf(at::Device gpu) {
   C10_CUDA_CHECK(cudaDeviceGetAttribute(&runtime.multiprocessors, cudaDevAttrMultiProcessorCount, index));
 #if defined(COHORT_CUDA_KERNELS)
   const c10::cuda::CUDAGuard onGpu(index);
-  const bool overlaps = canOverlap();
-  runtime.launch = [index, overlaps, multiprocessors = runtime.multiprocessors](const Task& task) {
+  runtime.overlapsKernels = canOverlap();
+  runtime.launch = [index, overlaps = runtime.overlapsKernels,
+                    multiprocessors = runtime.multiprocessors](const Task& task) {
     const c10::cuda::CUDAGuard onGpu(index);
     // Only in a graph, where no kernel writes the weights that another may read early.
     const Queue queue{c10::cuda::getCurrentCUDAStream(index), multiprocessors, overlaps && isCapturing};

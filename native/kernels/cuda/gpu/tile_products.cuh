@@ -55,15 +55,15 @@ __device__ inline void pin(Panel& panel) { asm volatile("" : COHORT_SUMS("+f", p
 /// Makes the tiles that this thread has copied visible to the products, after the next barrier.
 __device__ inline void publishTiles() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/// Starts out = A Bᵀ, for two tiles.
-template <int kPanels>
+/// Starts out = A Bᵀ, or with `kAdds` out += A Bᵀ, for two tiles.
+template <int kPanels, bool kAdds = false>
 __device__ void multiplyTransposed(Panel& out, uint32_t a, uint32_t b) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int step = 0; step < 4 * kPanels; ++step) {
     const uint32_t offset = (step / 4 * kPanelBytes + step % 4 * 32) >> 4;
     const uint64_t left = descriptorOf(a) + offset, right = descriptorOf(b) + offset;
-    if (step == 0) {
+    if (step == 0 && !kAdds) {
       asm volatile(COHORT_WGMMA "%32, %33, 0, 1, 1, 0, 0;" : COHORT_SUMS("=f", out.sums) : "l"(left), "l"(right));
     } else {
       asm volatile(COHORT_WGMMA "%32, %33, 1, 1, 1, 0, 0;" : COHORT_SUMS("+f", out.sums) : "l"(left), "l"(right));
@@ -121,10 +121,10 @@ __device__ uint4 loadMatrices(uint32_t address) {
   return m;
 }
 
-template <int kPanels>
+template <int kPanels, bool kAdds = false>
 __device__ void multiplyTransposed(Panel& out, uint32_t a, uint32_t b) {
   const int lane = threadIdx.x % kWarp;
-  out = {};
+  if (!kAdds) out = {};
 #pragma unroll
   for (int step = 0; step < 4 * kPanels; ++step) {
     const uint4 left = loadMatrices<false>(a + chunkOffset(threadIdx.x / kWarp * 16 + lane % 16, 2 * step + lane / 16));
@@ -153,6 +153,48 @@ __device__ void addProduct(Panel (&out)[kPanels], Operand a, uint32_t b) {
 }
 
 #endif
+
+/// Calls `use(row, chunk)` for this thread's 16-byte chunks of a panel. Eight threads share a row.
+template <typename Use>
+__device__ void forEachTileRow(Use use) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) use(16 * i + threadIdx.x / 8, threadIdx.x % 8);
+}
+
+// Copies to shared memory in the background, which give zeros unless `exists`. On an older GPU they do nothing.
+#if __CUDA_ARCH__ >= 800
+#define COHORT_ASYNC_COPY(...) asm volatile(__VA_ARGS__ : "memory")
+#else
+#define COHORT_ASYNC_COPY(...)
+#endif
+
+__device__ inline void copyChunk(uint32_t target, const void* source, bool exists) {
+  COHORT_ASYNC_COPY("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exists ? 16 : 0));
+}
+
+/// The same for weights. See `stream`.
+__device__ inline void streamChunk(uint32_t target, const void* source) {
+  COHORT_ASYNC_COPY(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, policy; }" ::"r"(target),
+      "l"(source));
+}
+
+/// Two floats.
+__device__ inline void copyPair(uint32_t target, const void* source, bool exists) {
+  COHORT_ASYNC_COPY("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source), "r"(exists ? 8 : 0));
+}
+
+/// Ends a group of copies.
+__device__ inline void commitCopies() { COHORT_ASYNC_COPY("cp.async.commit_group;" ::); }
+
+/// Waits for the whole block's copies, but for the last `kPending` groups.
+template <int kPending>
+__device__ void waitForCopies() {
+  COHORT_ASYNC_COPY("cp.async.wait_group %0;" ::"n"(kPending));
+  publishTiles();
+  __syncthreads();
+}
 
 /// `out` can be read after this, if at most `kPending` products were started after its own.
 template <int kPending = 0>

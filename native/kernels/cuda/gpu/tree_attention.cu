@@ -8,30 +8,6 @@ namespace {
 
 using A = Bfloat16x8;
 
-/// Copies 16 or 8 bytes to shared memory in the background, or zeros unless `exists`.
-template <int kBytes>
-__device__ void copyAsync([[maybe_unused]] uint32_t target, [[maybe_unused]] const void* source,
-                          [[maybe_unused]] bool exists) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(exists ? 16 : 0)
-                 : "memory");
-  } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source), "r"(exists ? 8 : 0)
-                 : "memory");
-  }
-#endif
-}
-
-/// Waits for the whole block's copies.
-__device__ void waitForCopies() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_all;" ::: "memory");
-#endif
-  publishTiles();
-  __syncthreads();
-}
-
 /// One key head's view of a tensor, whose rows are packed queries, or keys if `group` is 1.
 struct Rows {
   __nv_bfloat16* data;
@@ -74,21 +50,13 @@ struct TreeBlock {
   /// The address of one of the tiles in shared memory.
   __device__ uint32_t slot(int index) const { return __cvta_generic_to_shared(memory) + index * kTileBytes; }
 
-  /// Eight threads share a row, and take one chunk of each panel.
-  template <typename Use>
-  __device__ void forEachRow(Use use) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) use(16 * i + threadIdx.x / 8, threadIdx.x % 8);
-  }
-
   /// Rows from `end` on are zeros.
   __device__ void load(int index, const Rows& rows, int first, int end) const {
-    forEachRow([&](int row, int chunk) {
+    forEachTileRow([&](int row, int chunk) {
       const auto* source = rows.at(min(first + row, end - 1)) + 8 * chunk;
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
-        copyAsync<16>(slot(index) + chunkOffset(row, chunk) + panel * kPanelBytes, source + 64 * panel,
-                      first + row < end);
+        copyChunk(slot(index) + chunkOffset(row, chunk) + panel * kPanelBytes, source + 64 * panel, first + row < end);
       }
     });
   }
@@ -106,7 +74,7 @@ struct TreeBlock {
           packPair(sums[0] * factors[half], sums[1] * factors[half]);
     }
     __syncthreads();
-    forEachRow([&](int row, int chunk) {
+    forEachTileRow([&](int row, int chunk) {
 #pragma unroll
       for (int own = chunk; own - chunk < 8 * kPanels && row < tile.count; own += 8) {
         *reinterpret_cast<uint4*>(rows.at(first + row) + 8 * own) =
@@ -126,12 +94,12 @@ struct TreeBlock {
     for (int stage = 0; range.first < range.end; stage ^= 1) {
       TreeRange next{range.first + kTreeTile, range.end, range.diagonal};
       if (next.first >= next.end) next = following, following = nextRange();
-      waitForCopies();
+      commitCopies(), waitForCopies<0>();
       if (next.first < next.end) load(next, stage ^ 1);
       use(range, stage);
       range = next;
     }
-    waitForCopies();
+    commitCopies(), waitForCopies<0>();
   }
 
   /// For a tile of queries: loads keys and values into the slots from `index` on. `use` gets those two slots'
@@ -272,8 +240,8 @@ __global__ void __launch_bounds__(kTileThreads, 2) treeKeyGradient(const __grid_
     block.load(3 + 2 * stage, gradOutput, range.first, range.end);
     if (threadIdx.x >= kTreeTile) return;
     const int row = range.first + threadIdx.x;
-    copyAsync<8>(block.slot(6) + stage * kStatisticsBytes + threadIdx.x * sizeof(float2),
-                 statisticsOf(task, block.keyHead) + min(row, range.end - 1), row < range.end);
+    copyPair(block.slot(6) + stage * kStatisticsBytes + threadIdx.x * sizeof(float2),
+             statisticsOf(task, block.keyHead) + min(row, range.end - 1), row < range.end);
   };
   Panel gradK[kPanels], gradV[kPanels];
   block.forEachStep(load, [&](const TreeRange& range, int stage) {
