@@ -12,6 +12,8 @@ constexpr int64_t kSummingBlocksPerMultiprocessor = 4;
 // ours unless there are many inputs.
 constexpr int64_t kMaxLowRankOutputs = 256, kMaxLowRankInputs = 4096, kMaxDecodeRows = 1024;
 constexpr int kMinTiledRows = 9, kMinPartInputs = 256;
+// An early start saves a few microseconds, and cuBLAS streams a larger matrix faster.
+constexpr size_t kMaxTiledBytes = 64 << 20;
 constexpr int64_t kMaxGridHeight = 65535;
 
 bool isPlainBfloat16(std::initializer_list<Tensor> tensors) {
@@ -57,7 +59,7 @@ CudaKernels::Gemm CudaKernels::gemmFor(const Tensor& x, const Tensor& w, const T
   if (outputs <= kMaxLowRankOutputs)
     return rows <= kMaxDecodeRows && inputs <= kMaxLowRankInputs ? Gemm::Small : Gemm::Cublas;
   const bool suitsTiles = rows >= kMinTiledRows && rows <= TiledGemmTask::kTile && outputs % TiledGemmTask::kTile == 0;
-  if (suitsTiles && runtime_.overlapsKernels) return Gemm::Tiled;
+  if (suitsTiles && w.nbytes() <= kMaxTiledBytes && runtime_.overlapsKernels) return Gemm::Tiled;
   return rows <= SmallGemmTask::kRows ? Gemm::Small : Gemm::Cublas;
 }
 
