@@ -62,6 +62,8 @@ void Sampler::abortAll() {
   // A failed step leaves pages and slots that were never written.
   kept_.clear();
   freeCache();
+  // A failed capture has freed the cuBLAS workspace of the other graphs.
+  freeGraphs();
   endIfIdle();
 }
 
