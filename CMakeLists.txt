@@ -56,7 +56,9 @@ endfunction()
 add_routines(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_routines(avx2 -mavx2 -mfma)
-  add_routines(avx512 -mavx512f -mavx512dq -mfma)
+  set(AVX512_FLAGS -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma)
+  add_routines(avx512 ${AVX512_FLAGS})
+  add_routines(avx512bf16 ${AVX512_FLAGS} -mavx512bf16)
 endif()
 
 # Links `target` to the engine with the same flags, so that both can use one precompiled header.

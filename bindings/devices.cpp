@@ -17,6 +17,7 @@ Napi::Value toReport(Napi::Env env, const Devices& devices) {
   report.Set("cudaKernels", devices.cudaKernels);
   report.Set("cpuKernels", devices.cpuKernels);
   report.Set("cpuHasBfloat16", devices.cpuHasBfloat16);
+  report.Set("cpuPrefersBfloat16", devices.cpuPrefersBfloat16);
   report.Set("mps", devices.mps);
   report.Set("gpus", toObjects(env, devices.gpus, [&](Napi::Object object, const Gpu& gpu) {
                Napi::Array capability = Napi::Array::New(env);

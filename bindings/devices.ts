@@ -15,6 +15,8 @@ export interface Devices {
   cpuKernels: string;
   /** AVX-512 BF16, AMX or Arm BF16. */
   cpuHasBfloat16: boolean;
+  /** Whether those instructions make both sampling and training faster than in float32. */
+  cpuPrefersBfloat16: boolean;
   mps: boolean;
   gpus: Gpu[];
 }

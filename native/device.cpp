@@ -6,35 +6,11 @@
 #if defined(COHORT_CUDA)
 #include <c10/cuda/CUDAGuard.h>
 #endif
-#if defined(__x86_64__)
-#include <cpuid.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#elif defined(__APPLE__)
-#include <sys/sysctl.h>
-#endif
 
-#include "native/kernels/kernels.h"
+#include "native/kernels/cpu/cpu_kernels.h"
 
 namespace cohort {
 namespace {
-
-bool cpuHasBfloat16() {
-#if defined(__x86_64__)
-  constexpr unsigned kAmxBf16 = 1u << 22;
-  unsigned a = 0, b = 0, c = 0, d = 0;
-  return __builtin_cpu_supports("avx512bf16") || (__get_cpuid_count(7, 0, &a, &b, &c, &d) && (d & kAmxBf16));
-#elif defined(__aarch64__) && defined(__linux__)
-  constexpr unsigned long kBf16 = 1ul << 14;
-  return getauxval(AT_HWCAP2) & kBf16;
-#elif defined(__APPLE__)
-  int present = 0;
-  size_t size = sizeof present;
-  return sysctlbyname("hw.optional.arm.FEAT_BF16", &present, &size, nullptr, 0) == 0 && present;
-#else
-  return false;
-#endif
-}
 
 struct GpuSearch {
   std::vector<Gpu> gpus;
@@ -88,7 +64,9 @@ Devices describeDevices() {
   devices.cudaKernels = true;
 #endif
   devices.cpuKernels = kernelsFor(at::kCPU)->describe();
-  devices.cpuHasBfloat16 = cpuHasBfloat16();
+  const cpu::Processor processor = cpu::thisProcessor();
+  devices.cpuHasBfloat16 = processor.hasBfloat16();
+  devices.cpuPrefersBfloat16 = processor.prefersBfloat16();
   devices.mps = at::hasMPS();
   devices.gpus = findGpus().gpus;
   return devices;

@@ -20,7 +20,7 @@ struct Devices {
   /// Whether our .cu kernels were compiled.
   bool cudaKernels = false;
   std::string cpuKernels;
-  bool cpuHasBfloat16 = false;
+  bool cpuHasBfloat16 = false, cpuPrefersBfloat16 = false;
   bool mps = false;
   std::vector<Gpu> gpus;
 };

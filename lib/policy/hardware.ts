@@ -86,7 +86,7 @@ function chooseDevice(
 
 /** By the oldest GPU in use, so that the processes of a host agree. */
 function hasFastBfloat16(device: string, machine: Machine, localSize: number): boolean {
-  if (!device.startsWith("cuda")) return device === "cpu" && machine.cpuHasBfloat16;
+  if (!device.startsWith("cuda")) return device === "cpu" && machine.cpuPrefersBfloat16;
   return machine.gpus.slice(0, localSize).every(({ capability: [major] }) => major >= FIRST_BFLOAT16_CAPABILITY);
 }
 
@@ -97,7 +97,8 @@ export function hardwareOn(machine: Machine, options: HardwareOptions, place: Lo
   if (options.device === "auto" && device === "cpu" && machine.driverShowsGpu) {
     notices.push(`Running on the CPU: ${whyNoGpu(machine)}.`);
   }
-  if (options.dtype === "bfloat16" && !isFast && device !== "mps") {
+  const hasInstructions = device === "cpu" ? machine.cpuHasBfloat16 : isFast;
+  if (options.dtype === "bfloat16" && !hasInstructions && device !== "mps") {
     notices.push(
       `This ${device === "cpu" ? "processor" : "GPU"} has no bfloat16 instructions, so bfloat16 is slower than float32.`,
     );

@@ -7,7 +7,6 @@ import {
   bytesPerToken,
   type FrozenBytes,
   fetchesWeights,
-  headGradientBytes,
   heldBytes,
   hostRuntimeBytes,
   type Job,
@@ -96,7 +95,7 @@ function trainingBytes(job: Job, plan: Plan) {
   const tape = plan.recompute ? "recomputed" : "taped";
   // What sampling kept is used first, and freed before a pass that has to go forward.
   const reusing = plan.keptTokens > 0 ? keptBytes(job, plan) + tokens * perToken.recalled : 0;
-  const logits = logitBytes(job, Math.min(plan.headSlice, tokens), "score") + headGradientBytes(job);
+  const logits = logitBytes(job, Math.min(plan.headSlice, tokens), "score");
   // The logits are freed before any layer is recomputed.
   const forward = tokens * perToken[tape] - (plan.recompute ? Math.min(logits, tokens * perToken.recalled) : 0);
   return {

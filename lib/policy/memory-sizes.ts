@@ -112,10 +112,8 @@ export const usableBytes = (job: Job) => job.hardware.memory - marginBytes(job);
 
 export const wholeWeightBytes = (job: Job) => computeBytes(job) * job.work.parameters;
 
-const activationBytes = (job: Job) => (onGpu(job) ? computeBytes(job) : FLOAT);
-
 /** An adapter's weights are never sharded or offloaded. */
-export const adapterBytes = (job: Job) => activationBytes(job) * (job.work.adapter?.parameters ?? 0);
+export const adapterBytes = (job: Job) => computeBytes(job) * (job.work.adapter?.parameters ?? 0);
 
 function storedBytes(job: Job, stage: number): { device: Parts; host: Parts } {
   const { work, options } = job;
@@ -126,7 +124,7 @@ function storedBytes(job: Job, stage: number): { device: Parts; host: Parts } {
   const weights = adapter ? adapterBytes(job) : model;
   const floats = FLOAT * (adapter ?? work).parameters;
   const trained = floats - (adapter || work.tower?.isTrained ? 0 : FLOAT * (work.tower?.parameters ?? 0));
-  const weightsAreFloats = (adapter ? activationBytes(job) : computeBytes(job)) === FLOAT;
+  const weightsAreFloats = computeBytes(job) === FLOAT;
   const all = {
     ...(adapter && { base: model }),
     weights,
@@ -180,16 +178,10 @@ export function passCopyBytes(job: Job, stage: number) {
   };
 }
 
-/** In bfloat16 on a CPU the head's gradient is made whole before it is added to the float32 sum. */
-export function headGradientBytes(job: Job): number {
-  const { vocabulary, width } = job.work.spec;
-  return computeBytes(job) === FLOAT || job.work.adapter || onGpu(job) ? 0 : computeBytes(job) * vocabulary * width;
-}
-
 export function bytesPerToken(job: Job) {
   const { root, layers } = blocksOf(job.work.spec);
   const { all, most } = layers;
-  const element = activationBytes(job);
+  const element = computeBytes(job);
   const saved = element * all.saved + FLOAT * all.savedFloats;
   const inputs = element * layers.count * job.work.spec.width;
   const oneLayer = element * (most.saved + most.backwardScratch);
@@ -211,8 +203,7 @@ export function bytesPerToken(job: Job) {
 function bytesPerLogit(job: Job, use: "draw" | "score"): number {
   const product = job.options.cast_lm_head_to_fp32 ? FLOAT : computeBytes(job);
   if (job.hardware.lacksKernels) return 3 * FLOAT;
-  if (!onGpu(job)) return FLOAT + (product < FLOAT && use === "score" ? product : 0);
-  return product + (use === "draw" ? FLOAT : 0);
+  return product + (onGpu(job) && use === "draw" ? FLOAT : 0);
 }
 
 /** The logits of so many positions, with what is made from them. */
@@ -228,11 +219,11 @@ export function logitBytes(job: Job, positions: number, use: "draw" | "score"): 
 export function bytesPerCell(job: Job) {
   const { tower, width } = job.work.spec;
   if (!tower) return { features: 0, gradient: 0, waiting: 0, forward: 0, taped: 0, recomputed: 0 };
-  const element = 4 * activationBytes(job);
+  const element = 4 * computeBytes(job);
   const { all, most } = blocksOf(job.work.spec).tower;
   const features = width * (1 + tower.deepstackLayers.length);
   return {
-    features: activationBytes(job) * features,
+    features: computeBytes(job) * features,
     gradient: FLOAT * features,
     /** While other pictures have their turn in a block. */
     waiting: element * tower.width,

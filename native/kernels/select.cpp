@@ -21,10 +21,11 @@ const cpu::Routines& chooseRoutines(const std::string& forced) {
   throw std::invalid_argument("COHORT_KERNELS is '" + forced + "', which this processor does not have");
 }
 
-cpu::GemmBackend chooseGemmBackend(const std::string& forced) {
-  if (forced.empty()) return cpu::fastestGemmBackend();
-  require(forced == "blas" || forced == "onednn", "COHORT_PRODUCTS must be 'blas' or 'onednn'");
-  return forced == "blas" ? cpu::GemmBackend::Blas : cpu::GemmBackend::OneDnn;
+cpu::GemmBackends chooseGemmBackends(const std::string& forced) {
+  if (forced.empty()) return cpu::thisProcessor().fastestBackends();
+  if (forced == "packed") return {cpu::GemmBackend::Packed, cpu::GemmBackend::Packed};
+  require(forced == "blas" || forced == "onednn", "COHORT_PRODUCTS must be 'packed', 'blas' or 'onednn'");
+  return {forced == "blas" ? cpu::GemmBackend::Blas : cpu::GemmBackend::OneDnn, cpu::GemmBackend::Blas};
 }
 
 #if defined(COHORT_CUDA)
@@ -61,7 +62,7 @@ std::unique_ptr<Kernels> kernelsFor(at::Device device, [[maybe_unused]] bool unc
   if (forced != "portable" && device.is_cuda()) return kernelsForGpu(device, unchecked);
 #endif
   if (forced == "portable" || !device.is_cpu()) return std::make_unique<Kernels>();
-  return std::make_unique<cpu::CpuKernels>(chooseRoutines(forced), chooseGemmBackend(variable("COHORT_PRODUCTS")));
+  return std::make_unique<cpu::CpuKernels>(chooseRoutines(forced), chooseGemmBackends(variable("COHORT_PRODUCTS")));
 }
 
 }  // namespace cohort

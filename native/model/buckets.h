@@ -10,7 +10,8 @@ namespace cohort {
 /// A model's device, dtype and sharding.
 struct Placement {
   at::Device device = at::kCPU;
-  /// The compute weights' dtype. Master weights, gradients and Adam moments are always float32.
+  /// The dtype of the compute weights, the activations and the KV cache.
+  /// Master weights, gradients and Adam moments are always float32.
   at::ScalarType dtype = at::kFloat;
   bool float32Head = false;
   /// The data-parallel process group; null on a single rank.
@@ -20,8 +21,7 @@ struct Placement {
   /// CPU offload: keeps master weights, moments, the reference and every shard in host memory.
   bool offload = false;
 
-  /// A CPU has bf16 instructions only for GEMMs, so activations stay float32 there.
-  at::ScalarType activationType() const { return device.is_cpu() ? at::kFloat : dtype; }
+  at::ScalarType activationType() const { return dtype; }
   at::TensorOptions activations() const { return at::dtype(activationType()).device(device); }
 };
 

@@ -14,6 +14,7 @@ const LAPTOP: Machine = {
   cudaKernels: false,
   cpuKernels: "AVX2",
   cpuHasBfloat16: false,
+  cpuPrefersBfloat16: false,
   mps: false,
   gpus: [],
   cores: 8,
@@ -33,10 +34,11 @@ function choose(machine: Partial<Machine>, options: Partial<HardwareOptions> = {
 
 it.each<[Partial<Machine>, string, string]>([
   [{}, "cpu", "float32"],
-  [{ cpuHasBfloat16: true }, "cpu", "bfloat16"],
+  [{ cpuHasBfloat16: true, cpuPrefersBfloat16: true }, "cpu", "bfloat16"],
+  [{ cpuHasBfloat16: true }, "cpu", "float32"],
   [{ mps: true }, "cpu", "float32"],
   [withGpus(8), "cuda:0", "bfloat16"],
-  [{ ...withGpus(7), cpuHasBfloat16: true }, "cuda:0", "float32"],
+  [{ ...withGpus(7), cpuPrefersBfloat16: true }, "cuda:0", "float32"],
 ])("on %j chooses %s and %s", (machine, device, dtype) => {
   expect(choose(machine)).toMatchObject({ device, dtype, notices: [] });
 });

@@ -1,4 +1,4 @@
-// The tuned CPU back end, for float32 activations under float32 or bf16 weights.
+// The tuned CPU back end, for float32 and bf16.
 #pragma once
 
 #include "native/kernels/cpu/routines.h"
@@ -6,22 +6,33 @@
 
 namespace cohort::cpu {
 
-/// Up to this many rows, a library GEMM loses more by repacking the weights than it gains from better blocking.
-inline constexpr int64_t kMaxSmallM = 256;
+/// What runs large GEMMs: Cohort's own packed GEMM, or libtorch. In bf16, both of libtorch's ways lead to oneDNN.
+enum class GemmBackend { Packed, Blas, OneDnn };
 
-/// The libtorch library that runs large GEMMs.
-enum class GemmBackend { Blas, OneDnn };
+struct GemmBackends {
+  GemmBackend float32, bfloat16;
+};
+
+struct Processor {
+  const Routines* routines;
+  bool hasBfloat16Matrices = false, isIntel = false;
+
+  bool hasBfloat16() const { return routines->hasBfloat16Dot || hasBfloat16Matrices; }
+  /// Whether both sampling and training are faster in bf16 than in float32.
+  bool prefersBfloat16() const;
+  GemmBackends fastestBackends() const;
+};
 
 /// The routine tables that this processor can run, fastest first.
 std::vector<const Routines*> supportedRoutines();
-GemmBackend fastestGemmBackend();
+Processor thisProcessor();
 
 /// x wᵀ + bias through oneDNN. `w` may be a transposed view.
 Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias = {});
 
 class CpuKernels final : public Kernels {
  public:
-  CpuKernels(const Routines& routines, GemmBackend gemmBackend);
+  CpuKernels(const Routines& routines, GemmBackends backends);
 
   std::string describe() const override;
   int64_t batchInvariantRows() const override { return kMaxSmallM; }
@@ -54,18 +65,21 @@ class CpuKernels final : public Kernels {
   void adamw(const AdamwState& state, const AdamwUpdate& update) const override;
 
  private:
-  /// Small-M GEMM. `residual` is null, or has the strides of `output`.
-  void smallMLinear(const Tensor& output, const Tensor& x, const Tensor& w, const Tensor& bias,
-                    const float* residual) const;
-  /// True only for float32, because libtorch already sends bf16 GEMMs to oneDNN.
-  bool usesOneDnn(at::ScalarType type) const { return gemmBackend_ == GemmBackend::OneDnn && type == at::kFloat; }
+  /// Calls `body` with the routines for the tensor's dtype.
+  template <typename Body>
+  void withRoutinesFor(const Tensor& tensor, Body body) const {
+    tensor.scalar_type() == at::kBFloat16 ? body(routines_.bfloat16) : body(routines_.float32);
+  }
+  /// output = a b + bias + residual, by the small-M or the packed GEMM. `residual` has the strides of `output`.
+  void multiply(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& bias,
+                const Tensor& residual) const;
+  GemmBackend backendFor(const Tensor& operand) const {
+    return operand.scalar_type() == at::kBFloat16 ? backends_.bfloat16 : backends_.float32;
+  }
   bool handlesHeadSize(int64_t size) const { return size % routines_.lanes == 0 && size <= kMaxHeadSize; }
 
   const Routines& routines_;
-  /// AVX2 routines for batches that would leave half of AVX-512's lanes idle, since on Zen 4 idle lanes cost as much as
-  /// used ones. The results are bit-identical.
-  const Routines& smallBatchRoutines_;
-  GemmBackend gemmBackend_;
+  GemmBackends backends_;
 };
 
 }  // namespace cohort::cpu

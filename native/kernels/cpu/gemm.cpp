@@ -4,6 +4,56 @@
 #include "native/kernels/cpu/parallel.h"
 
 namespace cohort::cpu {
+namespace {
+
+/// Below this depth, as in LoRA's second product, the small-M GEMM would spend most of its time adding up lanes.
+constexpr int64_t kLeastSmallMDepth = 64;
+/// The least work that is worth a thread, in multiply-adds. Reading a weight costs about as much as 8.
+constexpr int64_t kWorkPerThread = 1 << 18, kReadCost = 8;
+
+template <typename T>
+Matrix<T> matrixOf(const Tensor& tensor) {
+  return {firstOf<T>(tensor), tensor.stride(0)};
+}
+
+/// output = a b + bias + residual, where b may be a transposed view.
+template <typename T, typename Output = T>
+MatrixProduct<T, Output> productOf(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& bias,
+                                   const Tensor& residual) {
+  const bool isTransposed = b.stride(0) == 1;
+  TORCH_INTERNAL_ASSERT(!residual.defined() || residual.size(0) == 1 || residual.stride(0) == output.stride(0));
+  return {.a = matrixOf<const T>(a),
+          .b = matrixOf<const T>(isTransposed ? b.t() : b),
+          .bIsTransposed = isTransposed,
+          .depth = a.size(1),
+          .output = matrixOf<Output>(output),
+          .bias = elements<T>(bias),
+          .residual = residual.defined() ? firstOf<Output>(residual) : nullptr};
+}
+
+/// Runs `gemm` on panels of the output's columns, and on ranges of its rows if there are many rows or few panels.
+template <typename Product>
+void runPacked(void (*gemm)(const Product&, Span, Span, float*), const Product& product, at::IntArrayRef shape,
+               int64_t panel) {
+  // Each range of rows packs the panel again, so it should not be short. Both are whole numbers of any tile.
+  constexpr int64_t kFewestRows = 192, kRowUnit = 24;
+  const int64_t rows = shape[0], columns = shape[1], panels = divideUp(columns, panel), threads = at::get_num_threads();
+  if (rows == 0) return;
+  int64_t ranges = divideUp(rows, kPackedRows);
+  while (ranges * panels < 8 * threads && ranges * panels % threads != 0 && rows / (ranges + 1) >= kFewestRows)
+    ++ranges;
+  const int64_t length = divideUp(rows, ranges * kRowUnit) * kRowUnit;
+  const Tensor scratch = at::empty({threads, (kPackedRows + kPackedWords) * panel}, at::kFloat);
+  const Matrix<float> space = matrixOf<float>(scratch);
+  const auto run = [&](int64_t task) {
+    const int64_t row = task / panels * length, column = task % panels * panel;
+    gemm(product, {row, std::min(length, rows - row)}, {column, std::min(panel, columns - column)},
+         space.data + at::get_thread_num() * space.stride);
+  };
+  forEachTask(divideUp(rows, length) * panels, run, divideUp(kWorkPerThread, length * panel * product.depth));
+}
+
+}  // namespace
 
 Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias) {
   static const auto linear = c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");
@@ -13,76 +63,78 @@ Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias) {
   return stack.front().toTensor();
 }
 
-void CpuKernels::smallMLinear(const Tensor& output, const Tensor& x, const Tensor& w, const Tensor& bias,
-                              const float* residual) const {
-  const int64_t rows = x.size(0), depth = x.size(1), outputs = w.size(0);
-  const Routines& routines = rows <= smallBatchRoutines_.lanes ? smallBatchRoutines_ : routines_;
-  const int64_t lanes = routines.lanes;
-  const Tensor packed = at::empty({depth * divideUp(rows, lanes) * lanes}, x.options());
-  const float* input = floats(x);
-  float* panels = floats(packed);
-  forEachRow(divideUp(depth, lanes), rows * lanes, [&](int64_t block) {
-    routines.packInput(input, rows, depth, {block * lanes, std::min(lanes, depth - block * lanes)}, panels);
+void CpuKernels::multiply(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& bias,
+                          const Tensor& residual) const {
+  withRoutinesFor(a, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const MatrixProduct<T> product = productOf<T>(output, a, b, bias, residual);
+    const int64_t rows = a.size(0), depth = a.size(1), columns = b.size(1);
+    if (rows > kMaxSmallM || depth < kLeastSmallMDepth || !product.bIsTransposed || product.b.stride != depth) {
+      return runPacked(routines.packedGemm, product, output.sizes(), routines_.panel);
+    }
+    const int64_t grain = divideUp(kWorkPerThread, std::max(rows, kReadCost) * kSmallMBlock * depth);
+    forEachRange(divideUp(columns, kSmallMBlock), grain, [&](Span blocks) {
+      const int64_t first = blocks.start * kSmallMBlock;
+      routines.smallMGemm(product, rows, {first, std::min(blocks.end() * kSmallMBlock, columns) - first});
+    });
   });
-  TORCH_INTERNAL_ASSERT(w.is_contiguous());
-  const Tensor floatBias = bias.defined() ? bias.to(at::kFloat) : bias;
-  const bool isBfloat16 = w.scalar_type() == at::kBFloat16;
-  const Tensor upcastRows =
-      isBfloat16 ? at::empty({at::get_num_threads(), kUpcastRows * depth}, x.options()) : Tensor();
-  const SmallMGemm gemm{panels,
-                        isBfloat16 ? w.const_data_ptr() : floats(w),
-                        floats(floatBias),
-                        residual,
-                        output.data_ptr<float>(),
-                        rows,
-                        depth,
-                        output.stride(0)};
-  at::parallel_for(
-      0, divideUp(outputs, kSmallMBlock), divideUp(1 << 15, kSmallMBlock * depth), [&](int64_t a, int64_t b) {
-        routines.smallMGemm(gemm, {a * kSmallMBlock, std::min(b * kSmallMBlock, outputs) - a * kSmallMBlock},
-                            isBfloat16 ? floats(upcastRows) + at::get_thread_num() * upcastRows.size(1) : nullptr);
-      });
 }
 
 Tensor CpuKernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const {
-  if (x.size(0) <= kMaxSmallM) {
-    const Tensor output = at::empty({x.size(0), w.size(0)}, x.options());
-    smallMLinear(output, x, w, bias, floats(residual));
-    return output;
+  const GemmBackend backend = x.size(0) <= kMaxSmallM ? GemmBackend::Packed : backendFor(w);
+  if (backend == GemmBackend::Blas) return Kernels::linear(x, w, bias, residual);
+  if (backend == GemmBackend::OneDnn) {
+    Tensor output = oneDnnLinear(x, w, bias);
+    return residual.defined() ? output.add_(residual) : output;
   }
-  if (!usesOneDnn(w.scalar_type())) return Kernels::linear(x, w, bias, residual);
-  Tensor output = oneDnnLinear(x, w, bias);
-  return residual.defined() ? output.add_(residual) : output;
+  const Tensor output = at::empty({x.size(0), w.size(0)}, x.options());
+  multiply(output, x, w.t(), bias, residual);
+  return output;
 }
 
 void CpuKernels::addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const {
-  if (x.size(0) > kMaxSmallM) return Kernels::addLinear(output, x, w);
-  smallMLinear(output, x, w, {}, output.data_ptr<float>());
+  if (x.size(0) > kMaxSmallM && backendFor(w) != GemmBackend::Packed) return Kernels::addLinear(output, x, w);
+  multiply(output, x, w.t(), {}, output);
 }
 
 Tensor CpuKernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w) const {
-  if (!usesOneDnn(w.scalar_type())) return Kernels::linearInputGradient(gradOutput, w);
-  return oneDnnLinear(gradOutput, w.t());
+  if (backendFor(w) == GemmBackend::Blas) return Kernels::linearInputGradient(gradOutput, w);
+  if (backendFor(w) == GemmBackend::OneDnn) return oneDnnLinear(gradOutput, w.t());
+  const Tensor gradInput = at::empty({gradOutput.size(0), w.size(1)}, gradOutput.options());
+  multiply(gradInput, gradOutput, w, {}, {});
+  return gradInput;
 }
 
 void CpuKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
                                          at::ScalarType precision) const {
-  if (!usesOneDnn(precision)) return Kernels::addLinearWeightGradient(gradW, gradOutput, x, precision);
-  // The oneDNN operator needs a contiguous left operand and cannot accumulate. Working on a band of rows at a time
-  // keeps both the transposed copy and the result in cache.
-  constexpr int64_t kBand = 1536;
-  const int64_t tokens = x.size(0), outputs = gradW.size(0), lanes = routines_.lanes;
-  const float* gradients = floats(gradOutput);
+  const GemmBackend backend = backendFor(x);
+  const int64_t tokens = x.size(0), outputs = gradW.size(0);
+  if (tokens == 0) return;
+  // The left operand has to be transposed, and a library's result cannot be added to float32 as it is made. Working on
+  // a band of rows at a time keeps both the copy and the result in cache.
+  constexpr int64_t kBand = 2 * kPackedRows, kStrip = 32;
   for (int64_t first = 0; first < outputs; first += kBand) {
     const int64_t band = std::min(kBand, outputs - first);
-    const Tensor transposed = at::empty({band, tokens}, x.options());
-    float* target = floats(transposed);
-    forEachRow(divideUp(band, lanes), tokens * lanes, [&](int64_t block) {
-      const int64_t column = block * lanes;
-      routines_.transpose(gradients + first + column, outputs, tokens, std::min(lanes, band - column),
-                          target + column * tokens, tokens);
+    const Tensor sums = gradW.narrow(0, first, band), grad = gradOutput.narrow(1, first, band);
+    if (backend == GemmBackend::Blas) {
+      Kernels::addLinearWeightGradient(sums, grad, x, precision);
+      continue;
+    }
+    withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
+      // An odd number of cache lines keeps the rows of a strip in different cache sets.
+      constexpr int64_t kLine = 64 / sizeof(T);
+      const int64_t stride = backend == GemmBackend::Packed ? (divideUp(tokens, kLine) | 1) * kLine : tokens;
+      const Tensor transposed = at::empty({band, stride}, x.options()).narrow(1, 0, tokens);
+      const Matrix<const T> from = matrixOf<const T>(grad);
+      T* const to = firstOf<T>(transposed);
+      forEachRange(divideUp(band, kStrip), divideUp(kWorkPerThread, kReadCost * kStrip * tokens), [&](Span strips) {
+        const int64_t column = strips.start * kStrip;
+        routines.transpose({from.data + column, from.stride}, tokens, std::min(strips.end() * kStrip, band) - column,
+                           {to + column * stride, stride});
+      });
+      if (backend == GemmBackend::OneDnn) return void(sums.add_(oneDnnLinear(transposed, x.t())));
+      runPacked(routines.packedGemmToFloat, productOf<T, float>(sums, transposed, x, {}, sums), sums.sizes(),
+                routines_.panel);
     });
-    gradW.narrow(0, first, band).add_(oneDnnLinear(transposed, x.t()));
   }
 }
 

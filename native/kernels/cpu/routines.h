@@ -1,4 +1,4 @@
-// Single-threaded SIMD routines over raw float32 memory. Their source is in simd/, which is compiled once for each
+// Single-threaded SIMD routines over raw memory. Their source is in simd/, which is compiled once for each
 // instruction set. CpuKernels picks a table at run time and divides the work among threads.
 #pragma once
 
@@ -6,37 +6,47 @@
 
 namespace cohort::cpu {
 
-/// A GEMM with few rows (small M), as in decoding: output [rows, outputs] = x wᵀ + bias + residual.
-/// `packed` is x [rows, depth] after `packInput`, and w is [outputs, depth]. Bias and residual may be null.
-struct SmallMGemm {
-  const float* packed;
-  const void* w;
-  const float* bias;
-  const float* residual;
-  float* output;
-  int64_t rows, depth;
-  /// Row stride of the output and the residual.
+/// The upper half of a float32. Routines take either type as `T`, and always add in float32.
+enum class Bfloat16 : uint16_t {};
+
+template <typename T>
+struct Matrix {
+  T* data;
+  /// From one row to the next.
   int64_t stride;
 };
 
+/// output [rows, columns] = a b + bias + residual, where a is [rows, depth]. Bias and residual may be null.
+template <typename T, typename Output = T>
+struct MatrixProduct {
+  Matrix<const T> a, b;
+  /// Whether b is stored as [columns, depth], as a linear layer's weights are.
+  bool bIsTransposed;
+  int64_t depth;
+  Matrix<Output> output;
+  const T* bias;
+  /// It has the output's stride, and may be the output.
+  const Output* residual;
+};
+
+/// Up to this many rows, a GEMM loses more by repacking the weights than it gains from better blocking.
+inline constexpr int64_t kMaxSmallM = 256;
 /// A small-M GEMM runs fastest on output ranges that start at a multiple of this.
 inline constexpr int64_t kSmallMBlock = 48;
-inline constexpr int64_t kUpcastRows = 8;
+/// The most rows of one call of a packed GEMM, and the 32-bit words of depth that it packs at once. Together they fit
+/// in a core's L2 cache.
+inline constexpr int64_t kPackedRows = 768, kPackedWords = 768;
 inline constexpr int64_t kMaxHeadSize = 256;
 
 /// The query heads that share one key head: element e of head h of token t is at data[t * token + h * head + e].
+template <typename T>
 struct QueryHeads {
-  float* data;
+  T* data;
   int64_t token, head;
 };
 
-/// One key or value head: element e of key t is at data[t * token + e].
-struct KeyHead {
-  float* data;
-  int64_t token;
-};
-
 /// Some consecutive leaves of an `AttentionLayout`, for one KV head.
+template <typename T>
 struct AttentionTask {
   /// The leaves' tokens, and every segment that contains any of them.
   Span tokens;
@@ -46,57 +56,74 @@ struct AttentionTask {
   const int32_t* pages;
   int64_t pageSize;
   int64_t headsPerKey, headSize;
-  QueryHeads q, output, logSumExp;
-  KeyHead k, v;
+  QueryHeads<T> q, output;
+  QueryHeads<float> logSumExp;
+  /// A row for each key.
+  Matrix<T> k, v;
 };
 
+template <typename T>
 struct AttentionGradients {
-  QueryHeads output, q;
-  KeyHead k, v;
+  QueryHeads<T> output, q;
+  Matrix<float> k, v;
   /// Zeroed buffers for the keys of the task's segments that are not causal, in order. Other tasks use those keys too.
-  KeyHead sharedK, sharedV;
+  Matrix<float> sharedK, sharedV;
 };
 
 struct SoftmaxSummary {
   float logSumExp, entropy;
 };
 
+struct TokenScore {
+  float logprob;
+  SoftmaxSummary summary;
+};
+
 struct AdamwArrays {
   float *weights, *gradient, *firstMoment, *secondMoment;
+};
+
+template <typename T>
+struct TypedRoutines {
+  /// Writes `from` [rows, columns] transposed into `to`, whose rows must have room for a whole number of 32-bit words.
+  void (*transpose)(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to);
+  /// Takes up to `kMaxSmallM` rows, and a transposed b whose rows are adjacent.
+  void (*smallMGemm)(const MatrixProduct<T>& product, int64_t rows, Span columns);
+  /// Takes up to `panel` columns. `scratch` holds (kPackedRows + kPackedWords) * panel floats.
+  void (*packedGemm)(const MatrixProduct<T>& product, Span rows, Span columns, float* scratch);
+  void (*packedGemmToFloat)(const MatrixProduct<T, float>& product, Span rows, Span columns, float* scratch);
+
+  /// `queries` counts tokens times heads from the task's first query, and is at most `panel` long.
+  void (*attend)(const AttentionTask<T>& task, Span queries);
+  void (*attendBackward)(const AttentionTask<T>& task, const AttentionGradients<T>& gradients, Span queries);
+
+  void (*add)(const float* x, int64_t width, T* sum);
+  void (*rmsNorm)(const T* x, const T* w, int64_t width, float epsilon, T* output);
+  void (*rmsNormBackward)(const T* gradOutput, const T* x, const T* w, int64_t width, float epsilon,
+                          const T* gradResidual, float* gradW, T* gradX);
+  void (*applyRope)(T* head, const float* cos, const float* sin, int64_t half, float direction);
+  void (*swiglu)(const T* gateUp, int64_t width, T* output);
+  void (*swigluBackward)(const T* gradOutput, const T* gateUp, int64_t width, T* gradGateUp);
+  void (*dropout)(const T* x, int64_t width, uint32_t key, Dropout dropout, T* output);
+
+  TokenScore (*scoreToken)(const T* logits, int64_t count, float scale, int64_t target);
+  /// Overwrites the logits with their gradient.
+  void (*logitGradient)(T* logits, int64_t count, float scale, int64_t target, SoftmaxSummary summary,
+                        float gradLogprob, float gradEntropy);
+  /// `scratch` holds 2 * `count` floats.
+  SampledToken (*sampleToken)(const T* logits, int64_t count, const TokenRequest& request, float* scratch);
 };
 
 struct Routines {
   const char* name;
   int64_t lanes;
-  /// Queries (tokens times heads) that attention handles at once.
-  int64_t queryTile;
+  /// The GEMM columns, or attention's queries (tokens times heads), that the registers hold at once.
+  int64_t panel;
+  /// Otherwise two float32 multiply-adds stand in for each bf16 dot product.
+  bool hasBfloat16Dot;
 
-  /// Writes `from` [rows, columns] transposed into `to`.
-  void (*transpose)(const float* from, int64_t fromStride, int64_t rows, int64_t columns, float* to, int64_t toStride);
-  /// Transposes columns `range` of x [rows, depth] into `packed`, which holds depth * (rows rounded up to `lanes`).
-  void (*packInput)(const float* x, int64_t rows, int64_t depth, Span range, float* packed);
-  /// The weights are float32 if `upcastRows` is null. Otherwise they are bf16, and it is scratch space of [kUpcastRows,
-  /// depth].
-  void (*smallMGemm)(const SmallMGemm& gemm, Span outputs, float* upcastRows);
-
-  /// `queries` counts tokens times heads from the task's first query, and is at most `queryTile` long.
-  void (*attend)(const AttentionTask& task, Span queries);
-  void (*attendBackward)(const AttentionTask& task, const AttentionGradients& gradients, Span queries);
-
-  void (*rmsNorm)(const float* x, const float* w, int64_t width, float epsilon, float* output);
-  void (*rmsNormBackward)(const float* gradOutput, const float* x, const float* w, int64_t width, float epsilon,
-                          const float* gradResidual, float* gradW, float* gradX);
-  void (*applyRope)(float* head, const float* cos, const float* sin, int64_t half, float direction);
-  void (*swiglu)(const float* gateUp, int64_t width, float* output);
-  void (*swigluBackward)(const float* gradOutput, const float* gateUp, int64_t width, float* gradGateUp);
-
-  void (*dropout)(const float* x, int64_t width, uint32_t key, Dropout dropout, float* output);
-
-  SoftmaxSummary (*summarize)(const float* logits, int64_t count, float scale);
-  void (*logitGradient)(float* logits, int64_t count, float scale, SoftmaxSummary summary, float gradLogprob,
-                        float gradEntropy);
-  /// `scratch` holds 2 * `count` floats.
-  SampledToken (*sampleToken)(const float* logits, int64_t count, const TokenRequest& request, float* scratch);
+  TypedRoutines<float> float32;
+  TypedRoutines<Bfloat16> bfloat16;
 
   double (*sumOfSquares)(const float* values, int64_t count);
   void (*adamw)(const AdamwArrays& arrays, Span range, const AdamwUpdate& update);
@@ -109,6 +136,9 @@ namespace avx2 {
 extern const Routines routines;
 }
 namespace avx512 {
+extern const Routines routines;
+}
+namespace avx512bf16 {
 extern const Routines routines;
 }
 

@@ -22,11 +22,12 @@ void forEachPiece(int64_t count, int64_t size, int64_t width, Body body) {
 Tensor CpuKernels::rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const {
   const Tensor output = at::empty(x.sizes(), x.options());
   const int64_t width = x.size(1);
-  const Tensor asFloat = w.to(at::kFloat);
-  const float *input = floats(x), *weights = floats(asFloat);
-  float* result = floats(output);
-  forEachRow(x.size(0), width, [&](int64_t row) {
-    routines_.rmsNorm(input + row * width, weights, width, epsilon, result + row * width);
+  withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T *input = elements<T>(x), *weights = elements<T>(w);
+    T* result = elements<T>(output);
+    forEachRow(x.size(0), width, [&](int64_t row) {
+      routines.rmsNorm(input + row * width, weights, width, epsilon, result + row * width);
+    });
   });
   return output;
 }
@@ -35,16 +36,18 @@ Tensor CpuKernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, co
                                    const Tensor& gradW, const Tensor& gradResidual) const {
   const int64_t rows = x.size(0), width = x.size(1);
   const Tensor gradX = at::empty(x.sizes(), x.options());
-  const Tensor partialGradW = at::zeros({divideUp(rows, kRowsPerSum), width}, x.options());
-  const Tensor asFloat = w.to(at::kFloat);
-  const float *grad = floats(gradOutput), *input = floats(x), *weights = floats(asFloat),
-              *residual = floats(gradResidual);
-  float *partial = floats(partialGradW), *result = floats(gradX);
-  forEachPiece(rows, kRowsPerSum, width, [&](int64_t piece, Span range) {
-    for (int64_t at = range.start * width; at < range.end() * width; at += width) {
-      routines_.rmsNormBackward(grad + at, input + at, weights, width, epsilon, residual ? residual + at : nullptr,
-                                partial + piece * width, result + at);
-    }
+  const Tensor partialGradW = at::zeros({divideUp(rows, kRowsPerSum), width}, at::kFloat);
+  float* partial = floats(partialGradW);
+  withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T *grad = elements<T>(gradOutput), *input = elements<T>(x), *weights = elements<T>(w),
+            *residual = elements<T>(gradResidual);
+    T* result = elements<T>(gradX);
+    forEachPiece(rows, kRowsPerSum, width, [&](int64_t piece, Span range) {
+      for (int64_t at = range.start * width; at < range.end() * width; at += width) {
+        routines.rmsNormBackward(grad + at, input + at, weights, width, epsilon, residual ? residual + at : nullptr,
+                                 partial + piece * width, result + at);
+      }
+    });
   });
   gradW.add_(partialGradW.sum(0));
   return gradX;
@@ -52,33 +55,39 @@ Tensor CpuKernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, co
 
 void CpuKernels::applyRope(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const {
   const int64_t count = heads.size(1), half = cos.size(1), tokenStride = heads.stride(0), headStride = heads.stride(1);
-  float* first = heads.data_ptr<float>();
   const float *cosines = floats(cos), *sines = floats(sin);
-  forEachRow(heads.size(0), count * half, [&](int64_t token) {
-    for (int64_t head = 0; head < count; ++head) {
-      routines_.applyRope(first + token * tokenStride + head * headStride, cosines + token * half, sines + token * half,
-                          half, backward ? -1 : 1);
-    }
+  withRoutinesFor(heads, [&]<typename T>(const TypedRoutines<T>& routines) {
+    T* first = firstOf<T>(heads);
+    forEachRow(heads.size(0), count * half, [&](int64_t token) {
+      for (int64_t head = 0; head < count; ++head) {
+        routines.applyRope(first + token * tokenStride + head * headStride, cosines + token * half,
+                           sines + token * half, half, backward ? -1 : 1);
+      }
+    });
   });
 }
 
 Tensor CpuKernels::swiglu(const Tensor& gateUp) const {
   const int64_t width = gateUp.size(1) / 2;
   const Tensor output = at::empty({gateUp.size(0), width}, gateUp.options());
-  const float* input = floats(gateUp);
-  float* result = floats(output);
-  forEachRow(gateUp.size(0), width,
-             [&](int64_t row) { routines_.swiglu(input + 2 * row * width, width, result + row * width); });
+  withRoutinesFor(gateUp, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T* input = elements<T>(gateUp);
+    T* result = elements<T>(output);
+    forEachRow(gateUp.size(0), 2 * width,
+               [&](int64_t row) { routines.swiglu(input + 2 * row * width, width, result + row * width); });
+  });
   return output;
 }
 
 Tensor CpuKernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const {
   const int64_t width = gradOutput.size(1);
   const Tensor gradGateUp = at::empty(gateUp.sizes(), gateUp.options());
-  const float *grad = floats(gradOutput), *input = floats(gateUp);
-  float* result = floats(gradGateUp);
-  forEachRow(gateUp.size(0), width, [&](int64_t row) {
-    routines_.swigluBackward(grad + row * width, input + 2 * row * width, width, result + 2 * row * width);
+  withRoutinesFor(gateUp, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T *grad = elements<T>(gradOutput), *input = elements<T>(gateUp);
+    T* result = elements<T>(gradGateUp);
+    forEachRow(gateUp.size(0), 2 * width, [&](int64_t row) {
+      routines.swigluBackward(grad + row * width, input + 2 * row * width, width, result + 2 * row * width);
+    });
   });
   return gradGateUp;
 }
@@ -86,43 +95,48 @@ Tensor CpuKernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp
 Tensor CpuKernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const {
   const Tensor output = at::empty(x.sizes(), x.options());
   const int64_t width = x.size(1), *key = keys.const_data_ptr<int64_t>();
-  const float* input = floats(x);
-  float* result = floats(output);
-  forEachRow(x.size(0), width, [&](int64_t row) {
-    routines_.dropout(input + row * width, width, key[row], dropout, result + row * width);
+  withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T* input = elements<T>(x);
+    T* result = elements<T>(output);
+    forEachRow(x.size(0), width, [&](int64_t row) {
+      routines.dropout(input + row * width, width, key[row], dropout, result + row * width);
+    });
   });
   return output;
 }
 
 void CpuKernels::scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows, const Tensor& picks) const {
   if (rows.stride(-1) != 1) return Kernels::scatterRows(pool, slots, rows, picks);
-  // A row is one run of floats, or one for each head.
-  const int64_t runs = rows.dim() == 3 ? rows.size(1) : 1, length = rows.size(-1);
+  TORCH_INTERNAL_ASSERT(pool.scalar_type() == rows.scalar_type());
+  // A row is one run of elements, or one for each head.
+  const int64_t runs = rows.dim() == 3 ? rows.size(1) : 1, length = rows.size(-1), size = rows.element_size();
   const int64_t toRow = pool.stride(0), toRun = pool.stride(1), fromRow = rows.stride(0), fromRun = rows.stride(1);
   const int64_t* slot = slots.const_data_ptr<int64_t>();
   const int64_t* pick = picks.defined() ? picks.const_data_ptr<int64_t>() : nullptr;
-  const float* from = rows.const_data_ptr<float>();
-  float* to = pool.data_ptr<float>();
+  const char* from = static_cast<const char*>(rows.const_data_ptr());
+  char* to = static_cast<char*>(pool.data_ptr());
   forEachRow(slots.size(0), runs * length, [&](int64_t i) {
     const int64_t row = pick ? pick[i] : i;
     for (int64_t run = 0; run < runs; ++run) {
-      std::copy_n(from + row * fromRow + run * fromRun, length, to + slot[i] * toRow + run * toRun);
+      std::copy_n(from + (row * fromRow + run * fromRun) * size, length * size,
+                  to + (slot[i] * toRow + run * toRun) * size);
     }
   });
 }
 
 TokenScores CpuKernels::scoreTokens(const Tensor& logits, const Tensor& targets, double temperature) const {
   const int64_t rows = logits.size(0), vocabulary = logits.size(1);
-  const Tensor scores = at::empty({3, rows}, logits.options());
-  const float scale = 1 / temperature;
-  const float* input = floats(logits);
+  const Tensor scores = at::empty({3, rows}, at::kFloat);
   const int64_t* target = targets.const_data_ptr<int64_t>();
   float* result = floats(scores);
-  forEachRow(rows, vocabulary, [&](int64_t row) {
-    const SoftmaxSummary summary = routines_.summarize(input + row * vocabulary, vocabulary, scale);
-    result[row] = input[row * vocabulary + target[row]] * scale - summary.logSumExp;
-    result[rows + row] = summary.entropy;
-    result[2 * rows + row] = summary.logSumExp;
+  withRoutinesFor(logits, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T* input = elements<T>(logits);
+    forEachRow(rows, vocabulary, [&](int64_t row) {
+      const TokenScore score = routines.scoreToken(input + row * vocabulary, vocabulary, 1 / temperature, target[row]);
+      result[row] = score.logprob;
+      result[rows + row] = score.summary.entropy;
+      result[2 * rows + row] = score.summary.logSumExp;
+    });
   });
   return {scores[0], scores[1], scores[2]};
 }
@@ -131,28 +145,30 @@ Tensor CpuKernels::scoreTokensBackward(const Tensor& logits, const Tensor& targe
                                        const TokenScores& scores, const Tensor& gradLogprob,
                                        const Tensor& gradEntropy) const {
   const int64_t vocabulary = logits.size(1);
-  const float scale = 1 / temperature;
   const float *logSumExp = floats(scores.logSumExp), *entropy = floats(scores.entropy);
   const float *gradToken = floats(gradLogprob), *towardEntropy = floats(gradEntropy);
   const int64_t* target = targets.const_data_ptr<int64_t>();
-  float* values = floats(logits);
-  forEachRow(logits.size(0), vocabulary, [&](int64_t row) {
-    routines_.logitGradient(values + row * vocabulary, vocabulary, scale, {logSumExp[row], entropy[row]},
-                            gradToken[row], towardEntropy ? towardEntropy[row] : 0);
-    values[row * vocabulary + target[row]] += gradToken[row] * scale;
+  withRoutinesFor(logits, [&]<typename T>(const TypedRoutines<T>& routines) {
+    T* values = elements<T>(logits);
+    forEachRow(logits.size(0), vocabulary, [&](int64_t row) {
+      routines.logitGradient(values + row * vocabulary, vocabulary, 1 / temperature, target[row],
+                             {logSumExp[row], entropy[row]}, gradToken[row], towardEntropy ? towardEntropy[row] : 0);
+    });
   });
   return logits;
 }
 
 std::vector<SampledToken> CpuKernels::sampleTokens(const Tensor& logits, std::span<const TokenRequest> requests) const {
   const int64_t vocabulary = logits.size(1);
-  const Tensor scratch = at::empty({at::get_num_threads(), 2 * vocabulary}, logits.options());
-  const float* input = floats(logits);
+  const Tensor scratch = at::empty({at::get_num_threads(), 2 * vocabulary}, at::kFloat);
   float* space = floats(scratch);
   std::vector<SampledToken> samples(requests.size());
-  forEachRow(logits.size(0), vocabulary, [&](int64_t row) {
-    samples[row] = routines_.sampleToken(input + row * vocabulary, vocabulary, requests[row],
-                                         space + at::get_thread_num() * 2 * vocabulary);
+  withRoutinesFor(logits, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T* input = elements<T>(logits);
+    forEachRow(logits.size(0), vocabulary, [&](int64_t row) {
+      samples[row] = routines.sampleToken(input + row * vocabulary, vocabulary, requests[row],
+                                          space + at::get_thread_num() * 2 * vocabulary);
+    });
   });
   return samples;
 }

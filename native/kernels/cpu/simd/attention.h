@@ -5,11 +5,10 @@
 #pragma once
 
 #include "native/kernels/cpu/simd/decode_attention.h"
+#include "native/kernels/cpu/simd/elementwise.h"
 
 namespace cohort::cpu {
 namespace {
-
-constexpr int64_t kKeyBlock = 48;
 
 /// Up to kKeyBlock keys, and the range of a tile's SIMD vectors that attend to any of them.
 struct KeyBlock {
@@ -25,24 +24,24 @@ struct KeyBlock {
   int64_t keysAfter;
 };
 
+template <typename T>
 class QueryTile {
  public:
-  QueryTile(const AttentionTask& task, Span queries)
+  QueryTile(const AttentionTask<T>& task, Span queries)
       : task_(task), first_(task.tokens.start * task.headsPerKey + queries.start), count_(queries.length) {}
 
-  float* at(const QueryHeads& heads, int64_t lane) const {
+  template <typename Element>
+  Element* at(const QueryHeads<Element>& heads, int64_t lane) const {
     const int64_t query = first_ + lane;
     return heads.data + query / task_.headsPerKey * heads.token + query % task_.headsPerKey * heads.head;
   }
 
-  /// Copies the tile's heads, scaled, into `rows` [kPanel, headSize] and `columns` [headSize, kPanel].
-  void gather(const QueryHeads& heads, float scale, float* rows, float* columns) const {
+  /// Copies the tile's heads into `rows` [kPanel, headSize], and packs them into `columns`, whose rows are kPanel long.
+  void gather(const QueryHeads<T>& heads, T* rows, float* columns) const {
     const int64_t size = task_.headSize;
-    for (int64_t lane = 0; lane < count_; ++lane) {
-      const float* head = at(heads, lane);
-      for (int64_t e = 0; e < size; e += kLanes) store(rows + lane * size + e, load(head + e) * scale);
-    }
-    transpose(rows, size, count_, size, columns, kPanel);
+    for (int64_t lane = 0; lane < count_; ++lane)
+      __builtin_memcpy(rows + lane * size, at(heads, lane), size * sizeof(T));
+    packTransposed(rows, size, count_, size, {columns, kPanel});
   }
 
   /// Calls `visit(segment, begin, end, sharedRow)` for each segment that has queries in this tile, with their lane
@@ -85,46 +84,64 @@ class QueryTile {
   }
 
  private:
-  const AttentionTask& task_;
+  const AttentionTask<T>& task_;
   int64_t first_, count_;
 };
 
 /// result[key, lane] = Σ_e head[key, e] * columns[e, lane]
-void dotWithKeys(const AttentionTask& task, KeyHead head, const KeyBlock& block, const float* columns, float* result) {
+template <typename T>
+void dotWithKeys(const AttentionTask<T>& task, Matrix<T> head, const KeyBlock& block, const float* columns,
+                 float* result) {
   forEachRun(task, block.keys, [&](int64_t slot, int64_t offset, int64_t length) {
-    multiply<Mode::Overwrite>({head.data + slot * head.token, head.token, 1, columns + block.firstLane, kPanel,
-                               result + offset * kPanel + block.firstLane, kPanel, task.headSize},
-                              length, block.vectors);
+    multiply<Mode::Overwrite>(
+        Gemm<T>{head.data + slot * head.stride, head.stride, kPerWord<T>, columns + block.firstLane, kPanel,
+                result + offset * kPanel + block.firstLane, kPanel, wordsFor<T>(task.headSize)},
+        length, block.vectors);
   });
 }
 
+/// Replaces the scores of one vector of lanes by `weigh(key)`, packed as `addWeightedKeys` takes them.
+template <typename T, typename Weigh>
+COHORT_INLINE void packWeights(const KeyBlock& block, float* scores, Weigh weigh) {
+  for (int64_t key = 0; key < block.keys.length; key += kPerWord<T>, scores += kPanel) {
+    store(scores, interleaveRounded<T>([&](int i) __attribute__((always_inline)) {
+            return key + i < block.keys.length ? weigh(key + i) : Floats{};
+          }));
+  }
+}
+
 /// columns[e, lane] += Σ_key head[key, e] * weights[key, lane]
-void addWeightedKeys(const AttentionTask& task, KeyHead head, const KeyBlock& block, const float* weights,
+template <typename T>
+void addWeightedKeys(const AttentionTask<T>& task, Matrix<T> head, const KeyBlock& block, const float* weights,
                      float* columns) {
-  forEachRun(task, block.keys, [&](int64_t slot, int64_t offset, int64_t length) {
+  KeyWords<T>(task, head, block.keys).forEachPart([&](Matrix<const float> keys, int64_t offset, int64_t words) {
     multiply<Mode::Accumulate>(
-        {head.data + slot * head.token, 1, head.token, weights + offset * kPanel + block.firstLane, kPanel,
-         columns + block.firstLane, kPanel, length},
+        Gemm<T>{reinterpret_cast<const T*>(keys.data), kPerWord<T>, keys.stride * kPerWord<T>,
+                weights + offset * kPanel + block.firstLane, kPanel, columns + block.firstLane, kPanel, words},
         task.headSize, block.vectors);
   });
 }
 
-void prefetchKeys(const AttentionTask& task, KeyHead head, Span keys) {
+template <typename T>
+void prefetchKeys(const AttentionTask<T>& task, Matrix<T> head, Span keys) {
   forEachRun(task, keys, [&](int64_t first, int64_t, int64_t length) {
     for (int64_t slot = first; slot < first + length; ++slot) {
-      for (int64_t e = 0; e < task.headSize; e += kLineFloats)
-        __builtin_prefetch(head.data + slot * head.token + e, 0, 2);
+      for (size_t at = 0; at < task.headSize * sizeof(T); at += kLineBytes)
+        prefetch(head.data + slot * head.stride, at);
     }
   });
 }
 
-void attend(const AttentionTask& task, Span queries) {
-  const QueryTile tile(task, queries);
+template <typename T>
+void attend(const AttentionTask<T>& task, Span queries) {
+  const QueryTile<T> tile(task, queries);
   const int64_t size = task.headSize;
-  alignas(64) float rows[kPanel * kMaxHeadSize], q[kMaxHeadSize * kPanel], sums[kMaxHeadSize * kPanel];
+  const float scale = scoreScale(task);
+  alignas(64) T rows[kPanel * kMaxHeadSize];
+  alignas(64) float q[kMaxHeadSize * kPanel], sums[kMaxHeadSize * kPanel];
   alignas(64) float scores[kKeyBlock * kPanel], runningMax[kPanel], total[kPanel];
-  Prefetcher(task, task.segments[0].keys).advance(kPagedKeyBlock);
-  tile.gather(task.q, 1 / __builtin_sqrtf(size), rows, q);
+  Prefetcher<T>(task, task.segments[0].keys).advance(kPagedKeyBlock);
+  tile.gather(task.q, rows, q);
   __builtin_memset(sums, 0, size * kPanel * sizeof(float));
   // The running maximum starts finite, so that a lane that has seen no key yet does not compute inf - inf.
   for (int lane = 0; lane < kPanel; ++lane) runningMax[lane] = -1e30f, total[lane] = 0;
@@ -136,20 +153,19 @@ void attend(const AttentionTask& task, Span queries) {
       const Floats visible = load(block.visible + lane) - static_cast<float>(block.offset);
       const Floats before = load(runningMax + lane);
       Floats peak = before;
-      for (int64_t key = 0; key < block.keys.length; ++key) {
+      for (int key = 0; key < block.keys.length; ++key) {
         float* at = scores + key * kPanel + lane;
         const Floats score = visible > static_cast<float>(key) ? load(at) : splat(-kInfinity);
         store(at, score);
         peak = larger(score, peak);
       }
-      const Floats rescale = exponential(before - peak);
+      const Floats rescale = exponential((before - peak) * scale);
       Floats sum{};
-      for (int64_t key = 0; key < block.keys.length; ++key) {
-        float* at = scores + key * kPanel + lane;
-        const Floats weight = exponential(load(at) - peak);
-        store(at, weight);
+      packWeights<T>(block, scores + lane, [&](int64_t key) __attribute__((always_inline)) {
+        const Floats weight = exponential((load(scores + key * kPanel + lane) - peak) * scale);
         sum += weight;
-      }
+        return weight;
+      });
       store(runningMax + lane, peak);
       store(total + lane, load(total + lane) * rescale + sum);
       for (int64_t e = 0; e < size; ++e) store(sums + e * kPanel + lane, load(sums + e * kPanel + lane) * rescale);
@@ -158,76 +174,89 @@ void attend(const AttentionTask& task, Span queries) {
     addWeightedKeys(task, task.v, block, scores, sums);
   });
 
-  // The transposed queries are no longer needed, so the row-major sums reuse their memory.
+  // The packed queries are no longer needed, so the row-major sums reuse their memory.
   float* const rowMajorSums = q;
-  transpose(sums, kPanel, size, queries.length, rowMajorSums, size);
+  packTransposed(sums, kPanel, size, queries.length, {rowMajorSums, size});
   tile.forEachSegment([&](const AttentionSegment& segment, int64_t begin, int64_t end, int64_t) {
     if (segment.queries.length > 1) return;
     const bool isLast = end == queries.length;
-    addOwnKeys({rows + begin * size, rowMajorSums + begin * size, runningMax + begin, total + begin, end - begin}, task,
-               segment.keys, isLast ? Span{} : (&segment + 1)->keys);
+    addOwnKeys<T>({rows + begin * size, rowMajorSums + begin * size, runningMax + begin, total + begin, end - begin},
+                  task, segment.keys, isLast ? Span{} : (&segment + 1)->keys);
   });
   for (int64_t lane = 0; lane < queries.length; ++lane) {
-    float* output = tile.at(task.output, lane);
+    T* output = tile.at(task.output, lane);
     const float inverse = 1 / total[lane];
     for (int64_t e = 0; e < size; e += kLanes) store(output + e, load(rowMajorSums + lane * size + e) * inverse);
-    *tile.at(task.logSumExp, lane) = runningMax[lane] + __builtin_logf(total[lane]);
+    *tile.at(task.logSumExp, lane) = runningMax[lane] * scale + __builtin_logf(total[lane]);
   }
 }
 
-void attendBackward(const AttentionTask& task, const AttentionGradients& gradients, Span queries) {
-  const QueryTile tile(task, queries);
+/// A tile's heads as both operands that the backward pass needs: with the head dimension as the depth, and the queries.
+template <typename T>
+struct PackedHeads {
+  alignas(64) float columns[kMaxHeadSize / kPerWord<T> * kPanel], rows[kPanel / kPerWord<T> * kMaxHeadSize];
+
+  PackedHeads(const QueryTile<T>& tile, const QueryHeads<T>& heads, int64_t count, int64_t size) {
+    alignas(64) T gathered[kPanel * kMaxHeadSize];
+    tile.gather(heads, gathered, columns);
+    packRows<T>([&](int64_t lane) { return gathered + lane * size; }, count, size, {rows, size});
+  }
+};
+
+template <typename T>
+void attendBackward(const AttentionTask<T>& task, const AttentionGradients<T>& gradients, Span queries) {
+  const QueryTile<T> tile(task, queries);
   const int64_t size = task.headSize;
-  const float scale = 1 / __builtin_sqrtf(size);
-  alignas(64) float qRows[kPanel * kMaxHeadSize], q[kMaxHeadSize * kPanel], gradQ[kMaxHeadSize * kPanel];
-  alignas(64) float gradRows[kPanel * kMaxHeadSize], grad[kMaxHeadSize * kPanel];
-  alignas(64) float weights[kKeyBlock * kPanel], gradScores[kKeyBlock * kPanel];
+  const float scale = scoreScale(task);
+  const PackedHeads<T> q(tile, task.q, queries.length, size), grad(tile, gradients.output, queries.length, size);
+  alignas(64) float gradQ[kMaxHeadSize * kPanel], scores[kKeyBlock * kPanel], gradWeights[kKeyBlock * kPanel];
+  alignas(64) T weights[kKeyBlock * kPanel], gradScores[kKeyBlock * kPanel];
   alignas(64) float logSumExp[kPanel] = {}, meanGrad[kPanel] = {};
-  tile.gather(task.q, scale, qRows, q);
-  tile.gather(gradients.output, 1, gradRows, grad);
   __builtin_memset(gradQ, 0, size * kPanel * sizeof(float));
   for (int64_t lane = 0; lane < queries.length; ++lane) {
-    const float* output = tile.at(task.output, lane);
+    const T *output = tile.at(task.output, lane), *gradOutput = tile.at(gradients.output, lane);
     Floats dot{};
-    for (int64_t e = 0; e < size; e += kLanes) dot += load(output + e) * load(gradRows + lane * size + e);
+    for (int64_t e = 0; e < size; e += kLanes) dot += load(output + e) * load(gradOutput + e);
     meanGrad[lane] = sumOf(dot);
     logSumExp[lane] = *tile.at(task.logSumExp, lane);
   }
 
   tile.forEachKeyBlock(1, [&](const KeyBlock& block) {
-    dotWithKeys(task, task.k, block, q, weights);
-    dotWithKeys(task, task.v, block, grad, gradScores);
+    dotWithKeys(task, task.k, block, q.columns, scores);
+    dotWithKeys(task, task.v, block, grad.columns, gradWeights);
     const int64_t endLane = block.firstLane + block.vectors * kLanes;
     for (int64_t lane = block.firstLane; lane < endLane; lane += kLanes) {
       const Floats visible = load(block.visible + lane) - static_cast<float>(block.offset);
       const Floats normalizer = load(logSumExp + lane), mean = load(meanGrad + lane);
-      for (int64_t key = 0; key < block.keys.length; ++key) {
+      packWeights<T>(block, scores + lane, [&](int key) __attribute__((always_inline)) {
         const int64_t at = key * kPanel + lane;
         const Floats weight =
-            visible > static_cast<float>(key) ? exponential(load(weights + at) - normalizer) : Floats{};
+            visible > static_cast<float>(key) ? exponential(load(scores + at) * scale - normalizer) : Floats{};
+        const Floats gradScore = weight * (load(gradWeights + at) - mean) * scale;
         store(weights + at, weight);
-        store(gradScores + at, weight * (load(gradScores + at) - mean));
-      }
+        store(gradScores + at, gradScore);
+        return gradScore;
+      });
     }
-    addWeightedKeys(task, task.k, block, gradScores, gradQ);
+    addWeightedKeys(task, task.k, block, scores, gradQ);
 
     const bool isShared = block.sharedRow >= 0;
-    const auto addToKeys = [&](const KeyHead& target, const float* perKey, const float* perQuery) {
-      float* first = target.data + (isShared ? block.sharedRow : block.keys.start) * target.token;
-      multiply<Mode::Accumulate>({perKey + block.firstLane, kPanel, 1, perQuery + block.firstLane * size, size, first,
-                                  target.token, smaller(endLane, queries.length) - block.firstLane},
-                                 block.keys.length, size / kLanes);
+    const auto addToKeys = [&](Matrix<float> target, const T* perKey, const float* perQuery) {
+      float* first = target.data + (isShared ? block.sharedRow : block.keys.start) * target.stride;
+      multiply<Mode::Accumulate>(
+          Gemm<T>{perKey + block.firstLane, kPanel, kPerWord<T>, perQuery + block.firstLane / kPerWord<T> * size, size,
+                  first, target.stride, wordsFor<T>(smaller(endLane, queries.length) - block.firstLane)},
+          block.keys.length, size / kLanes);
     };
-    addToKeys(isShared ? gradients.sharedK : gradients.k, gradScores, qRows);
-    addToKeys(isShared ? gradients.sharedV : gradients.v, weights, gradRows);
+    addToKeys(isShared ? gradients.sharedK : gradients.k, gradScores, q.rows);
+    addToKeys(isShared ? gradients.sharedV : gradients.v, weights, grad.rows);
   });
 
-  transpose(gradQ, kPanel, size, queries.length, qRows, size);
-  for (int64_t lane = 0; lane < queries.length; ++lane) {
-    float* target = tile.at(gradients.q, lane);
-    for (int64_t e = 0; e < size; e += kLanes)
-      store(target + e, load(target + e) + load(qRows + lane * size + e) * scale);
-  }
+  forEachVector(queries.length, [&](int64_t first, int64_t count) {
+    alignas(64) float rowMajor[kLanes * kMaxHeadSize];
+    packTransposed(gradQ + first, kPanel, size, count, {rowMajor, size});
+    for (int64_t i = 0; i < count; ++i) add(rowMajor + i * size, size, tile.at(gradients.q, first + i));
+  });
 }
 
 }  // namespace

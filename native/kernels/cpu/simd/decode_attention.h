@@ -5,14 +5,17 @@
 // was decoded or prefilled, and whichever of its keys were shared.
 #pragma once
 
-#include "native/kernels/cpu/simd/gemm.h"
+#include "native/kernels/cpu/simd/microkernel.h"
 
 namespace cohort::cpu {
 namespace {
 
 constexpr int kHeadsAtOnce = 3;
+/// The keys that a query tile takes at once, unless they are paged.
+constexpr int64_t kKeyBlock = 48;
 
-COHORT_INLINE int64_t slotOf(const AttentionTask& task, int64_t key) {
+template <typename T>
+COHORT_INLINE int64_t slotOf(const AttentionTask<T>& task, int64_t key) {
   if (!task.pages) return key;
   // 32-bit division is several times faster on older processors.
   const uint32_t page = static_cast<uint32_t>(key) / static_cast<uint32_t>(task.pageSize);
@@ -20,8 +23,8 @@ COHORT_INLINE int64_t slotOf(const AttentionTask& task, int64_t key) {
 }
 
 /// Calls `visit(slot, offset, length)` for each run of `keys` that is contiguous in memory.
-template <typename Visit>
-COHORT_INLINE void forEachRun(const AttentionTask& task, Span keys, Visit visit) {
+template <typename T, typename Visit>
+COHORT_INLINE void forEachRun(const AttentionTask<T>& task, Span keys, Visit visit) {
   for (int64_t offset = 0, end; offset < keys.length; offset = end) {
     const int64_t slot = slotOf(task, keys.start + offset);
     end = task.pages ? offset + task.pageSize - slot % task.pageSize : keys.length;
@@ -30,30 +33,75 @@ COHORT_INLINE void forEachRun(const AttentionTask& task, Span keys, Visit visit)
   }
 }
 
-/// Online-softmax state for `count` consecutive queries. The scaled queries and the weighted sums of values are [count,
-/// size]; the running maximum and the denominator are [count].
+template <typename T>
+COHORT_INLINE void findSlots(const AttentionTask<T>& task, Span keys, int64_t* slots) {
+  forEachRun(task, keys, [&](int64_t slot, int64_t offset, int64_t length) {
+    for (int64_t i = 0; i < length; ++i) slots[offset + i] = slot + i;
+  });
+}
+
+template <typename T>
+COHORT_INLINE float scoreScale(const AttentionTask<T>& task) {
+  return 1 / __builtin_sqrtf(task.headSize);
+}
+
+/// A block of one head's keys or values, as an operand whose depth runs over the keys. float32 is read in place. In
+/// bf16 a word holds two keys, so they are interleaved first.
+template <typename T>
+class KeyWords {
+ public:
+  KeyWords(const AttentionTask<T>& task, Matrix<T> head, Span keys) : task_(task), head_(head), keys_(keys) {
+    if constexpr (kPerWord<T> == 2) {
+      int64_t slots[kKeyBlock];
+      findSlots(task, keys, slots);
+      packRows<T>([&](int64_t key) { return head.data + slots[key] * head.stride; }, keys.length, task.headSize,
+                  {packed_, task.headSize});
+    }
+  }
+
+  /// Calls `visit(words, first, count)` for each run of rows of words that have one stride.
+  template <typename Visit>
+  COHORT_INLINE void forEachPart(Visit visit) const {
+    if constexpr (kPerWord<T> == 2) {
+      visit(Matrix<const float>{packed_, task_.headSize}, 0, wordsFor<T>(keys_.length));
+    } else {
+      forEachRun(task_, keys_, [&](int64_t slot, int64_t offset, int64_t length) {
+        visit(Matrix<const float>{head_.data + slot * head_.stride, head_.stride}, offset, length);
+      });
+    }
+  }
+
+ private:
+  const AttentionTask<T>& task_;
+  Matrix<T> head_;
+  Span keys_;
+  alignas(64) float packed_[kPerWord<T> == 2 ? kKeyBlock / 2 * kMaxHeadSize : 1];
+};
+
+/// Online-softmax state for `count` consecutive queries. The queries and the weighted sums of values are [count, size];
+/// the running maximum of the unscaled scores and the denominator are [count].
+template <typename T>
 struct OnlineSoftmax {
-  const float* queries;
+  const T* queries;
   float *sums, *runningMax, *total;
   int64_t count;
 };
 
 /// Prefetches the keys and values of the next block a few at a time, so that memory stays busy through all the
 /// arithmetic on this one. The hardware prefetcher cannot follow the block table.
+template <typename T>
 class Prefetcher {
  public:
   /// For the first block of `keys`.
-  Prefetcher(const AttentionTask& task, Span keys) : task_(task), count_(smaller(keys.length, kPagedKeyBlock)) {
-    forEachRun(task, {keys.start, count_}, [&](int64_t slot, int64_t offset, int64_t length) {
-      for (int64_t i = 0; i < length; ++i) slots_[offset + i] = slot + i;
-    });
+  Prefetcher(const AttentionTask<T>& task, Span keys) : task_(task), count_(smaller(keys.length, kPagedKeyBlock)) {
+    findSlots(task, {keys.start, count_}, slots_);
   }
 
   COHORT_INLINE void advance(int64_t keys) {
     for (const int64_t end = smaller(next_ + keys, count_); next_ < end; ++next_) {
-      const float *key = task_.k.data + slots_[next_] * task_.k.token,
-                  *value = task_.v.data + slots_[next_] * task_.v.token;
-      for (int64_t e = 0; e < task_.headSize; e += kLineFloats) {
+      const T *key = task_.k.data + slots_[next_] * task_.k.stride,
+              *value = task_.v.data + slots_[next_] * task_.v.stride;
+      for (int64_t e = 0; e < task_.headSize; e += kLineBytes / sizeof(T)) {
         __builtin_prefetch(key + e, 0, 3);
         __builtin_prefetch(value + e, 0, 3);
       }
@@ -61,92 +109,95 @@ class Prefetcher {
   }
 
  private:
-  const AttentionTask& task_;
+  const AttentionTask<T>& task_;
   int64_t slots_[kPagedKeyBlock], count_, next_ = 0;
 };
 
-/// Writes `keys` into `columns` [size, kPagedKeyBlock].
-void transposeKeys(const AttentionTask& task, Span keys, float* columns, Prefetcher& ahead) {
-  const KeyHead k = task.k;
-  // Half of the next block is prefetched here, in steps of this many elements of a head.
-  const int64_t stepMask = task.headSize / 4 - 1;
+/// Packs `keys` into `columns`, whose rows are kPagedKeyBlock long.
+template <typename T>
+void transposeKeys(const AttentionTask<T>& task, Span keys, float* columns, Prefetcher<T>& ahead) {
   forEachRun(task, keys, [&](int64_t slot, int64_t offset, int64_t length) {
-    if (offset % kLanes != 0) {
-      return transpose<false>(k.data + slot * k.token, k.token, length, task.headSize, columns + offset,
-                              kPagedKeyBlock);
+    const auto [k, stride] = task.k;
+    for (int64_t first = 0; first < length; first += kLanes) {
+      // Half of the next block is prefetched here.
+      ahead.advance(kLanes / 2);
+      const int64_t count = smaller<int64_t>(kLanes, length - first);
+      const Matrix<float> to{columns + offset + first, kPagedKeyBlock};
+      offset % kLanes == 0 ? packTransposed(k + (slot + first) * stride, stride, count, task.headSize, to)
+                           : packTransposed<false>(k + (slot + first) * stride, stride, count, task.headSize, to);
     }
-    forEachVector(length, [&](int64_t first, int64_t count) {
-      for (int64_t e = 0; e < task.headSize; e += kLanes) {
-        if ((e & stepMask) == 0) ahead.advance(larger(kLanes / 8, 1));
-        Floats block[kLanes];
-        loadTransposed(k.data + (slot + first) * k.token + e, k.token, count, kLanes, block);
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) store(columns + (e + i) * kPagedKeyBlock + offset + first, block[i]);
-      }
-    });
   });
 }
 
 /// Turns one query's scores into softmax weights, and rescales its accumulators if the running maximum has risen.
-void updateSoftmax(float* scores, int64_t count, float& runningMax, float& total, float* sums, int64_t size) {
-  Floats lanes, peaks = splat(runningMax);
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+template <typename T>
+COHORT_INLINE void updateSoftmax(const OnlineSoftmax<T>& softmax, int64_t query, const AttentionTask<T>& task,
+                                 float* scores, int64_t count, T* weights) {
+  const float before = softmax.runningMax[query], scale = scoreScale(task);
+  Floats peaks = splat(before);
   for (int64_t key = 0; key < count; key += kLanes) {
-    const Floats score = lanes < static_cast<float>(count - key) ? load(scores + key) : splat(-kInfinity);
+    const Floats score = filled(load(scores + key), count - key, -kInfinity);
     store(scores + key, score);
     peaks = larger(score, peaks);
   }
   const float peak = maxOf(peaks);
-  const Floats rescale = exponential(splat(runningMax - peak));
-  for (int64_t e = 0; e < size && peak > runningMax; e += kLanes) store(sums + e, load(sums + e) * rescale);
-  for (int64_t key = 0; key < count; key += kLanes) store(scores + key, exponential(load(scores + key) - peak));
+  const Floats rescale = exponential(splat(before - peak) * scale);
+  float* sums = softmax.sums + query * task.headSize;
+  for (int64_t e = 0; e < task.headSize; e += kLanes) store(sums + e, load(sums + e) * rescale);
+  for (int64_t key = 0; key < count; key += kLanes) {
+    const Floats weight = exponential((load(scores + key) - peak) * scale);
+    store(scores + key, weight);
+    store(weights + key, weight);
+  }
   float added = 0;
   for (int64_t key = 0; key < count; ++key) added += scores[key];
-  runningMax = peak;
-  total = (splat(total) * rescale + added)[0];
+  softmax.runningMax[query] = peak;
+  softmax.total[query] = (splat(softmax.total[query]) * rescale + added)[0];
 }
 
-template <int kHeads = kHeadsAtOnce>
-void addKeyBlock(const OnlineSoftmax& softmax, const AttentionTask& task, Span keys, const float* columns,
-                 Prefetcher& ahead, int64_t first = 0) {
+template <int kHeads = kHeadsAtOnce, typename T>
+void addKeyBlock(const OnlineSoftmax<T>& softmax, const AttentionTask<T>& task, int64_t keys, const float* columns,
+                 const KeyWords<T>& values, Prefetcher<T>& ahead, int64_t first = 0) {
   constexpr int kVectors = kPagedKeyBlock / kLanes < 4 ? kPagedKeyBlock / kLanes : 4;
   const int64_t size = task.headSize;
   for (; first + kHeads <= softmax.count; first += kHeads) {
     alignas(64) float scores[kHeads * kPagedKeyBlock];
+    alignas(64) T weights[kHeads * kPagedKeyBlock];
     ahead.advance(4);
-    const Gemm scoring{softmax.queries + first * size, size, 1, columns, kPagedKeyBlock, scores, kPagedKeyBlock, size};
-    for (int64_t key = 0; key < keys.length; key += kVectors * kLanes) {
+    const T* queries = softmax.queries + first * size;
+    const Gemm<T> scoring{queries,        size,   kPerWord<T>,    columns,
+                          kPagedKeyBlock, scores, kPagedKeyBlock, wordsFor<T>(size)};
+    for (int64_t key = 0; key < keys; key += kVectors * kLanes) {
       multiplyTile<Mode::Overwrite, kHeads, kVectors>(scoring, 0, key);
     }
-    float* sums = softmax.sums + first * size;
     for (int head = 0; head < kHeads; ++head) {
       ahead.advance(2);
-      updateSoftmax(scores + head * kPagedKeyBlock, keys.length, softmax.runningMax[first + head],
-                    softmax.total[first + head], sums + head * size, size);
+      updateSoftmax(softmax, first + head, task, scores + head * kPagedKeyBlock, keys, weights + head * kPagedKeyBlock);
     }
-    forEachRun(task, keys, [&](int64_t slot, int64_t offset, int64_t length) {
+    float* sums = softmax.sums + first * size;
+    values.forEachPart([&](Matrix<const float> v, int64_t offset, int64_t words) {
       ahead.advance(3);
-      const KeyHead v = task.v;
-      const Gemm gemm{scores + offset, kPagedKeyBlock, 1, v.data + slot * v.token, v.token, sums, size, length};
+      const Gemm<T> gemm{weights + offset, kPagedKeyBlock, kPerWord<T>, v.data, v.stride, sums, size, words};
       int64_t e = 0;
       for (; e + 4 * kLanes <= size; e += 4 * kLanes) multiplyTile<Mode::Accumulate, kHeads, 4>(gemm, 0, e);
       for (; e < size; e += kLanes) multiplyTile<Mode::Accumulate, kHeads, 1>(gemm, 0, e);
     });
   }
-  if constexpr (kHeads > 1) addKeyBlock<kHeads - 1>(softmax, task, keys, columns, ahead, first);
+  if constexpr (kHeads > 1) addKeyBlock<kHeads - 1>(softmax, task, keys, columns, values, ahead, first);
 }
 
 /// `following` are the keys that will be read next, or empty.
-void addOwnKeys(const OnlineSoftmax& softmax, const AttentionTask& task, Span keys, Span following) {
+template <typename T>
+void addOwnKeys(const OnlineSoftmax<T>& softmax, const AttentionTask<T>& task, Span keys, Span following) {
   // Columns past a short block's end are never written, and their scores are masked.
   alignas(64) float columns[kMaxHeadSize * kPagedKeyBlock];
   const int64_t end = keys.start + keys.length;
   for (int64_t first = keys.start; first < end; first += kPagedKeyBlock) {
     const Span block{first, smaller(kPagedKeyBlock, end - first)};
     const int64_t next = first + block.length;
-    Prefetcher ahead(task, next < end ? Span{next, end - next} : following);
+    Prefetcher<T> ahead(task, next < end ? Span{next, end - next} : following);
     transposeKeys(task, block, columns, ahead);
-    addKeyBlock(softmax, task, block, columns, ahead);
+    addKeyBlock(softmax, task, block.length, columns, KeyWords<T>(task, task.v, block), ahead);
     ahead.advance(kPagedKeyBlock);
   }
 }

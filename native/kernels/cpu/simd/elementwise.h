@@ -1,28 +1,37 @@
 // RMSNorm, RoPE, SwiGLU, dropout and AdamW, each fused into one sweep over memory.
 #pragma once
 
-#include "native/kernels/cpu/simd/vector.h"
+#include "native/kernels/cpu/simd/bfloat16.h"
 
 namespace cohort::cpu {
 namespace {
 
-float sumOfSquaresOfRow(const float* x, int64_t width) {
+template <typename T>
+void add(const float* x, int64_t width, T* sum) {
+  forEachVector(width, [&](int64_t i, int64_t n) { store(sum + i, load(sum + i, n) + load(x + i, n), n); });
+}
+
+template <typename T>
+float sumOfSquaresOfRow(const T* x, int64_t width) {
   Floats sum{};
   forEachVector(width, [&](int64_t i, int64_t n) { sum += load(x + i, n) * load(x + i, n); });
   return sumOf(sum);
 }
 
-float inverseRms(const float* x, int64_t width, float epsilon) {
+template <typename T>
+float inverseRms(const T* x, int64_t width, float epsilon) {
   return 1 / __builtin_sqrtf(sumOfSquaresOfRow(x, width) / width + epsilon);
 }
 
-void rmsNorm(const float* x, const float* w, int64_t width, float epsilon, float* output) {
+template <typename T>
+void rmsNorm(const T* x, const T* w, int64_t width, float epsilon, T* output) {
   const float scale = inverseRms(x, width, epsilon);
   forEachVector(width, [&](int64_t i, int64_t n) { store(output + i, load(x + i, n) * scale * load(w + i, n), n); });
 }
 
-void rmsNormBackward(const float* gradOutput, const float* x, const float* w, int64_t width, float epsilon,
-                     const float* gradResidual, float* gradW, float* gradX) {
+template <typename T>
+void rmsNormBackward(const T* gradOutput, const T* x, const T* w, int64_t width, float epsilon, const T* gradResidual,
+                     float* gradW, T* gradX) {
   const float scale = inverseRms(x, width, epsilon);
   Floats along{};
   forEachVector(width, [&](int64_t i, int64_t n) {
@@ -37,7 +46,8 @@ void rmsNormBackward(const float* gradOutput, const float* x, const float* w, in
   });
 }
 
-void applyRope(float* head, const float* cos, const float* sin, int64_t half, float direction) {
+template <typename T>
+void applyRope(T* head, const float* cos, const float* sin, int64_t half, float direction) {
   forEachVector(half, [&](int64_t i, int64_t n) {
     const Floats c = load(cos + i, n), s = load(sin + i, n) * direction;
     const Floats low = load(head + i, n), high = load(head + half + i, n);
@@ -48,14 +58,16 @@ void applyRope(float* head, const float* cos, const float* sin, int64_t half, fl
 
 COHORT_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
-void swiglu(const float* gateUp, int64_t width, float* output) {
+template <typename T>
+void swiglu(const T* gateUp, int64_t width, T* output) {
   forEachVector(width, [&](int64_t i, int64_t n) {
     const Floats gate = load(gateUp + i, n);
     store(output + i, gate * sigmoid(gate) * load(gateUp + width + i, n), n);
   });
 }
 
-void swigluBackward(const float* gradOutput, const float* gateUp, int64_t width, float* gradGateUp) {
+template <typename T>
+void swigluBackward(const T* gradOutput, const T* gateUp, int64_t width, T* gradGateUp) {
   forEachVector(width, [&](int64_t i, int64_t n) {
     const Floats gate = load(gateUp + i, n), open = sigmoid(gate), grad = load(gradOutput + i, n) * open;
     store(gradGateUp + i, grad * load(gateUp + width + i, n) * (1 + gate * (1 - open)), n);
@@ -63,7 +75,8 @@ void swigluBackward(const float* gradOutput, const float* gateUp, int64_t width,
   });
 }
 
-void dropout(const float* x, int64_t width, uint32_t key, Dropout settings, float* output) {
+template <typename T>
+void dropout(const T* x, int64_t width, uint32_t key, Dropout settings, T* output) {
   const uint32_t keepThreshold = settings.probability * 0x1p32;
   const float scale = 1 / (1 - settings.probability);
   forEachVector(width, [&](int64_t i, int64_t n) {

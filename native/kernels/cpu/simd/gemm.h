@@ -1,161 +1,200 @@
-// The register-blocked GEMM microkernel behind both the small-M GEMM and attention.
-//
-// The left operand is broadcast one float at a time, so it can have any strides and is never repacked. Each result is
-// one chain of multiply-adds in depth order, so it is batch-invariant.
+// Two GEMMs. The small-M one streams the weights once, in their stored layout. The packed one is for many rows.
+// In both, a row's result has the same bits whatever the other rows are.
 #pragma once
 
-#include "native/kernels/cpu/simd/vector.h"
+#include "native/kernels/cpu/simd/microkernel.h"
 
 namespace cohort::cpu {
 namespace {
 
-/// c[i, j] (+)= Σ_k a[i * aRow + k * aDepth] * b[k * bDepth + j]
-struct Gemm {
-  const float* a;
-  int64_t aRow, aDepth;
-  const float* b;
-  int64_t bDepth;
-  float* c;
-  int64_t cRow;
-  int64_t depth;
-};
-
-enum class Mode {
-  Overwrite,
-  Accumulate,
-  /// Overwrite, and prefetch the next rows of `a`, which are contiguous weights still in main memory. `b` is one packed
-  /// panel.
-  Stream,
-};
-
-/// sums[i][j] += column[i * stride] * vector j of `row`
-template <int kRows, int kVectors>
-COHORT_INLINE void addProducts(Floats (&sums)[kRows][kVectors], const float* column, int64_t stride, const float* row) {
-  Floats right[kVectors];
-#pragma GCC unroll 4
-  for (int j = 0; j < kVectors; ++j) right[j] = load(row + j * kLanes);
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    const Floats left = splat(column[i * stride]);
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) sums[i][j] += left * right[j];
-  }
-}
-
-template <Mode kMode, int kRows, int kVectors>
-__attribute__((noinline)) void multiplyTile(const Gemm& gemm, int64_t row, int64_t column) {
-  const auto [firstA, aRow, aDepth, firstB, bDepth, firstC, cRow, depth] = gemm;
-  const float* a = firstA + row * aRow;
-  const float* b = firstB + column;
-  float* c = firstC + row * cRow + column;
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(a) + kRows * aRow * sizeof(float);
-
-  Floats sums[kRows][kVectors];
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] = kMode == Mode::Accumulate ? load(c + i * cRow + j * kLanes) : Floats{};
+/// Asks for the lines that `writeOutput` will need, so that they arrive during the multiplication.
+template <typename T, typename Output>
+void prefetchOutput(const MatrixProduct<T, Output>& product, Span rows, Span columns) {
+  for (int64_t row = rows.start; row < rows.start + rows.length; ++row) {
+    const int64_t first = row * product.output.stride + columns.start;
+    for (int64_t at = first; at < first + columns.length; at += kLineBytes / sizeof(Output)) {
+      prefetch(product.output.data + at, 0);
+      if (product.residual) prefetch(product.residual + at, 0);
     }
   }
-  int64_t k = 0;
-  if constexpr (kMode == Mode::Stream) {
-    // Both strides are compile-time constants here. Two steps consume at most one cache line of weights.
-    for (; k + 2 <= depth; k += 2, a += 2, b += 2 * kVectors * kLanes, ahead += 2 * kRows * sizeof(float)) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      addProducts(sums, a, aRow, b);
-      addProducts(sums, a + 1, aRow, b + kVectors * kLanes);
+}
+
+/// Adds the bias and the residual to `sums`, and only then rounds.
+template <typename T, typename Output>
+void writeOutput(const MatrixProduct<T, Output>& product, Span rows, Span columns, Matrix<const float> sums) {
+  const auto [output, stride] = product.output;
+  const T* const bias = product.bias;
+  const Output* const residual = product.residual;
+  for (int64_t row = 0; row < rows.length; ++row) {
+    const int64_t first = (rows.start + row) * stride + columns.start;
+    forEachVector(columns.length, [&, output = output](int64_t i, int64_t n) {
+      Floats value = load(sums.data + row * sums.stride + i, n);
+      if (bias) value += load(bias + columns.start + i, n);
+      if (residual) value += load(residual + first + i, n);
+      store(output + first + i, value, n);
+    });
+  }
+}
+
+// The small-M GEMM has the depth in the SIMD lanes, so that no lane is idle however few rows there are.
+
+template <int kOdd>
+constexpr int alternateLanes(int lane) {
+  return lane / 4 * 4 + lane % 4 / 2 * kLanes + lane % 2 * 2 + kOdd;
+}
+
+template <int kOdd>
+constexpr int alternateQuads(int lane) {
+  return (lane / 4 * 2 + kOdd) * 4 + lane % 4;
+}
+
+/// Sums the lanes of each of `kCount` vectors, all in the same order. Float i of `vectors` receives the sum of vector
+/// i.
+template <int kCount, int kSummed = 1>
+COHORT_INLINE void sumEach(Floats* vectors) {
+  if constexpr (kSummed < kLanes) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kCount; i += 2) {
+      const Floats a = vectors[i], b = vectors[i + 1 < kCount ? i + 1 : i];
+      vectors[i / 2] = kSummed < 4 ? shuffle<alternateLanes<0>>(a, b) + shuffle<alternateLanes<1>>(a, b)
+                                   : shuffle<alternateQuads<0>>(a, b) + shuffle<alternateQuads<1>>(a, b);
     }
+    sumEach<(kCount + 1) / 2, 2 * kSummed>(vectors);
   }
-  for (; k < depth; ++k, a += aDepth, b += bDepth) addProducts(sums, a, aRow, b);
+}
+
+constexpr int kDotRows = 4;
+template <typename T>
+constexpr int kDotColumns = (kLanes == 16 ? 6 : 3) * (kPerWord<T> == 2 && !kHasBfloat16Dot ? 2 : 3) / 3;
+
+/// Runs ahead of the weights that are being read, `step` bytes at a time.
+struct WeightStream {
+  const void* weights;
+  int64_t offset, step;
+};
+
+/// sums[i * kSmallMBlock + j] = row i of x · row j of w
+template <int kRows, int kColumns, typename T>
+__attribute__((noinline)) void dotTile(Matrix<const T> x, const T* w, int64_t depth, WeightStream& stream,
+                                       float* sums) {
+  constexpr int kStep = kLanes * kPerWord<T>, kLines = (kColumns * sizeof(Floats) + kLineBytes - 1) / kLineBytes;
+  WeightStream ahead = stream;
+  Floats partial[kRows * kColumns] = {};
+  const auto addProducts = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
+    Floats right[kColumns];
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
+    for (int j = 0; j < kColumns; ++j) right[j] = loadWords(w + j * depth + k, count);
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) store(c + i * cRow + j * kLanes, sums[i][j]);
-  }
-}
-
-template <Mode kMode, int kVectors>
-void multiplyPanel(const Gemm& gemm, int64_t rows, int64_t column) {
-  // The tile's accumulators fill the registers that the operands do not need.
-  constexpr int kRows = kVectors == kPanelVectors ? 6 : 8;
-  int64_t row = 0;
-  for (; row + kRows <= rows; row += kRows) multiplyTile<kMode, kRows, kVectors>(gemm, row, column);
-  for (; row + 4 <= rows; row += 4) multiplyTile<kMode, 4, kVectors>(gemm, row, column);
-  for (; row + 2 <= rows; row += 2) multiplyTile<kMode, 2, kVectors>(gemm, row, column);
-  if (row < rows) multiplyTile<kMode, 1, kVectors>(gemm, row, column);
-}
-
-/// Computes `rows` rows and `vectors` whole vectors of columns.
-template <Mode kMode, int kVectors = kPanelVectors>
-void multiply(const Gemm& gemm, int64_t rows, int64_t vectors, int64_t column = 0) {
-  for (; vectors >= kVectors; vectors -= kVectors, column += kVectors * kLanes) {
-    multiplyPanel<kMode, kVectors>(gemm, rows, column);
-  }
-  if constexpr (kVectors > 1) multiply<kMode, kVectors - 1>(gemm, rows, vectors, column);
-}
-
-// The small-M GEMM puts the batch in the SIMD lanes: the input is transposed into panels of [depth, width], and the
-// weights are streamed once, in their stored layout.
-
-void packInput(const float* x, int64_t rows, int64_t depth, Span range, float* packed) {
-  for (int64_t row = 0; row < rows; row += kPanel) {
-    const int64_t count = smaller<int64_t>(kPanel, rows - row);
-    const int64_t width = vectorsFor(count) * kLanes;
-    transpose(x + row * depth + range.start, depth, count, range.length, packed + row * depth + range.start * width,
-              width);
-  }
-}
-
-/// Converts bf16 to float32, and prefetches the following `count` values, which are the next rows of the weights.
-void upcast(const uint16_t* from, int64_t count, float* to) {
-  typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
-  forEachVector(count, [&](int64_t i, int64_t n) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from + i) + 2 * count), 0, 2);
-    Halves halves{};
-    __builtin_memcpy(&halves, from + i, n * sizeof(uint16_t));
-    store(to + i, (Floats)(__builtin_convertvector(halves, Bits) << 16), n);
-  });
-}
-
-/// result [count, width] = rows of the weights from `first` on, times one panel of the input
-void multiplyWeights(const SmallMGemm& gemm, int64_t first, int64_t count, const float* panel, int64_t width,
-                     float* upcastRows, float* result) {
-  const int64_t depth = gemm.depth;
-  if (!upcastRows) {
-    const float* w = static_cast<const float*>(gemm.w) + first * depth;
-    return multiply<Mode::Stream>({w, depth, 1, panel, width, result, width, depth}, count, width / kLanes);
-  }
-  const int64_t tile = width == kPanel ? 6 : kUpcastRows;
-  for (int64_t row = 0; row < count; row += tile) {
-    const int64_t rows = smaller(tile, count - row);
-    upcast(static_cast<const uint16_t*>(gemm.w) + (first + row) * depth, rows * depth, upcastRows);
-    multiply<Mode::Overwrite>({upcastRows, depth, 1, panel, width, result + row * width, width, depth}, rows,
-                              width / kLanes);
-  }
-}
-
-void smallMGemm(const SmallMGemm& gemm, Span outputs, float* upcastRows) {
-  const int64_t rows = gemm.rows;
-  alignas(64) float transposed[kSmallMBlock * kPanel];
-  for (int64_t done = 0; done < outputs.length; done += kSmallMBlock) {
-    const int64_t first = outputs.start + done;
-    const int64_t columns = smaller(kSmallMBlock, outputs.length - done);
-    for (int64_t row = 0; row < rows; row += kPanel) {
-      const int64_t count = smaller<int64_t>(kPanel, rows - row);
-      const int64_t width = vectorsFor(count) * kLanes;
-      // Prefetches the output's cache lines, which another core may hold, so that they arrive during the
-      // multiplication.
-      for (int64_t at = row * gemm.stride + first, i = 0; i < count; ++i, at += gemm.stride) {
-        for (int64_t j = 0; j < columns; j += kLineFloats) __builtin_prefetch(gemm.output + at + j, 1, 2);
+    for (int i = 0; i < kRows; ++i) {
+      const Floats left = loadWords(x.data + i * x.stride + k, count);
+#pragma GCC unroll 8
+      for (int j = 0; j < kColumns; ++j) {
+        partial[i * kColumns + j] = multiplyAdd<T>(partial[i * kColumns + j], left, right[j]);
       }
-      multiplyWeights(gemm, first, columns, gemm.packed + row * gemm.depth, width, upcastRows, transposed);
-      forEachTransposed(transposed, width, columns, count, [=](int64_t i, int64_t j, Floats value, int64_t n) {
-        const int64_t at = (row + i) * gemm.stride + first + j;
-        if (gemm.bias) value += load(gemm.bias + first + j, n);
-        if (gemm.residual) value += load(gemm.residual + at, n);
-        store(gemm.output + at, value, n);
-      });
+    }
+  };
+  // The ragged end goes first, so that the sums can stay in registers from the loop to the reduction.
+  const int64_t whole = depth / kStep * kStep;
+  if (whole < depth) addProducts(whole, depth % kStep);
+  for (int64_t k = 0; k < whole; k += kStep) {
+#pragma GCC unroll 8
+    for (int line = 0; line < kLines; ++line, ahead.offset += ahead.step) prefetch<kToL1>(ahead.weights, ahead.offset);
+    addProducts(k, kStep);
+  }
+  stream.offset = ahead.offset;
+  sumEach<kRows * kColumns>(partial);
+  float totals[kRows * kColumns + kLanes];
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows * kColumns; i += kLanes) store(totals + i, partial[i / kLanes]);
+#pragma GCC unroll 4
+  for (int i = 0; i < kRows; ++i) __builtin_memcpy(sums + i * kSmallMBlock, totals + i * kColumns, 4 * kColumns);
+}
+
+template <int kColumns, int kRows = kDotRows, typename T>
+COHORT_INLINE void dotRows(Matrix<const T> x, int64_t rows, const T* w, int64_t depth, WeightStream& stream,
+                           float* sums) {
+  for (; rows >= kRows; rows -= kRows, x.data += kRows * x.stride, sums += kRows * kSmallMBlock) {
+    dotTile<kRows, kColumns>(x, w, depth, stream, sums);
+  }
+  if constexpr (kRows > 1) dotRows<kColumns, kRows - 1>(x, rows, w, depth, stream, sums);
+}
+
+template <typename T>
+void smallMGemm(const MatrixProduct<T>& product, int64_t rows, Span columns) {
+  constexpr int kColumns = kDotColumns<T>;
+  constexpr int64_t kCachedInputBytes = 256 << 10;
+  const int64_t depth = product.depth, rowBytes = depth * sizeof(T), end = columns.start + columns.length;
+  const int64_t group = larger<int64_t>(16, kCachedInputBytes / rowBytes / kDotRows * kDotRows);
+  // One tile, and what memory delivers within its latency.
+  const int64_t lead = kColumns * rowBytes + 4096;
+  alignas(64) float sums[kMaxSmallM * kSmallMBlock];
+  for (int64_t first = columns.start; first < end; first += kSmallMBlock) {
+    const Span block{first, smaller(kSmallMBlock, end - first)};
+    for (int64_t row = 0; row < rows; row += group) {
+      const Span some{row, smaller(group, rows - row)};
+      const Matrix<const T> x{product.a.data + row * product.a.stride, product.a.stride};
+      // The prefetches are spread over all the rows, which keeps memory busy throughout the arithmetic.
+      const int64_t tiles = (some.length + kDotRows - 1) / kDotRows, step = (kLineBytes + tiles - 1) / tiles;
+      prefetchOutput(product, some, block);
+      for (int64_t j = 0; j < block.length;) {
+        const T* w = product.b.data + (first + j) * depth;
+        WeightStream stream{w, lead, step};
+        const bool isWhole = j + kColumns <= block.length;
+        isWhole ? dotRows<kColumns>(x, some.length, w, depth, stream, sums + j)
+                : dotRows<1>(x, some.length, w, depth, stream, sums + j);
+        j += isWhole ? kColumns : 1;
+      }
+      writeOutput(product, some, block, {sums, kSmallMBlock});
+    }
+  }
+}
+
+template <typename T, typename Output>
+void packPanel(const MatrixProduct<T, Output>& product, Span depth, Span columns, float* panel) {
+  const Matrix<const T> b = product.b;
+  if (product.bIsTransposed) {
+    return packTransposed(b.data + columns.start * b.stride + depth.start, b.stride, columns.length, depth.length,
+                          {panel, kPanel});
+  }
+  const auto row = [&](int64_t k) {
+    constexpr int64_t kAhead = 16;
+    const T* start = b.data + (depth.start + k) * b.stride + columns.start;
+    for (size_t at = 0; at < kPanel * sizeof(T); at += kLineBytes) prefetch(start, kAhead * b.stride * sizeof(T) + at);
+    return start;
+  };
+  packRows<T>(row, depth.length, columns.length, {panel, kPanel});
+}
+
+/// Adds the last step of an odd depth, which is half a word.
+template <typename T>
+void addHalfWord(const Gemm<T>& gemm, int64_t rows, int64_t vectors) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const T word[2] = {gemm.a[row * gemm.aRow + gemm.words * gemm.aDepth], T{}};
+    const float* b = gemm.b + gemm.words * gemm.bDepth;
+    multiply<Mode::Accumulate>(Gemm<T>{word, 0, 0, b, 0, gemm.c + row * gemm.cRow, 0, 1}, 1, vectors);
+  }
+}
+
+template <typename T, typename Output>
+void packedGemm(const MatrixProduct<T, Output>& product, Span rows, Span columns, float* scratch) {
+  constexpr int64_t kDepth = kPackedWords * kPerWord<T>, kGroup = kPanelVectors == 4 ? 12 : 24;
+  float *const panel = scratch, *const allSums = scratch + kPackedWords * kPanel;
+  const int64_t vectors = vectorsFor(columns.length);
+  for (int64_t k = 0; k < product.depth; k += kDepth) {
+    const int64_t depth = smaller(kDepth, product.depth - k);
+    const bool isLast = k + depth == product.depth;
+    packPanel(product, {k, depth}, columns, panel);
+    for (int64_t done = 0; done < rows.length; done += kGroup) {
+      const Span group{rows.start + done, smaller(kGroup, rows.length - done)};
+      // Sums that no later block adds to can all use the same cache lines.
+      float* sums = allSums + (product.depth > kDepth ? done * kPanel : 0);
+      const T* a = product.a.data + group.start * product.a.stride + k;
+      const Gemm<T> gemm{a, product.a.stride, kPerWord<T>, panel, kPanel, sums, kPanel, depth / kPerWord<T>};
+      if (isLast) prefetchOutput(product, group, columns);
+      k == 0 ? multiply<Mode::Overwrite, true>(gemm, group.length, vectors)
+             : multiply<Mode::Accumulate, true>(gemm, group.length, vectors);
+      if (depth % kPerWord<T> != 0) addHalfWord(gemm, group.length, vectors);
+      if (isLast) writeOutput(product, group, columns, {sums, kPanel});
     }
   }
 }

@@ -3,7 +3,7 @@
 // `probs` are unnormalized probabilities, scaled so that the likeliest token has 1.
 #pragma once
 
-#include "native/kernels/cpu/simd/vector.h"
+#include "native/kernels/cpu/simd/bfloat16.h"
 
 namespace cohort::cpu {
 namespace {
@@ -11,14 +11,17 @@ namespace {
 // For padding and banned tokens. It is finite, so that probability * logit is 0 and not NaN.
 constexpr float kMaskedLogit = -1e30f;
 
-float largestOf(const float* logits, int64_t count) {
+template <typename T>
+float largestOf(const T* logits, int64_t count) {
   Floats most = splat(kMaskedLogit);
-  forEachVector(count, [&](int64_t i, int64_t n) { most = larger(load(logits + i, n, kMaskedLogit), most); });
+  forEachVector(count,
+                [&](int64_t i, int64_t n) { most = larger(filled(load(logits + i, n), n, kMaskedLogit), most); });
   return maxOf(most);
 }
 
 /// Also writes exp(scale * (logit - largest)) to `probs`, unless that is null.
-SoftmaxSummary summarizeInto(const float* logits, int64_t count, float scale, float* probs) {
+template <typename T>
+SoftmaxSummary summarizeInto(const T* logits, int64_t count, float scale, float* probs) {
   // Partial sums are added in double, or a long tail of tiny terms would be rounded away beside the top token's 1.
   constexpr int64_t kRun = 64 * kLanes;
   const float largest = largestOf(logits, count);
@@ -26,7 +29,7 @@ SoftmaxSummary summarizeInto(const float* logits, int64_t count, float scale, fl
   for (int64_t start = 0; start < count; start += kRun) {
     Floats runTotal{}, runWeighted{};
     forEachVector(smaller(kRun, count - start), [&](int64_t i, int64_t n) {
-      const Floats gap = (load(logits + start + i, n, kMaskedLogit) - largest) * scale;
+      const Floats gap = (filled(load(logits + start + i, n), n, kMaskedLogit) - largest) * scale;
       const Floats prob = exponential(gap);
       runTotal += prob;
       runWeighted += prob * larger(splat(kMaskedLogit), gap);
@@ -39,17 +42,23 @@ SoftmaxSummary summarizeInto(const float* logits, int64_t count, float scale, fl
   return {static_cast<float>(double{largest} * scale + logTotal), static_cast<float>(logTotal - weighted / total)};
 }
 
-SoftmaxSummary summarize(const float* logits, int64_t count, float scale) {
-  return summarizeInto(logits, count, scale, nullptr);
+template <typename T>
+TokenScore scoreToken(const T* logits, int64_t count, float scale, int64_t target) {
+  const SoftmaxSummary summary = summarizeInto(logits, count, scale, nullptr);
+  return {toFloat(logits[target]) * scale - summary.logSumExp, summary};
 }
 
-/// Overwrites the logits with their gradient, except for the target token's one-hot term, which the caller adds.
-void logitGradient(float* logits, int64_t count, float scale, SoftmaxSummary summary, float gradLogprob,
+template <typename T>
+void logitGradient(T* logits, int64_t count, float scale, int64_t target, SoftmaxSummary summary, float gradLogprob,
                    float gradEntropy) {
-  forEachVector(count, [&](int64_t i, int64_t n) {
-    const Floats logprob = load(logits + i, n) * scale - summary.logSumExp;
-    store(logits + i, exponential(logprob) * (gradLogprob + gradEntropy * (logprob + summary.entropy)) * -scale, n);
-  });
+  const auto throughSoftmax = [&](Floats logit) {
+    const Floats logprob = logit * scale - summary.logSumExp;
+    return exponential(logprob) * (gradLogprob + gradEntropy * (logprob + summary.entropy)) * -scale;
+  };
+  // The target's two terms nearly cancel when it is likely, so they are added before any rounding to bf16.
+  const Floats ofTarget = throughSoftmax(load(logits + target, 1)) + gradLogprob * scale;
+  forEachVector(count, [&](int64_t i, int64_t n) { store(logits + i, throughSoftmax(load(logits + i, n)), n); });
+  store(logits + target, ofTarget, 1);
 }
 
 /// The number of `probs` at or above `threshold`, or with `kByMass` their sum.
@@ -57,7 +66,7 @@ template <bool kByMass>
 float amountFrom(const float* probs, int64_t count, float threshold) {
   Floats amount{};
   forEachVector(count, [&](int64_t i, int64_t n) {
-    const Floats prob = load(probs + i, n, -1);
+    const Floats prob = filled(load(probs + i, n), n, -1);
     amount += prob >= threshold ? (kByMass ? prob : splat(1)) : Floats{};
   });
   return sumOf(amount);
@@ -137,36 +146,37 @@ int32_t gumbelMax(const float* probs, int64_t count, float threshold, uint64_t k
   return static_cast<int32_t>(winner);
 }
 
-int32_t firstLargest(const float* logits, int64_t count) {
+template <typename T>
+int32_t firstLargest(const T* logits, int64_t count) {
   const float largest = largestOf(logits, count);
   int32_t token = 0;
-  while (token + 1 < count && logits[token] != largest) ++token;
+  while (token + 1 < count && toFloat(logits[token]) != largest) ++token;
   return token;
 }
 
-SampledToken sampleToken(const float* logits, int64_t count, const TokenRequest& request, float* scratch) {
+template <typename T>
+SampledToken sampleToken(const T* logits, int64_t count, const TokenRequest& request, float* scratch) {
   const SamplingFilters& filters = request.filters;
   const bool greedy = filters.temperature == 0;
   const float scale = greedy ? 1 : 1 / filters.temperature;
   float* probs = scratch;
   const SoftmaxSummary summary = summarizeInto(logits, count, scale, probs);
 
-  const float* candidates = logits;
+  float* penalized = nullptr;
   if (const float penalty = filters.repetitionPenalty; penalty != 1 || request.bannedCount > 0) {
-    float* penalized = scratch + count;
-    __builtin_memcpy(penalized, logits, count * sizeof(float));
+    penalized = scratch + count;
+    forEachVector(count, [&](int64_t i, int64_t n) { store(penalized + i, load(logits + i, n), n); });
     for (int64_t i = 0; i < request.seenCount; ++i) {
       float& logit = penalized[request.seen[i]];
       logit = logit < 0 ? logit * penalty : logit / penalty;
     }
     for (int64_t i = 0; i < request.bannedCount; ++i) penalized[request.banned[i]] = kMaskedLogit;
     summarizeInto(penalized, count, scale, probs);
-    candidates = penalized;
   }
   const int32_t token =
-      greedy ? firstLargest(candidates, count)
+      greedy ? (penalized ? firstLargest(penalized, count) : firstLargest(logits, count))
              : gumbelMax(probs, count, filterThreshold(probs, count, filters, scratch + count), request.key);
-  return {token, logits[token] * scale - summary.logSumExp, summary.entropy};
+  return {token, toFloat(logits[token]) * scale - summary.logSumExp, summary.entropy};
 }
 
 }  // namespace

@@ -5,25 +5,37 @@
 #include "native/kernels/cpu/simd/logits.h"
 
 namespace cohort::cpu::COHORT_ISA {
+namespace {
+
+template <typename T>
+constexpr TypedRoutines<T> kTyped{
+    .transpose = transpose<T>,
+    .smallMGemm = smallMGemm<T>,
+    .packedGemm = packedGemm<T, T>,
+    .packedGemmToFloat = packedGemm<T, float>,
+    .attend = attend<T>,
+    .attendBackward = attendBackward<T>,
+    .add = add<T>,
+    .rmsNorm = rmsNorm<T>,
+    .rmsNormBackward = rmsNormBackward<T>,
+    .applyRope = applyRope<T>,
+    .swiglu = swiglu<T>,
+    .swigluBackward = swigluBackward<T>,
+    .dropout = dropout<T>,
+    .scoreToken = scoreToken<T>,
+    .logitGradient = logitGradient<T>,
+    .sampleToken = sampleToken<T>,
+};
+
+}  // namespace
 
 constinit const Routines routines{
     .name = COHORT_ISA_NAME,
     .lanes = kLanes,
-    .queryTile = kPanel,
-    .transpose = transpose<false>,
-    .packInput = packInput,
-    .smallMGemm = smallMGemm,
-    .attend = attend,
-    .attendBackward = attendBackward,
-    .rmsNorm = rmsNorm,
-    .rmsNormBackward = rmsNormBackward,
-    .applyRope = applyRope,
-    .swiglu = swiglu,
-    .swigluBackward = swigluBackward,
-    .dropout = dropout,
-    .summarize = summarize,
-    .logitGradient = logitGradient,
-    .sampleToken = sampleToken,
+    .panel = kPanel,
+    .hasBfloat16Dot = kHasBfloat16Dot,
+    .float32 = kTyped<float>,
+    .bfloat16 = kTyped<Bfloat16>,
     .sumOfSquares = sumOfSquares,
     .adamw = adamw,
 };

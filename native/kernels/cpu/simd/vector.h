@@ -18,35 +18,39 @@ namespace {
 #if defined(__AVX512F__)
 constexpr int kLanes = 16;
 constexpr int kPanelVectors = 4;
-#define COHORT_ZIP_LOW 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
-#define COHORT_ZIP_HIGH 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define COHORT_EACH_LANE(f) \
+  f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 #elif defined(__AVX2__)
 constexpr int kLanes = 8;
 constexpr int kPanelVectors = 2;
-#define COHORT_ZIP_LOW 0, 8, 1, 9, 2, 10, 3, 11
-#define COHORT_ZIP_HIGH 4, 12, 5, 13, 6, 14, 7, 15
+#define COHORT_EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #else
 constexpr int kLanes = 4;
 constexpr int kPanelVectors = 2;
-#define COHORT_ZIP_LOW 0, 4, 1, 5
-#define COHORT_ZIP_HIGH 2, 6, 3, 7
+#define COHORT_EACH_LANE(f) f(0), f(1), f(2), f(3)
 #endif
 
 /// The number of GEMM output columns that the registers hold at once.
 constexpr int kPanel = kLanes * kPanelVectors;
-constexpr int kLineFloats = 16;
+constexpr int kLineBytes = 64;
+constexpr int kLineFloats = kLineBytes / sizeof(float);
 constexpr float kInfinity = __builtin_inff();
 
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
-typedef float UnalignedFloats __attribute__((vector_size(kLanes * 4), aligned(4), may_alias));
+typedef float UnalignedFloats __attribute__((vector_size(kLanes * 4), aligned(1), may_alias));
 
+/// Lane i of the result is lane `kSource(i)` of a and b laid end to end.
+template <int (*kSource)(int)>
+COHORT_INLINE Floats shuffle(Floats a, Floats b) {
 #if defined(__clang__)
-#define COHORT_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+  return __builtin_shufflevector(a, b, COHORT_EACH_LANE(kSource));
 #else
-#define COHORT_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Ints{__VA_ARGS__})
+  constexpr Ints kSources{COHORT_EACH_LANE(kSource)};
+  return __builtin_shuffle(a, b, kSources);
 #endif
+}
 
 template <typename T>
 COHORT_INLINE T smaller(T a, T b) {
@@ -62,20 +66,48 @@ COHORT_INLINE int64_t vectorsFor(int64_t count) { return (count + kLanes - 1) / 
 
 COHORT_INLINE Floats splat(float value) { return value - Floats{}; }
 
-/// Lanes from `count` on take `fill`.
-COHORT_INLINE Floats load(const float* from, int64_t count = kLanes, float fill = 0) {
-  if (count == kLanes) return *reinterpret_cast<const UnalignedFloats*>(from);
-  float padded[kLanes];
-  for (int lane = 0; lane < kLanes; ++lane) padded[lane] = lane < count ? from[lane] : fill;
-  return *reinterpret_cast<const UnalignedFloats*>(padded);
+/// A vector of the first `bytes` at `from`, and zeros after them.
+COHORT_INLINE Floats loadBytes(const void* from, int64_t bytes) {
+  if (bytes == sizeof(Floats)) return *static_cast<const UnalignedFloats*>(from);
+#if defined(__AVX512F__)
+  return (Floats)_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from);
+#else
+  Floats padded{};
+  __builtin_memcpy(&padded, from, bytes);
+  return padded;
+#endif
 }
 
-COHORT_INLINE void store(float* to, Floats value, int64_t count = kLanes) {
-  if (count == kLanes) {
-    *reinterpret_cast<UnalignedFloats*>(to) = value;
-  } else {
-    __builtin_memcpy(to, &value, count * sizeof(float));
+COHORT_INLINE void storeBytes(void* to, Floats value, int64_t bytes) {
+  if (bytes == sizeof(Floats)) {
+    *static_cast<UnalignedFloats*>(to) = value;
+    return;
   }
+#if defined(__AVX512F__)
+  _mm512_mask_storeu_epi8(to, (uint64_t{1} << bytes) - 1, (__m512i)value);
+#else
+  __builtin_memcpy(to, &value, bytes);
+#endif
+}
+
+/// Lanes from `count` on are zero.
+COHORT_INLINE Floats load(const float* from, int64_t count = kLanes) { return loadBytes(from, count * sizeof(float)); }
+
+COHORT_INLINE void store(float* to, Floats value, int64_t count = kLanes) {
+  storeBytes(to, value, count * sizeof(float));
+}
+
+/// Replaces the lanes from `count` on with `fill`.
+COHORT_INLINE Floats filled(Floats value, int64_t count, float fill) {
+  return count >= kLanes ? value : Ints{COHORT_EACH_LANE(int)} < static_cast<int>(count) ? value : splat(fill);
+}
+
+constexpr int kToL1 = 3, kToL2 = 2;
+
+/// Asks for the cache line `bytes` after `base`, which need not be a valid address.
+template <int kLocality = kToL2>
+COHORT_INLINE void prefetch(const void* base, int64_t bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, kLocality);
 }
 
 /// Calls `body(offset, lanes)` for each whole vector of `count` floats, then for the rest.
@@ -139,66 +171,6 @@ COHORT_INLINE Floats exponential(Floats x) {
   return x < -87.0f ? Floats{} : series * twoToPower;
 }
 
-/// Loads a tile of up to kLanes x kLanes from `from` [rows, columns], zero-padded. `block[i]` receives column i.
-COHORT_INLINE void loadTransposed(const float* from, int64_t stride, int64_t rows, int64_t columns, Floats* block) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  // Shuffles across the halves of a register are slow here, so the loads do that part.
-  if (rows == kLanes && columns == kLanes) {
-#pragma GCC unroll 2
-    for (int half = 0; half < 8; half += 4) {
-      Floats r[4];
-#pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i) r[i] = _mm256_loadu2_m128(from + (i + 4) * stride + half, from + i * stride + half);
-      const Floats low01 = _mm256_unpacklo_ps(r[0], r[1]), high01 = _mm256_unpackhi_ps(r[0], r[1]);
-      const Floats low23 = _mm256_unpacklo_ps(r[2], r[3]), high23 = _mm256_unpackhi_ps(r[2], r[3]);
-      block[half] = _mm256_shuffle_ps(low01, low23, 0x44);
-      block[half + 1] = _mm256_shuffle_ps(low01, low23, 0xee);
-      block[half + 2] = _mm256_shuffle_ps(high01, high23, 0x44);
-      block[half + 3] = _mm256_shuffle_ps(high01, high23, 0xee);
-    }
-    return;
-  }
-#endif
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) block[i] = i < rows ? load(from + i * stride, columns) : Floats{};
-  // Interleaving the two halves log2(lanes) times transposes the block.
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-    Floats zipped[kLanes];
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = COHORT_SHUFFLE(block[i], block[i + kLanes / 2], COHORT_ZIP_LOW);
-      zipped[2 * i + 1] = COHORT_SHUFFLE(block[i], block[i + kLanes / 2], COHORT_ZIP_HIGH);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) block[i] = zipped[i];
-  }
-}
-
-/// Calls `use(column, row, vector, lanes)` with the `lanes` elements of each column of `from` that start at `row`.
-template <typename Use>
-COHORT_INLINE void forEachTransposed(const float* from, int64_t stride, int64_t rows, int64_t columns, Use use) {
-  // In this order at most kLanes output cache lines are live at once, which a cache set can hold at any stride.
-  forEachVector(columns, [&](int64_t column, int64_t width) {
-    forEachVector(rows, [&](int64_t row, int64_t height) {
-      Floats block[kLanes];
-      loadTransposed(from + row * stride + column, stride, height, width, block);
-#pragma GCC unroll 16
-      for (int i = 0; i < kLanes; ++i) {
-        if (i < width) use(column + i, row, block[i], height);
-      }
-    });
-  });
-}
-
-/// Writes `from` [rows, columns] transposed into `to`. `kPad` fills each row of `to` with zeros to whole vectors.
-template <bool kPad = true>
-void transpose(const float* from, int64_t fromStride, int64_t rows, int64_t columns, float* to, int64_t toStride) {
-  forEachTransposed(from, fromStride, rows, columns, [=](int64_t column, int64_t row, Floats values, int64_t lanes) {
-    store(to + column * toStride + row, values, kPad ? kLanes : lanes);
-  });
-}
-
 COHORT_INLINE Bits mix(Bits bits) {
   bits = (bits ^ (bits >> 16)) * kMixFirst;
   bits = (bits ^ (bits >> 15)) * kMixSecond;
@@ -207,9 +179,7 @@ COHORT_INLINE Bits mix(Bits bits) {
 
 /// Counter-based RNG: random bits for the element indexes from `first` on, as a hash of the index and the two keys.
 COHORT_INLINE Bits randomBits(int64_t first, uint32_t inner, uint32_t outer) {
-  Bits lanes{};
-#pragma GCC unroll 16
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
+  const Bits lanes{COHORT_EACH_LANE(uint32_t)};
   return mix(mix((lanes + static_cast<uint32_t>(first)) ^ inner) ^ outer);
 }
 
