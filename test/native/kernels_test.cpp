@@ -159,7 +159,8 @@ TEST("threads pause while they lose time, for longer each time, and return when 
       const bool hasThreads = governor.allowsThreads(now);
       const double elapsed = hasThreads ? 1e-4 + (region % 10 == 0 ? stall : 0) : 1.8e-4;
       now += elapsed;
-      if (hasThreads) governor.record(now, elapsed, 1.8e-4), threaded += elapsed;
+      if (hasThreads) threaded += elapsed;
+      if (hasThreads && governor.timesNextRegion()) governor.record(now, elapsed, 1.8e-4);
     }
     return threaded / 60;
   };

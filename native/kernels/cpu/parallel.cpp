@@ -7,9 +7,6 @@
 namespace cohort::cpu {
 namespace {
 
-/// Reading a thread's CPU time is a system call, so only one region in this many is timed.
-constexpr int kTimedEvery = 7;
-
 int64_t nanoseconds(clockid_t clock) {
   timespec time{};
   clock_gettime(clock, &time);
@@ -22,12 +19,11 @@ double now() { return 1e-9 * nanoseconds(CLOCK_MONOTONIC); }
 
 void forEachRange(int64_t count, int64_t grain, c10::function_ref<void(Span)> body) {
   thread_local ThreadGovernor governor;
-  thread_local uint64_t regions = 0;
   const int64_t threads = count < 2 * grain ? 1 : std::min<int64_t>(at::get_num_threads(), count / grain);
   const double start = threads > 1 ? now() : 0;
   if (threads == 1 || !governor.allowsThreads(start)) return body({0, count});
 
-  const bool isTimed = ++regions % kTimedEvery == 0;
+  const bool isTimed = governor.timesNextRegion();
   std::atomic<int64_t> cpuTime = 0;
   at::parallel_for(0, threads, 1, [&](int64_t first, int64_t end) {
     const int64_t before = isTimed ? nanoseconds(CLOCK_THREAD_CPUTIME_ID) : 0, from = count * first / threads;

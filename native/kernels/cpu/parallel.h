@@ -28,8 +28,6 @@ T* elements(const Tensor& tensor) {
 
 inline float* floats(const Tensor& tensor) { return elements<float>(tensor); }
 
-inline int64_t divideUp(int64_t count, int64_t size) { return (count + size - 1) / size; }
-
 /// Calls `body` once with each of some ranges that cover [0, count), on a thread each. A range has at least `grain`.
 void forEachRange(int64_t count, int64_t grain, c10::function_ref<void(Span)> body);
 

@@ -13,6 +13,9 @@ class ThreadGovernor {
  public:
   bool allowsThreads(double now) const { return now >= pausedUntil_; }
 
+  /// Reading a thread's CPU time is a system call, so while threads are doing well only some regions are timed.
+  bool timesNextRegion() { return ++regions_ % kTimedEvery == 0 || saved_ < kMostCredit / 2; }
+
   /// Records a region that ended at `now` after `elapsed`, in which the threads' work took `cpuTime` in all.
   void record(double now, double elapsed, double cpuTime) {
     saved_ = std::min(saved_ + cpuTime - kLeastSpeedup * elapsed, kMostCredit);
@@ -27,7 +30,9 @@ class ThreadGovernor {
   /// Threads share the memory's bandwidth, so one alone would need less than their total time.
   static constexpr double kLeastSpeedup = 1.25;
   static constexpr double kMostCredit = 0.004, kShortestPause = 0.05, kLongestPause = 1.6;
+  static constexpr unsigned kTimedEvery = 7;
 
+  unsigned regions_ = 0;
   double saved_ = 0, pause_ = kShortestPause, pausedUntil_ = 0;
 };
 

@@ -20,7 +20,7 @@ constexpr int kPerWord = sizeof(float) / sizeof(T);
 
 template <typename T>
 COHORT_INLINE int64_t wordsFor(int64_t count) {
-  return (count + kPerWord<T> - 1) / kPerWord<T>;
+  return divideUp(count, kPerWord<T>);
 }
 
 typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));

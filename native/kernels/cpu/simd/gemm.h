@@ -14,7 +14,7 @@ void prefetchOutput(const MatrixProduct<T, Output>& product, Span rows, Span col
     const int64_t first = row * product.output.stride + columns.start;
     for (int64_t at = first; at < first + columns.length; at += kLineBytes / sizeof(Output)) {
       prefetch(product.output.data + at, 0);
-      if (product.residual) prefetch(product.residual + at, 0);
+      if (product.residual && product.residual != product.output.data) prefetch(product.residual + at, 0);
     }
   }
 }
@@ -67,23 +67,28 @@ constexpr int kDotRows = 4;
 template <typename T>
 constexpr int kDotColumns = (kLanes == 16 ? 6 : 3) * (kPerWord<T> == 2 && !kHasBfloat16Dot ? 2 : 3) / 3;
 
-/// Runs ahead of the weights that are being read, `step` bytes at a time.
+/// The room for a tile's sums, in whole vectors.
+template <int kColumns>
+constexpr int kTileFloats = divideUp(kDotRows * kColumns, kLanes) * kLanes;
+
+/// Runs ahead of the weights that are being read. For each vector of depth, a tile asks for `lines`, `step` bytes
+/// apart.
 struct WeightStream {
   const void* weights;
-  int64_t offset, step;
+  int64_t offset, step, lines;
 };
 
-/// sums[i * kSmallMBlock + j] = row i of x · row j of w
+/// sums[i * kColumns + j] += row i of x · row j of w
 template <int kRows, int kColumns, typename T>
-__attribute__((noinline)) void dotTile(Matrix<const T> x, const T* w, int64_t depth, WeightStream& stream,
+__attribute__((noinline)) void dotTile(Matrix<const T> x, Matrix<const T> w, int64_t depth, WeightStream& stream,
                                        float* sums) {
-  constexpr int kStep = kLanes * kPerWord<T>, kLines = (kColumns * sizeof(Floats) + kLineBytes - 1) / kLineBytes;
+  constexpr int kStep = kLanes * kPerWord<T>;
   WeightStream ahead = stream;
   Floats partial[kRows * kColumns] = {};
   const auto addProducts = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
     Floats right[kColumns];
 #pragma GCC unroll 8
-    for (int j = 0; j < kColumns; ++j) right[j] = loadWords(w + j * depth + k, count);
+    for (int j = 0; j < kColumns; ++j) right[j] = loadWords(w.data + j * w.stride + k, count);
 #pragma GCC unroll 4
     for (int i = 0; i < kRows; ++i) {
       const Floats left = loadWords(x.data + i * x.stride + k, count);
@@ -97,53 +102,66 @@ __attribute__((noinline)) void dotTile(Matrix<const T> x, const T* w, int64_t de
   const int64_t whole = depth / kStep * kStep;
   if (whole < depth) addProducts(whole, depth % kStep);
   for (int64_t k = 0; k < whole; k += kStep) {
-#pragma GCC unroll 8
-    for (int line = 0; line < kLines; ++line, ahead.offset += ahead.step) prefetch<kToL1>(ahead.weights, ahead.offset);
+    for (int64_t line = 0; line < ahead.lines; ++line, ahead.offset += ahead.step)
+      prefetch<kToL1>(ahead.weights, ahead.offset);
     addProducts(k, kStep);
   }
   stream.offset = ahead.offset;
   sumEach<kRows * kColumns>(partial);
-  float totals[kRows * kColumns + kLanes];
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows * kColumns; i += kLanes) store(totals + i, partial[i / kLanes]);
-#pragma GCC unroll 4
-  for (int i = 0; i < kRows; ++i) __builtin_memcpy(sums + i * kSmallMBlock, totals + i * kColumns, 4 * kColumns);
+  for (int i = 0; i < kRows * kColumns; i += kLanes) store(sums + i, load(sums + i) + partial[i / kLanes]);
 }
 
 template <int kColumns, int kRows = kDotRows, typename T>
-COHORT_INLINE void dotRows(Matrix<const T> x, int64_t rows, const T* w, int64_t depth, WeightStream& stream,
+COHORT_INLINE void dotRows(Matrix<const T> x, int64_t rows, Matrix<const T> w, int64_t depth, WeightStream& stream,
                            float* sums) {
-  for (; rows >= kRows; rows -= kRows, x.data += kRows * x.stride, sums += kRows * kSmallMBlock) {
+  for (; rows >= kRows; rows -= kRows, x.data += kRows * x.stride, sums += kTileFloats<kColumns>) {
     dotTile<kRows, kColumns>(x, w, depth, stream, sums);
   }
   if constexpr (kRows > 1) dotRows<kColumns, kRows - 1>(x, rows, w, depth, stream, sums);
 }
 
+/// sums[i * kSmallMBlock + j] = row i of x · row j of w, for `kColumns` adjacent rows of w
+template <int kColumns, typename T>
+void dotColumns(Matrix<const T> x, int64_t rows, const T* w, int64_t depth, float* sums) {
+  // The weights stay in the L1 cache while the rows pass, a piece of the depth at a time.
+  constexpr int64_t kLongestPiece = 3072 / sizeof(T), kLine = kLineBytes / sizeof(T);
+  const int64_t piece = divideUp(depth, divideUp(depth, kLongestPiece) * kLine) * kLine;
+  const int64_t tiles = divideUp(rows, kDotRows);
+  // The stream leads by these weights and by what memory delivers within its latency. Its prefetches are spread over
+  // all the rows, which keeps memory busy throughout the arithmetic.
+  const int64_t bytes = divideUp(kColumns * sizeof(Floats), tiles), lines = divideUp(bytes, kLineBytes);
+  WeightStream stream{w + kColumns * depth, 4096, divideUp(bytes, lines), lines};
+  alignas(64) float totals[kMaxSmallM / kDotRows * kTileFloats<kColumns>];
+  for (int64_t i = 0; i < tiles * kTileFloats<kColumns>; i += kLanes) store(totals + i, Floats{});
+  for (int64_t k = 0; k < depth; k += piece) {
+    dotRows<kColumns, kDotRows, T>({x.data + k, x.stride}, rows, {w + k, depth}, smaller(piece, depth - k), stream,
+                                   totals);
+  }
+  for (int64_t i = 0; i < rows; ++i) {
+    const float* row = totals + i / kDotRows * kTileFloats<kColumns> + i % kDotRows * kColumns;
+    __builtin_memcpy(sums + i * kSmallMBlock, row, kColumns * sizeof(float));
+  }
+}
+
 template <typename T>
 void smallMGemm(const MatrixProduct<T>& product, int64_t rows, Span columns) {
   constexpr int kColumns = kDotColumns<T>;
-  constexpr int64_t kCachedInputBytes = 256 << 10;
-  const int64_t depth = product.depth, rowBytes = depth * sizeof(T), end = columns.start + columns.length;
-  const int64_t group = larger<int64_t>(16, kCachedInputBytes / rowBytes / kDotRows * kDotRows);
-  // One tile, and what memory delivers within its latency.
-  const int64_t lead = kColumns * rowBytes + 4096;
+  // So many rows of the input stay in the L2 cache while a block of weights passes.
+  const int64_t depth = product.depth, end = columns.start + columns.length;
+  const int64_t group = larger<int64_t>(16, (512 << 10) / (depth * sizeof(T)) / kDotRows * kDotRows);
   alignas(64) float sums[kMaxSmallM * kSmallMBlock];
   for (int64_t first = columns.start; first < end; first += kSmallMBlock) {
     const Span block{first, smaller(kSmallMBlock, end - first)};
     for (int64_t row = 0; row < rows; row += group) {
       const Span some{row, smaller(group, rows - row)};
       const Matrix<const T> x{product.a.data + row * product.a.stride, product.a.stride};
-      // The prefetches are spread over all the rows, which keeps memory busy throughout the arithmetic.
-      const int64_t tiles = (some.length + kDotRows - 1) / kDotRows, step = (kLineBytes + tiles - 1) / tiles;
+      const T* w = product.b.data + first * depth;
       prefetchOutput(product, some, block);
-      for (int64_t j = 0; j < block.length;) {
-        const T* w = product.b.data + (first + j) * depth;
-        WeightStream stream{w, lead, step};
-        const bool isWhole = j + kColumns <= block.length;
-        isWhole ? dotRows<kColumns>(x, some.length, w, depth, stream, sums + j)
-                : dotRows<1>(x, some.length, w, depth, stream, sums + j);
-        j += isWhole ? kColumns : 1;
-      }
+      int64_t j = 0;
+      for (; j + kColumns <= block.length; j += kColumns)
+        dotColumns<kColumns>(x, some.length, w + j * depth, depth, sums + j);
+      for (; j < block.length; ++j) dotColumns<1>(x, some.length, w + j * depth, depth, sums + j);
       writeOutput(product, some, block, {sums, kSmallMBlock});
     }
   }

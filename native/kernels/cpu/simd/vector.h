@@ -62,7 +62,7 @@ COHORT_INLINE T larger(T a, T b) {
   return a > b ? a : b;
 }
 
-COHORT_INLINE int64_t vectorsFor(int64_t count) { return (count + kLanes - 1) / kLanes; }
+COHORT_INLINE int64_t vectorsFor(int64_t count) { return divideUp(count, kLanes); }
 
 COHORT_INLINE Floats splat(float value) { return value - Floats{}; }
 
