@@ -5,7 +5,7 @@ import { runBenchmark, writeResult } from "../shared/command.js";
 import { prepareModel, writeRows } from "./inputs.js";
 import { type Options, parseOptions } from "./options.js";
 import { findPython } from "./python.js";
-import { describeMachine, formatSides, speedRatio } from "./report.js";
+import { describeMachine, describeUpdateAlone, formatSides, speedRatio } from "./report.js";
 import { type Job, type Run, runCohort, runTrl } from "./sides.js";
 import { summarize } from "./summary.js";
 import { describeSettings, type Tuning, tuneTrl } from "./tuning.js";
@@ -69,12 +69,7 @@ await runBenchmark(async (args, scratch) => {
   console.log(`\n${formatSides({ Cohort: cohort, "Cohort, limited": cohortLimited, TRL: trl })}\n`);
   if (trl) console.log(`TRL ran with ${describeSettings(trl.settings)}.`);
   if (ratio) console.log(`Cohort is ${ratio.value.toFixed(2)} times as fast per ${ratio.per}.`);
-  if (trl?.secondsPerUpdate) {
-    const { median } = trl.secondsPerUpdate;
-    const times =
-      ratio && `, which is ${((ratio.value * median) / trl.secondsPerStep.median).toFixed(2)} times Cohort's step`;
-    console.log(`Without its sampling, TRL takes ${median.toPrecision(3)} s${times ?? ""}.`);
-  }
+  if (trl) console.log(describeUpdateAlone(trl, ratio?.value));
   if (cohort && cohortLimited) {
     const limit = (cohortLimited.limitBytes / 2 ** 30).toFixed(2);
     const kept = speedRatio(workload, cohortLimited, cohort).value;

@@ -2,28 +2,21 @@
 import { mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { availableParallelism } from "node:os";
 import { join } from "node:path";
-import { z } from "zod";
 import { packageRoot } from "../../lib/common/files.js";
 import { permutation } from "../../lib/common/random.js";
 import { at } from "../../lib/common/values.js";
 import { resolveModel } from "../../lib/models/hub/resolve.js";
 import { flagParser, runBenchmark, wholeNumber, writeResult } from "../shared/command.js";
-import { flagsOf, PLAIN_RUN } from "../shared/runs.js";
+import { flagsOf, PLAIN_RUN, WORDS } from "../shared/runs.js";
 import { runScript, scriptPath } from "./process.js";
 import { findPython } from "./python.js";
-import { describeMachine, formatSides } from "./report.js";
-import type { Run } from "./sides.js";
+import { describeMachine, describeUpdateAlone, formatSides } from "./report.js";
+import { loggedStep, type Run } from "./sides.js";
 import { summarize } from "./summary.js";
 
 const MODEL = "openai-community/gpt2";
 const SIZES = { "batch-size": 32, "mini-batch-size": 16, "ppo-epochs": 4, "max-completion-length": 30 };
 const TRL_MICRO_BATCHES = [4, 8, 16];
-
-/** Each of these is one token of GPT-2's. */
-const WORDS =
-  "the a one old new small red house river road man woman child dog tree stone saw made took left near under over and but then very day night rain light door".split(
-    " ",
-  );
 
 const workloads = {
   /** As in symbolic regression: all rows continue one prompt. */
@@ -40,8 +33,6 @@ const workloads = {
         .join(""),
   },
 };
-
-const loggedStep = z.object({ step_time: z.number().positive(), "completions/mean_length": z.number() });
 
 function parseOptions(args: string[]) {
   return flagParser(args, "npm run bench:ppo -- [flags]\n\nTimes whole PPO steps of Cohort and of TRL 0.11.4.")
@@ -71,10 +62,11 @@ await runBenchmark(async (args, scratch) => {
     const peakBytes = Number(runScript(python, "peak_memory.py", [...command, ...flagsOf(all)]));
     const lines = readFileSync(join(output, "metrics.jsonl"), "utf8").trim().split("\n").slice(1);
     rmSync(output, { recursive: true });
-    const logged = lines.map((line) => loggedStep.parse(JSON.parse(line)));
+    const logged = lines.map((line) => loggedStep.omit({ num_tokens: true }).parse(JSON.parse(line)));
     return {
       steps: logged.map((step) => ({
         seconds: step.step_time,
+        updateSeconds: step.update_time,
         sampledTokens: step["completions/mean_length"] * all["batch-size"],
       })),
       peakBytes,
@@ -108,6 +100,7 @@ await runBenchmark(async (args, scratch) => {
     `${name}, float32, threads: ${threads}, ${machine.processor}\n\n${formatSides({ Cohort: cohort, TRL: trl })}\n`,
   );
   console.log(`TRL ran with micro-batches of ${microBatch}. Cohort is ${ratio.toFixed(2)} times as fast per step.`);
+  console.log(describeUpdateAlone(trl, ratio));
   writeResult(
     {
       workload: { name, ...SIZES, ...options },

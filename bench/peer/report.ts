@@ -27,6 +27,14 @@ export function speedRatio(workload: Workload, cohort: Summary, trl: Summary) {
     : { per: "sampled token", value: trl.secondsPerSampledToken / cohort.secondsPerSampledToken };
 }
 
+/** What would remain of `ratio` if TRL's sampler cost nothing. */
+export function describeUpdateAlone({ secondsPerUpdate, secondsPerStep }: Summary, ratio?: number): string {
+  if (!secondsPerUpdate) return "TRL did not time its update.";
+  const { median } = secondsPerUpdate;
+  const times = ratio && `, which is ${((ratio * median) / secondsPerStep.median).toFixed(2)} times Cohort's step`;
+  return `Without its sampling, TRL takes ${median.toPrecision(3)} s${times ?? ""}.`;
+}
+
 function cells({ secondsPerStep: seconds, sampledTokensPerStep, secondsPerSampledToken, peakBytes }: Summary) {
   return [
     seconds.median.toPrecision(3),

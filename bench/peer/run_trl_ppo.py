@@ -49,11 +49,12 @@ def main():
             began = time.perf_counter()
             batch = queries[step * args.batch_size : (step + 1) * args.batch_size]
             responses = trainer.generate(batch, batch_size=len(batch), return_prompt=False, use_cache=True, **sampling)
+            sampled = time.perf_counter()
             trainer.step(batch, responses, [reward(tokens) for tokens in responses])
             length = sum(map(len, responses)) / len(responses)
-            print(
-                json.dumps({"step_time": time.perf_counter() - began, "completions/mean_length": length}), file=metrics
-            )
+            ended = time.perf_counter()
+            times = {"step_time": ended - began, "update_time": ended - sampled}
+            print(json.dumps(times | {"completions/mean_length": length}), file=metrics)
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ export interface Run {
   peakBytes: number;
 }
 
-const loggedStep = z.object({
+export const loggedStep = z.object({
   step_time: z.number().positive(),
   /** TRL's step without its sampling. */
   update_time: z.number().positive().optional(),

@@ -15,6 +15,12 @@ const word = (index: number) => `w${index}`;
 
 export const flagsOf = (options: object) => Object.entries(options).map(([name, value]) => `--${name}=${value}`);
 
+/** Each of these is one token of GPT-2's, and of SmolLM2's. */
+export const WORDS =
+  "the a one old new small red house river road man woman child dog tree stone saw made took left near under over and but then very day night rain light door".split(
+    " ",
+  );
+
 export const SMALL = {
   vocab_size: 2048,
   hidden_size: 256,

@@ -15,3 +15,8 @@ export function spreadOf(values: readonly number[]): Spread {
     max: at(sorted, sorted.length - 1),
   };
 }
+
+export function formatSpread({ median, min, max }: Spread): string {
+  const range = min === max ? "" : ` (${min.toPrecision(3)} to ${max.toPrecision(3)})`;
+  return median.toPrecision(3) + range;
+}

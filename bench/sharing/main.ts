@@ -8,7 +8,7 @@ import { z } from "zod";
 import { packageRoot } from "../../lib/common/files.js";
 import { at } from "../../lib/common/values.js";
 import { flagParser, runBenchmark, wholeNumber, writeResult } from "../shared/command.js";
-import { spreadOf } from "../shared/spread.js";
+import { formatSpread, spreadOf } from "../shared/spread.js";
 import { formatTable } from "../shared/table.js";
 import { CACHE_TOKENS, countDecodeSteps } from "./decode-steps.js";
 import { STEP_CASES, smolModel, timeSteps } from "./steps.js";
@@ -24,11 +24,8 @@ function latenciesOf(root: string, model: string) {
 /** `seconds` has this checkout's times, and then the baseline's. */
 function cellsOf(name: string, seconds: number[][]): string[] {
   const spreads = seconds.map(spreadOf);
-  const cells = spreads.map(({ median, min, max }) =>
-    min === max ? median.toPrecision(3) : `${median.toPrecision(3)} (${min.toPrecision(3)} to ${max.toPrecision(3)})`,
-  );
   const ratios = spreads.slice(1).map(({ median }) => `${(median / at(spreads, 0).median).toFixed(2)}×`);
-  return [name, ...cells, ...ratios];
+  return [name, ...spreads.map(formatSpread), ...ratios];
 }
 
 await runBenchmark(async (args, scratch) => {
