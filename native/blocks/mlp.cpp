@@ -32,13 +32,13 @@ class Mlp final : public Block {
                   const Tensor& gradOutput, const Bucket& gradients) const override {
     const Tensor& up = saved[0];
     Tensor grad = down_.backward(pass, [&] { return activate(pass, up); }, gradOutput, gradients);
-    grad = spec_.gated ? pass.kernels.swigluBackward(grad, up) : at::gelu_backward(grad, up, "tanh");
+    grad = spec_.gated ? pass.kernels.swigluBackward(grad, up) : pass.kernels.geluBackward(grad, up);
     return up_.backward(pass, input, grad, gradients);
   }
 
  private:
   Tensor activate(const BlockPass& pass, const Tensor& up) const {
-    return spec_.gated ? pass.kernels.swiglu(up) : at::gelu(up, "tanh");
+    return spec_.gated ? pass.kernels.swiglu(up) : pass.kernels.gelu(up);
   }
 
   MlpSpec spec_;

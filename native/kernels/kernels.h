@@ -166,6 +166,9 @@ class Kernels {
   /// silu(gate) * up, where `gateUp` is [T, 2 * intermediate size] with the gate first.
   virtual Tensor swiglu(const Tensor& gateUp) const;
   virtual Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const;
+  /// GELU's tanh approximation, on [T, width].
+  virtual Tensor gelu(const Tensor& x) const;
+  virtual Tensor geluBackward(const Tensor& gradOutput, const Tensor& x) const;
 
   /// Inverted dropout on x [T, width], with a counter-based RNG. The mask depends only on the token's entry of `keys`
   /// (int64, below 2^32), the column and the salt, so the backward pass regenerates it.

@@ -24,8 +24,9 @@ Tensor Kernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, con
 void Kernels::addLowRank(const Tensor& output, const Tensor& low, const Tensor& b, std::span<const Span> modules,
                          double scale) const {
   const int64_t rank = b.size(1);
+  const Tensor scaled = low * scale;
   for (int64_t index = 0, row = 0; const auto [start, length] : modules) {
-    addLinear(output.narrow(1, start, length), (low.narrow(1, rank * index++, rank) * scale).contiguous(),
+    addLinear(output.narrow(1, start, length), scaled.narrow(1, rank * index++, rank),
               b.narrow(0, std::exchange(row, row + length), length));
   }
 }
@@ -108,6 +109,12 @@ Tensor Kernels::swiglu(const Tensor& gateUp) const {
 Tensor Kernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const {
   const auto halves = gateUp.chunk(2, -1);
   return at::cat({at::silu_backward(gradOutput * halves[1], halves[0]), gradOutput * at::silu(halves[0])}, -1);
+}
+
+Tensor Kernels::gelu(const Tensor& x) const { return at::gelu(x, "tanh"); }
+
+Tensor Kernels::geluBackward(const Tensor& gradOutput, const Tensor& x) const {
+  return at::gelu_backward(gradOutput, x, "tanh");
 }
 
 Tensor Kernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const {
