@@ -57,9 +57,8 @@ void LoraUpdate::addTo(const Tensor& output, const Tensor& x) const {
 
 void LoraUpdate::backward(const Tensor& x, const Tensor& gradOutput, const Bucket& gradients,
                           const Tensor& gradX) const {
-  // Uses the portable GEMM, because the tuned ones take no strided input and are no faster at LoRA ranks.
   const auto addGradient = [&](const Tensor& gradW, const Tensor& gradY, const Tensor& input) {
-    kernels_.Kernels::addLinearWeightGradient(gradW, gradY, input, input.scalar_type());
+    kernels_.addLinearWeightGradient(gradW, gradY, input, input.scalar_type());
   };
   for (const Span run : runsOfModules()) {
     const Tensor input = dropped(x, run.start), a = rowsOfA(weights_[slots_.a], spec_, run);
@@ -69,11 +68,15 @@ void LoraUpdate::backward(const Tensor& x, const Tensor& gradOutput, const Bucke
       const Tensor grad = columns(gradOutput, outputs_[module]);
       addGradient(rowsOfB(gradients[slots_.b], outputs_, {module, 1}), grad,
                   columns(low, {(module - run.start) * spec_.rank, spec_.rank}));
-      gradLows.push_back(at::mm(grad, rowsOfB(weights_[slots_.b], outputs_, {module, 1})));
+      gradLows.push_back(kernels_.linearInputGradient(grad, rowsOfB(weights_[slots_.b], outputs_, {module, 1})));
     }
     const Tensor gradLow = at::cat(gradLows, 1).mul_(spec_.scale);
     addGradient(rowsOfA(gradients[slots_.a], spec_, run), gradLow, input);
-    dropoutKeys_.defined() ? gradX.add_(dropped(at::mm(gradLow, a), run.start)) : gradX.addmm_(gradLow, a);
+    if (dropoutKeys_.defined()) {
+      gradX.add_(dropped(kernels_.linearInputGradient(gradLow, a), run.start));
+    } else {
+      kernels_.addLinear(gradX, gradLow, a.t());
+    }
   }
 }
 

@@ -98,8 +98,8 @@ TEST("dropout matches, drops its share, and has masks that are independent betwe
 
 TEST("a row of a small-M GEMM does not depend on the rest of the batch") {
   forEachTrial([](const Kernels& tuned, const Trial& trial) {
-    for (const int64_t depth : {16, 100, 4200}) {
-      const Tensor x = trial.random({cpu::kMaxSmallM, depth}), w = trial.random({251, depth});
+    for (const int64_t depth : {16, 100, 4096}) {
+      const Tensor x = trial.random({cpu::kMaxSmallM, depth}), w = trial.random({257, depth});
       const Tensor all = tuned.linear(x, w, {}, {});
       for (const int64_t rows : {1, 2, 7, 70}) {
         EXPECT(at::equal(all.narrow(0, 37, rows), tuned.linear(x.narrow(0, 37, rows), w, {}, {})));
@@ -119,6 +119,17 @@ void checkLargeGemms(const Kernels& tuned, const Trial& trial, int roundings) {
     const Tensor gradW = at::randn({outputs, depth}), expected = gradW.clone();
     tuned.addLinearWeightGradient(gradW, grad, x, trial.type);
     plain.addLinearWeightGradient(expected, wide(grad), wide(x), at::kFloat);
+    trial.check(gradW, expected, roundings);
+
+    // LoRA's backward pass gives some columns of wider tensors, and a transposed matrix.
+    const Tensor someGrad = at::cat({grad, grad}, 1).narrow(1, 1, outputs),
+                 someX = at::cat({x, x}, 1).narrow(1, 1, depth);
+    const Tensor gradX = plain.linearInputGradient(wide(someGrad), wide(w)), sum = x.clone();
+    trial.check(tuned.linearInputGradient(someGrad, w), gradX);
+    tuned.addLinear(sum, someGrad, w.t());
+    trial.check(sum, gradX + x, 1 + roundings);
+    tuned.addLinearWeightGradient(gradW, someGrad, someX, trial.type);
+    plain.addLinearWeightGradient(expected, wide(someGrad), wide(someX), at::kFloat);
     trial.check(gradW, expected, roundings);
   }
 }
@@ -171,7 +182,7 @@ TEST("threads pause while they lose time, for longer each time, and return when 
   EXPECT(!governor.allowsThreads(now) && governor.allowsThreads(now + 0.06));
 }
 
-TEST("RMSNorm, RoPE and SwiGLU match, forward and backward") {
+TEST("RMSNorm, RoPE, SwiGLU and GELU match, forward and backward") {
   forEachTrial([](const Kernels& tuned, const Trial& trial) {
     for (const auto& [rows, width] : {std::pair{1, 6}, {5, 64}, {700, 102}}) {
       const Context context(rows, " x ", width);
@@ -187,6 +198,9 @@ TEST("RMSNorm, RoPE and SwiGLU match, forward and backward") {
       const Tensor gateUp = trial.random({rows, 2 * width}, 40);
       trial.check(tuned.swiglu(gateUp), plain.swiglu(wide(gateUp)));
       trial.check(tuned.swigluBackward(grad, gateUp), plain.swigluBackward(wide(grad), wide(gateUp)));
+
+      trial.check(tuned.gelu(x), plain.gelu(wide(x)));
+      trial.check(tuned.geluBackward(grad, x), plain.geluBackward(wide(grad), wide(x)));
 
       const Tensor angles = at::randn({rows, width / 2});
       for (const bool backward : {false, true}) {

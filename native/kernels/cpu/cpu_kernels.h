@@ -49,6 +49,8 @@ class CpuKernels final : public Kernels {
   void applyRope(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const override;
   Tensor swiglu(const Tensor& gateUp) const override;
   Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const override;
+  Tensor gelu(const Tensor& x) const override;
+  Tensor geluBackward(const Tensor& gradOutput, const Tensor& x) const override;
   Tensor dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const override;
   void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows, const Tensor& picks) const override;
 

@@ -16,6 +16,13 @@ Matrix<T> matrixOf(const Tensor& tensor) {
   return {firstOf<T>(tensor), tensor.stride(0)};
 }
 
+/// Room for [rows, columns], padded so that neighbouring rows fall in cache sets that are far apart.
+template <typename T>
+Tensor emptyStaggered(int64_t rows, int64_t columns, at::TensorOptions options) {
+  constexpr int64_t kLine = 64 / sizeof(T);
+  return at::empty({rows, ((divideUp(columns, kLine) + 16) | 1) * kLine}, options).narrow(1, 0, columns);
+}
+
 /// output = a b + bias + residual, where b may be a transposed view.
 template <typename T, typename Output = T>
 MatrixProduct<T, Output> productOf(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& bias,
@@ -66,10 +73,19 @@ Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias) {
 void CpuKernels::multiply(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& bias,
                           const Tensor& residual) const {
   withRoutinesFor(a, [&]<typename T>(const TypedRoutines<T>& routines) {
-    const MatrixProduct<T> product = productOf<T>(output, a, b, bias, residual);
+    MatrixProduct<T> product = productOf<T>(output, a, b, bias, residual);
     const int64_t rows = a.size(0), depth = a.size(1), columns = b.size(1);
     if (rows > kMaxSmallM || depth < kLeastSmallMDepth || !product.bIsTransposed || product.b.stride != depth) {
       return runPacked(routines.packedGemm, product, output.sizes(), routines_.panel);
+    }
+    // At the widths of large models every row of a would evict the same weights from the L1 cache.
+    Tensor staggered;
+    if (rows > 4 && columns >= kMaxSmallM && product.a.stride * sizeof(T) % 2048 == 0) {
+      staggered = emptyStaggered<T>(rows, depth, a.options());
+      const Matrix<T> to = matrixOf<T>(staggered);
+      const Matrix<const T> from = std::exchange(product.a, {to.data, to.stride});
+      forEachRow(rows, depth / 4,
+                 [&](int64_t row) { std::copy_n(from.data + row * from.stride, depth, to.data + row * to.stride); });
     }
     const int64_t grain = divideUp(kWorkPerThread, std::max(rows, kReadCost) * kSmallMBlock * depth);
     forEachRange(divideUp(columns, kSmallMBlock), grain, [&](Span blocks) {
@@ -120,16 +136,14 @@ void CpuKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& grad
       continue;
     }
     withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
-      // An odd number of cache lines keeps the rows of a strip in different cache sets.
-      constexpr int64_t kLine = 64 / sizeof(T);
-      const int64_t stride = backend == GemmBackend::Packed ? (divideUp(tokens, kLine) | 1) * kLine : tokens;
-      const Tensor transposed = at::empty({band, stride}, x.options()).narrow(1, 0, tokens);
+      const Tensor transposed = backend == GemmBackend::Packed ? emptyStaggered<T>(band, tokens, x.options())
+                                                               : at::empty({band, tokens}, x.options());
       const Matrix<const T> from = matrixOf<const T>(grad);
-      T* const to = firstOf<T>(transposed);
+      const Matrix<T> to = matrixOf<T>(transposed);
       forEachRange(divideUp(band, kStrip), divideUp(kWorkPerThread, kReadCost * kStrip * tokens), [&](Span strips) {
         const int64_t column = strips.start * kStrip;
         routines.transpose({from.data + column, from.stride}, tokens, std::min(strips.end() * kStrip, band) - column,
-                           {to + column * stride, stride});
+                           {to.data + column * to.stride, to.stride});
       });
       if (backend == GemmBackend::OneDnn) return void(sums.add_(oneDnnLinear(transposed, x.t())));
       runPacked(routines.packedGemmToFloat, productOf<T, float>(sums, transposed, x, {}, sums), sums.sizes(),

@@ -79,8 +79,10 @@ struct TokenScore {
   SoftmaxSummary summary;
 };
 
-struct AdamwArrays {
+struct AdamwTask {
   float *weights, *gradient, *firstMoment, *secondMoment;
+  /// What the methods of `AdamwUpdate` give. A routine must not call an inline function that other sources share.
+  double decay, stepSize, secondCorrection;
 };
 
 template <typename T>
@@ -104,6 +106,8 @@ struct TypedRoutines {
   void (*applyRope)(T* head, const float* cos, const float* sin, int64_t half, float direction);
   void (*swiglu)(const T* gateUp, int64_t width, T* output);
   void (*swigluBackward)(const T* gradOutput, const T* gateUp, int64_t width, T* gradGateUp);
+  void (*gelu)(const T* x, int64_t width, T* output);
+  void (*geluBackward)(const T* gradOutput, const T* x, int64_t width, T* gradX);
   void (*dropout)(const T* x, int64_t width, uint32_t key, Dropout dropout, T* output);
 
   TokenScore (*scoreToken)(const T* logits, int64_t count, float scale, int64_t target);
@@ -126,7 +130,7 @@ struct Routines {
   TypedRoutines<Bfloat16> bfloat16;
 
   double (*sumOfSquares)(const float* values, int64_t count);
-  void (*adamw)(const AdamwArrays& arrays, Span range, const AdamwUpdate& update);
+  void (*adamw)(const AdamwTask& task, Span range, const AdamwUpdate& update);
 };
 
 namespace baseline {

@@ -92,6 +92,31 @@ Tensor CpuKernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateUp
   return gradGateUp;
 }
 
+Tensor CpuKernels::gelu(const Tensor& x) const {
+  const int64_t width = x.size(1);
+  const Tensor output = at::empty(x.sizes(), x.options());
+  withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T* input = elements<T>(x);
+    T* result = elements<T>(output);
+    forEachRow(x.size(0), 2 * width,
+               [&](int64_t row) { routines.gelu(input + row * width, width, result + row * width); });
+  });
+  return output;
+}
+
+Tensor CpuKernels::geluBackward(const Tensor& gradOutput, const Tensor& x) const {
+  const int64_t width = x.size(1);
+  const Tensor gradX = at::empty(x.sizes(), x.options());
+  withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T *grad = elements<T>(gradOutput), *input = elements<T>(x);
+    T* result = elements<T>(gradX);
+    forEachRow(x.size(0), 2 * width, [&](int64_t row) {
+      routines.geluBackward(grad + row * width, input + row * width, width, result + row * width);
+    });
+  });
+  return gradX;
+}
+
 Tensor CpuKernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const {
   const Tensor output = at::empty(x.sizes(), x.options());
   const int64_t width = x.size(1), *key = keys.const_data_ptr<int64_t>();
@@ -183,10 +208,11 @@ Tensor CpuKernels::sumOfSquares(const Tensor& flat) const {
 }
 
 void CpuKernels::adamw(const AdamwState& state, const AdamwUpdate& update) const {
-  const AdamwArrays arrays{floats(state.weights), floats(state.gradient), floats(state.firstMoment),
-                           floats(state.secondMoment)};
+  const AdamwTask task{floats(state.weights),      floats(state.gradient), floats(state.firstMoment),
+                       floats(state.secondMoment), update.decay(),         update.stepSize(),
+                       update.secondCorrection()};
   forEachPiece(state.weights.numel(), kFlatPiece, 1,
-               [&](int64_t, Span range) { routines_.adamw(arrays, range, update); });
+               [&](int64_t, Span range) { routines_.adamw(task, range, update); });
 }
 
 }  // namespace cohort::cpu

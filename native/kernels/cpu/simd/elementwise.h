@@ -1,4 +1,4 @@
-// RMSNorm, RoPE, SwiGLU, dropout and AdamW, each fused into one sweep over memory.
+// RMSNorm, RoPE, SwiGLU, GELU, dropout and AdamW, each fused into one sweep over memory.
 #pragma once
 
 #include "native/kernels/cpu/simd/bfloat16.h"
@@ -75,6 +75,24 @@ void swigluBackward(const T* gradOutput, const T* gateUp, int64_t width, T* grad
   });
 }
 
+// (1 + tanh u) / 2 is sigmoid(2u), and GELU's 2u is x (kGeluLinear + kGeluCubic x²).
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.044715f * kGeluLinear;
+
+COHORT_INLINE Floats geluGate(Floats x) { return sigmoid(x * (kGeluLinear + kGeluCubic * x * x)); }
+
+template <typename T>
+void gelu(const T* x, int64_t width, T* output) {
+  forEachVector(width, [&](int64_t i, int64_t n) { store(output + i, load(x + i, n) * geluGate(load(x + i, n)), n); });
+}
+
+template <typename T>
+void geluBackward(const T* gradOutput, const T* x, int64_t width, T* gradX) {
+  forEachVector(width, [&](int64_t i, int64_t n) {
+    const Floats input = load(x + i, n), open = geluGate(input), slope = kGeluLinear + 3 * kGeluCubic * input * input;
+    store(gradX + i, load(gradOutput + i, n) * open * (1 + input * (1 - open) * slope), n);
+  });
+}
+
 template <typename T>
 void dropout(const T* x, int64_t width, uint32_t key, Dropout settings, T* output) {
   const uint32_t keepThreshold = settings.probability * 0x1p32;
@@ -92,14 +110,12 @@ double sumOfSquares(const float* values, int64_t count) {
   return total;
 }
 
-void adamw(const AdamwArrays& arrays, Span range, const AdamwUpdate& update) {
-  const float keep = 1 - update.learningRate * update.weightDecay;
-  const float stepSize = update.learningRate / (1 - __builtin_pow(update.beta1, update.step));
-  const float correction = 1 / __builtin_sqrt(1 - __builtin_pow(update.beta2, update.step));
+void adamw(const AdamwTask& task, Span range, const AdamwUpdate& update) {
+  const float keep = task.decay, stepSize = task.stepSize, correction = 1 / __builtin_sqrt(task.secondCorrection);
   const float firstRate = 1 - update.beta1, secondRate = 1 - update.beta2, beta2 = update.beta2;
   const float scale = update.gradientScale, epsilon = update.epsilon;
-  float *const weights = arrays.weights + range.start, *const gradients = arrays.gradient + range.start;
-  float *const firsts = arrays.firstMoment + range.start, *const seconds = arrays.secondMoment + range.start;
+  float *const weights = task.weights + range.start, *const gradients = task.gradient + range.start;
+  float *const firsts = task.firstMoment + range.start, *const seconds = task.secondMoment + range.start;
   forEachVector(range.length, [&](int64_t i, int64_t n) {
     // The hardware prefetcher stops at every page boundary, in each of the four arrays.
     const int64_t ahead = i + 16 * kLineFloats;

@@ -21,6 +21,8 @@ constexpr TypedRoutines<T> kTyped{
     .applyRope = applyRope<T>,
     .swiglu = swiglu<T>,
     .swigluBackward = swigluBackward<T>,
+    .gelu = gelu<T>,
+    .geluBackward = geluBackward<T>,
     .dropout = dropout<T>,
     .scoreToken = scoreToken<T>,
     .logitGradient = logitGradient<T>,
