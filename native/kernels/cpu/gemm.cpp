@@ -9,7 +9,7 @@ namespace {
 /// Below this depth, as in LoRA's second product, the small-M GEMM would spend most of its time adding up lanes.
 constexpr int64_t kLeastSmallMDepth = 64;
 /// The least work that is worth a thread, in multiply-adds. Reading a weight costs about as much as 8.
-constexpr int64_t kWorkPerThread = 1 << 18, kReadCost = 8;
+constexpr int64_t kWorkPerThread = 1 << 20, kReadCost = 8;
 
 template <typename T>
 Matrix<T> matrixOf(const Tensor& tensor) {
@@ -38,26 +38,32 @@ MatrixProduct<T, Output> productOf(const Tensor& output, const Tensor& a, const 
           .residual = residual.defined() ? firstOf<Output>(residual) : nullptr};
 }
 
-/// Runs `gemm` on panels of the output's columns, and on ranges of its rows if there are many rows or few panels.
-template <typename Product>
-void runPacked(void (*gemm)(const Product&, Span, Span, float*), const Product& product, at::IntArrayRef shape,
-               int64_t panel) {
-  // Each range of rows packs the panel again, so it should not be short. Both are whole numbers of any tile.
+/// Divides the output into tasks for `gemm`, each with a range of rows and some panels of columns.
+template <typename T, typename Output>
+void runPacked(void (*gemm)(const MatrixProduct<T, Output>&, Span, Span, float*),
+               const MatrixProduct<T, Output>& product, at::IntArrayRef shape, int64_t panel) {
+  // Each range of rows packs its panels again, so it should not be short. Both are whole numbers of any tile.
   constexpr int64_t kFewestRows = 192, kRowUnit = 24;
   const int64_t rows = shape[0], columns = shape[1], panels = divideUp(columns, panel), threads = at::get_num_threads();
+  const int64_t enoughTasks = 8 * threads, words = divideUp(product.depth * sizeof(T), sizeof(float));
   if (rows == 0) return;
   int64_t ranges = divideUp(rows, kPackedRows);
-  while (ranges * panels < 8 * threads && ranges * panels % threads != 0 && rows / (ranges + 1) >= kFewestRows)
+  while (ranges * panels < enoughTasks && ranges * panels % threads != 0 && rows / (ranges + 1) >= kFewestRows)
     ++ranges;
   const int64_t length = divideUp(rows, ranges * kRowUnit) * kRowUnit;
+  // A shallow product takes many panels at once, so that it writes long runs of each row.
+  const int64_t grain = divideUp(kWorkPerThread, length * panel * product.depth);
+  const int64_t together =
+      std::max<int64_t>(1, std::min(std::max(grain, ranges * panels / enoughTasks), kPackedWords / words));
+  const int64_t width = together * panel, across = divideUp(columns, width);
   const Tensor scratch = at::empty({threads, (kPackedRows + kPackedWords) * panel}, at::kFloat);
   const Matrix<float> space = matrixOf<float>(scratch);
   const auto run = [&](int64_t task) {
-    const int64_t row = task / panels * length, column = task % panels * panel;
-    gemm(product, {row, std::min(length, rows - row)}, {column, std::min(panel, columns - column)},
+    const int64_t row = task / across * length, column = task % across * width;
+    gemm(product, {row, std::min(length, rows - row)}, {column, std::min(width, columns - column)},
          space.data + at::get_thread_num() * space.stride);
   };
-  forEachTask(divideUp(rows, length) * panels, run, divideUp(kWorkPerThread, length * panel * product.depth));
+  forEachTask(divideUp(rows, length) * across, run, divideUp(grain, together));
 }
 
 }  // namespace

@@ -91,7 +91,8 @@ struct TypedRoutines {
   void (*transpose)(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to);
   /// Takes up to `kMaxSmallM` rows, and a transposed b whose rows are adjacent.
   void (*smallMGemm)(const MatrixProduct<T>& product, int64_t rows, Span columns);
-  /// Takes up to `panel` columns. `scratch` holds (kPackedRows + kPackedWords) * panel floats.
+  /// Takes one panel of columns, or as many as have `kPackedWords` of depth in all.
+  /// `scratch` holds (kPackedRows + kPackedWords) * panel floats.
   void (*packedGemm)(const MatrixProduct<T>& product, Span rows, Span columns, float* scratch);
   void (*packedGemmToFloat)(const MatrixProduct<T, float>& product, Span rows, Span columns, float* scratch);
 

@@ -126,8 +126,7 @@ template <typename T>
 void prefetchKeys(const AttentionTask<T>& task, Matrix<T> head, Span keys) {
   forEachRun(task, keys, [&](int64_t first, int64_t, int64_t length) {
     for (int64_t slot = first; slot < first + length; ++slot) {
-      for (size_t at = 0; at < task.headSize * sizeof(T); at += kLineBytes)
-        prefetch(head.data + slot * head.stride, at);
+      prefetchRange(head.data + slot * head.stride, 0, task.headSize * sizeof(T));
     }
   });
 }
@@ -147,8 +146,10 @@ void attend(const AttentionTask<T>& task, Span queries) {
   for (int lane = 0; lane < kPanel; ++lane) runningMax[lane] = -1e30f, total[lane] = 0;
 
   tile.forEachKeyBlock(2, [&](const KeyBlock& block) {
-    prefetchKeys(task, task.v, block.keys);
+    const Span next{block.keys.start + block.keys.length, block.keysAfter};
+    prefetchKeys(task, task.k, next);
     dotWithKeys(task, task.k, block, q, scores);
+    prefetchKeys(task, task.v, next);
     for (int64_t lane = block.firstLane; lane < block.firstLane + block.vectors * kLanes; lane += kLanes) {
       const Floats visible = load(block.visible + lane) - static_cast<float>(block.offset);
       const Floats before = load(runningMax + lane);
@@ -170,7 +171,6 @@ void attend(const AttentionTask<T>& task, Span queries) {
       store(total + lane, load(total + lane) * rescale + sum);
       for (int64_t e = 0; e < size; ++e) store(sums + e * kPanel + lane, load(sums + e * kPanel + lane) * rescale);
     }
-    prefetchKeys(task, task.k, {block.keys.start + block.keys.length, block.keysAfter});
     addWeightedKeys(task, task.v, block, scores, sums);
   });
 

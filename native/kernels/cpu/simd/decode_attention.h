@@ -99,12 +99,8 @@ class Prefetcher {
 
   COHORT_INLINE void advance(int64_t keys) {
     for (const int64_t end = smaller(next_ + keys, count_); next_ < end; ++next_) {
-      const T *key = task_.k.data + slots_[next_] * task_.k.stride,
-              *value = task_.v.data + slots_[next_] * task_.v.stride;
-      for (int64_t e = 0; e < task_.headSize; e += kLineBytes / sizeof(T)) {
-        __builtin_prefetch(key + e, 0, 3);
-        __builtin_prefetch(value + e, 0, 3);
-      }
+      prefetchRange(task_.k.data + slots_[next_] * task_.k.stride, 0, task_.headSize * sizeof(T));
+      prefetchRange(task_.v.data + slots_[next_] * task_.v.stride, 0, task_.headSize * sizeof(T));
     }
   }
 

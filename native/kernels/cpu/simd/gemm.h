@@ -12,9 +12,9 @@ template <typename T, typename Output>
 void prefetchOutput(const MatrixProduct<T, Output>& product, Span rows, Span columns) {
   for (int64_t row = rows.start; row < rows.start + rows.length; ++row) {
     const int64_t first = row * product.output.stride + columns.start;
-    for (int64_t at = first; at < first + columns.length; at += kLineBytes / sizeof(Output)) {
-      prefetch(product.output.data + at, 0);
-      if (product.residual && product.residual != product.output.data) prefetch(product.residual + at, 0);
+    prefetchRange(product.output.data + first, 0, columns.length * sizeof(Output));
+    if (product.residual && product.residual != product.output.data) {
+      prefetchRange(product.residual + first, 0, columns.length * sizeof(Output));
     }
   }
 }
@@ -103,7 +103,7 @@ __attribute__((noinline)) void dotTile(Matrix<const T> x, Matrix<const T> w, int
   if (whole < depth) addProducts(whole, depth % kStep);
   for (int64_t k = 0; k < whole; k += kStep) {
     for (int64_t line = 0; line < ahead.lines; ++line, ahead.offset += ahead.step)
-      prefetch<kToL1>(ahead.weights, ahead.offset);
+      prefetch(ahead.weights, ahead.offset);
     addProducts(k, kStep);
   }
   stream.offset = ahead.offset;
@@ -128,10 +128,9 @@ void dotColumns(Matrix<const T> x, int64_t rows, const T* w, int64_t depth, floa
   constexpr int64_t kLongestPiece = 3072 / sizeof(T), kLine = kLineBytes / sizeof(T);
   const int64_t piece = divideUp(depth, divideUp(depth, kLongestPiece) * kLine) * kLine;
   const int64_t tiles = divideUp(rows, kDotRows);
-  // The stream leads by these weights and by what memory delivers within its latency. Its prefetches are spread over
-  // all the rows, which keeps memory busy throughout the arithmetic.
+  // The prefetches are spread over all the rows, which keeps memory busy throughout the arithmetic.
   const int64_t bytes = divideUp(kColumns * sizeof(Floats), tiles), lines = divideUp(bytes, kLineBytes);
-  WeightStream stream{w + kColumns * depth, 4096, divideUp(bytes, lines), lines};
+  WeightStream stream{w + kColumns * depth, kLeadBytes, divideUp(bytes, lines), lines};
   alignas(64) float totals[kMaxSmallM / kDotRows * kTileFloats<kColumns>];
   for (int64_t i = 0; i < tiles * kTileFloats<kColumns>; i += kLanes) store(totals + i, Floats{});
   for (int64_t k = 0; k < depth; k += piece) {
@@ -171,13 +170,17 @@ template <typename T, typename Output>
 void packPanel(const MatrixProduct<T, Output>& product, Span depth, Span columns, float* panel) {
   const Matrix<const T> b = product.b;
   if (product.bIsTransposed) {
-    return packTransposed(b.data + columns.start * b.stride + depth.start, b.stride, columns.length, depth.length,
-                          {panel, kPanel});
+    const int64_t rowBytes = b.stride * sizeof(T), lead = larger<int64_t>(kLanes * rowBytes, kLeadBytes);
+    return forEachVector(columns.length, [&](int64_t first, int64_t count) {
+      const T* start = b.data + (columns.start + first) * b.stride + depth.start;
+      for (int64_t i = 0; i < count; ++i) prefetchRange(start, lead + i * rowBytes, depth.length * sizeof(T));
+      packTransposed(start, b.stride, count, depth.length, {panel + first, kPanel});
+    });
   }
   const auto row = [&](int64_t k) {
     constexpr int64_t kAhead = 16;
     const T* start = b.data + (depth.start + k) * b.stride + columns.start;
-    for (size_t at = 0; at < kPanel * sizeof(T); at += kLineBytes) prefetch(start, kAhead * b.stride * sizeof(T) + at);
+    prefetchRange(start, kAhead * b.stride * sizeof(T), kPanel * sizeof(T));
     return start;
   };
   packRows<T>(row, depth.length, columns.length, {panel, kPanel});
@@ -196,23 +199,31 @@ void addHalfWord(const Gemm<T>& gemm, int64_t rows, int64_t vectors) {
 template <typename T, typename Output>
 void packedGemm(const MatrixProduct<T, Output>& product, Span rows, Span columns, float* scratch) {
   constexpr int64_t kDepth = kPackedWords * kPerWord<T>, kGroup = kPanelVectors == 4 ? 12 : 24;
-  float *const panel = scratch, *const allSums = scratch + kPackedWords * kPanel;
-  const int64_t vectors = vectorsFor(columns.length);
+  float* const allSums = scratch + kPackedWords * kPanel;
   for (int64_t k = 0; k < product.depth; k += kDepth) {
     const int64_t depth = smaller(kDepth, product.depth - k);
     const bool isLast = k + depth == product.depth;
-    packPanel(product, {k, depth}, columns, panel);
+    const auto forEachPanel = [&](auto visit) {
+      for (int64_t done = 0; done < columns.length; done += kPanel) {
+        visit(Span{columns.start + done, smaller<int64_t>(kPanel, columns.length - done)},
+              scratch + done * wordsFor<T>(depth));
+      }
+    };
+    forEachPanel([&](Span own, float* panel) { packPanel(product, {k, depth}, own, panel); });
     for (int64_t done = 0; done < rows.length; done += kGroup) {
       const Span group{rows.start + done, smaller(kGroup, rows.length - done)};
       // Sums that no later block adds to can all use the same cache lines.
       float* sums = allSums + (product.depth > kDepth ? done * kPanel : 0);
       const T* a = product.a.data + group.start * product.a.stride + k;
-      const Gemm<T> gemm{a, product.a.stride, kPerWord<T>, panel, kPanel, sums, kPanel, depth / kPerWord<T>};
-      if (isLast) prefetchOutput(product, group, columns);
-      k == 0 ? multiply<Mode::Overwrite, true>(gemm, group.length, vectors)
-             : multiply<Mode::Accumulate, true>(gemm, group.length, vectors);
-      if (depth % kPerWord<T> != 0) addHalfWord(gemm, group.length, vectors);
-      if (isLast) writeOutput(product, group, columns, {sums, kPanel});
+      forEachPanel([&](Span own, const float* panel) {
+        const Gemm<T> gemm{a, product.a.stride, kPerWord<T>, panel, kPanel, sums, kPanel, depth / kPerWord<T>};
+        const int64_t vectors = vectorsFor(own.length);
+        if (isLast) prefetchOutput(product, {group.start + kGroup, smaller(kGroup, rows.length - done - kGroup)}, own);
+        k == 0 ? multiply<Mode::Overwrite, true>(gemm, group.length, vectors)
+               : multiply<Mode::Accumulate, true>(gemm, group.length, vectors);
+        if (depth % kPerWord<T> != 0) addHalfWord(gemm, group.length, vectors);
+        if (isLast) writeOutput(product, group, own, {sums, kPanel});
+      });
     }
   }
 }

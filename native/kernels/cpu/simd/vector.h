@@ -34,6 +34,8 @@ constexpr int kPanelVectors = 2;
 constexpr int kPanel = kLanes * kPanelVectors;
 constexpr int kLineBytes = 64;
 constexpr int kLineFloats = kLineBytes / sizeof(float);
+/// What memory delivers to a core within its latency, and so how far a stream of prefetches should lead.
+constexpr int64_t kLeadBytes = 4096;
 constexpr float kInfinity = __builtin_inff();
 
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
@@ -102,12 +104,15 @@ COHORT_INLINE Floats filled(Floats value, int64_t count, float fill) {
   return count >= kLanes ? value : Ints{COHORT_EACH_LANE(int)} < static_cast<int>(count) ? value : splat(fill);
 }
 
-constexpr int kToL1 = 3, kToL2 = 2;
-
 /// Asks for the cache line `bytes` after `base`, which need not be a valid address.
-template <int kLocality = kToL2>
 COHORT_INLINE void prefetch(const void* base, int64_t bytes) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes), 0, kLocality);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
+  // GCC takes a function that only prefetches to have no effect, and drops its calls.
+  asm volatile("");
+}
+
+COHORT_INLINE void prefetchRange(const void* base, int64_t offset, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kLineBytes) prefetch(base, offset + at);
 }
 
 /// Calls `body(offset, lanes)` for each whole vector of `count` floats, then for the rest.
