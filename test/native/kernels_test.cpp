@@ -49,7 +49,7 @@ void forEachTrial(const std::function<void(const Kernels&, const Trial&)>& body,
 
 TEST("small-M GEMMs match for ragged sizes") {
   forEachTrial([](const Kernels& tuned, const Trial& trial) {
-    for (const int64_t rows : {1, 2, 3, 16, 17, 83, 256}) {
+    for (const int64_t rows : {1, 2, 3, 8, 9, 17, 40, 83, 256}) {
       for (const auto& [outputs, depth] : {std::pair{1, 1}, {7, 33}, {48, 16}, {1003, 130}, {5, 77}, {50, 4128}}) {
         const Context context(rows, " x ", depth, " -> ", outputs);
         const Tensor x = trial.random({rows, depth}), w = trial.random({outputs, depth});
@@ -96,12 +96,12 @@ TEST("dropout matches, drops its share, and has masks that are independent betwe
   EXPECT(isNear((first == 0) & (second == 0), 0.0625) && isNear((first == 0) & (first.roll(1, 0) == 0), 0.0625));
 }
 
-TEST("a row of a small-M GEMM does not depend on the rest of the batch") {
+TEST("a row of a small-M or packed GEMM does not depend on the rest of the batch") {
   forEachTrial([](const Kernels& tuned, const Trial& trial) {
-    for (const int64_t depth : {16, 100, 4096}) {
-      const Tensor x = trial.random({cpu::kMaxSmallM, depth}), w = trial.random({257, depth});
+    for (const int64_t depth : {16, 101, 1700}) {
+      const Tensor x = trial.random({cpu::kMaxSmallM + 40, depth}), w = trial.random({257, depth});
       const Tensor all = tuned.linear(x, w, {}, {});
-      for (const int64_t rows : {1, 2, 7, 70}) {
+      for (const int64_t rows : {1, 2, 7, 12, 70, 256}) {
         EXPECT(at::equal(all.narrow(0, 37, rows), tuned.linear(x.narrow(0, 37, rows), w, {}, {})));
       }
     }

@@ -6,6 +6,9 @@
 
 namespace cohort::cpu {
 
+/// Up to this many rows, a GEMM loses more by repacking the weights than it gains from better blocking.
+inline constexpr int64_t kMaxSmallM = 256;
+
 /// What runs large GEMMs: Cohort's own packed GEMM, or libtorch. In bf16, both of libtorch's ways lead to oneDNN.
 enum class GemmBackend { Packed, Blas, OneDnn };
 

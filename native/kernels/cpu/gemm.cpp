@@ -6,21 +6,22 @@
 namespace cohort::cpu {
 namespace {
 
-/// Below this depth, as in LoRA's second product, the small-M GEMM would spend most of its time adding up lanes.
+/// Below this depth, as in LoRA's second product, the small-M GEMM would spend most of its time transposing results.
 constexpr int64_t kLeastSmallMDepth = 64;
 /// The least work that is worth a thread, in multiply-adds. Reading a weight costs about as much as 8.
 constexpr int64_t kWorkPerThread = 1 << 20, kReadCost = 8;
 
+/// `forEachRange`, with ranges that start at a multiple of `block`.
+template <typename Body>
+void forEachBlockRange(int64_t count, int64_t block, int64_t grain, Body body) {
+  forEachRange(divideUp(count, block), divideUp(grain, block), [&](Span blocks) {
+    body(Span{blocks.start * block, std::min(blocks.end() * block, count) - blocks.start * block});
+  });
+}
+
 template <typename T>
 Matrix<T> matrixOf(const Tensor& tensor) {
   return {firstOf<T>(tensor), tensor.stride(0)};
-}
-
-/// Room for [rows, columns], padded so that neighbouring rows fall in cache sets that are far apart.
-template <typename T>
-Tensor emptyStaggered(int64_t rows, int64_t columns, at::TensorOptions options) {
-  constexpr int64_t kLine = 64 / sizeof(T);
-  return at::empty({rows, ((divideUp(columns, kLine) + 16) | 1) * kLine}, options).narrow(1, 0, columns);
 }
 
 /// output = a b + bias + residual, where b may be a transposed view.
@@ -38,6 +39,28 @@ MatrixProduct<T, Output> productOf(const Tensor& output, const Tensor& a, const 
           .residual = residual.defined() ? firstOf<Output>(residual) : nullptr};
 }
 
+template <typename T>
+int64_t wordsOf(int64_t elements) {
+  return divideUp(elements * sizeof(T), sizeof(float));
+}
+
+/// Gives each thread one range of the weights, so that it reads one stream.
+template <typename T>
+void runSmallM(const TypedRoutines<T>& routines, const MatrixProduct<T>& product, at::IntArrayRef shape,
+               int64_t lanes) {
+  constexpr int64_t kPiece = 64;
+  const int64_t rows = shape[0], columns = shape[1], depth = product.depth;
+  const Tensor packed =
+      rows > lanes / 2 ? at::empty({wordsOf<T>(depth) * divideUp(rows, lanes) * lanes}, at::kFloat) : Tensor();
+  float* panels = floats(packed);
+  if (panels) {
+    forEachBlockRange(depth, kPiece, divideUp(kWorkPerThread, 2 * kReadCost * rows),
+                      [&](Span range) { routines.packInput(product, rows, range, panels); });
+  }
+  forEachBlockRange(columns, kSmallMBlock, divideUp(kWorkPerThread, std::max(rows, kReadCost) * depth),
+                    [&](Span range) { routines.smallMGemm(product, rows, range, panels); });
+}
+
 /// Divides the output into tasks for `gemm`, each with a range of rows and some panels of columns.
 template <typename T, typename Output>
 void runPacked(void (*gemm)(const MatrixProduct<T, Output>&, Span, Span, float*),
@@ -45,7 +68,7 @@ void runPacked(void (*gemm)(const MatrixProduct<T, Output>&, Span, Span, float*)
   // Each range of rows packs its panels again, so it should not be short. Both are whole numbers of any tile.
   constexpr int64_t kFewestRows = 192, kRowUnit = 24;
   const int64_t rows = shape[0], columns = shape[1], panels = divideUp(columns, panel), threads = at::get_num_threads();
-  const int64_t enoughTasks = 8 * threads, words = divideUp(product.depth * sizeof(T), sizeof(float));
+  const int64_t enoughTasks = 8 * threads, words = wordsOf<T>(product.depth);
   if (rows == 0) return;
   int64_t ranges = divideUp(rows, kPackedRows);
   while (ranges * panels < enoughTasks && ranges * panels % threads != 0 && rows / (ranges + 1) >= kFewestRows)
@@ -79,25 +102,13 @@ Tensor oneDnnLinear(const Tensor& x, const Tensor& w, const Tensor& bias) {
 void CpuKernels::multiply(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& bias,
                           const Tensor& residual) const {
   withRoutinesFor(a, [&]<typename T>(const TypedRoutines<T>& routines) {
-    MatrixProduct<T> product = productOf<T>(output, a, b, bias, residual);
-    const int64_t rows = a.size(0), depth = a.size(1), columns = b.size(1);
-    if (rows > kMaxSmallM || depth < kLeastSmallMDepth || !product.bIsTransposed || product.b.stride != depth) {
-      return runPacked(routines.packedGemm, product, output.sizes(), routines_.panel);
+    const MatrixProduct<T> product = productOf<T>(output, a, b, bias, residual);
+    const bool streams = product.bIsTransposed && product.b.stride == product.depth;
+    if (streams && a.size(0) <= kMaxSmallM && product.depth >= kLeastSmallMDepth) {
+      runSmallM(routines, product, output.sizes(), routines_.lanes);
+    } else {
+      runPacked(routines.packedGemm, product, output.sizes(), routines_.panel);
     }
-    // At the widths of large models every row of a would evict the same weights from the L1 cache.
-    Tensor staggered;
-    if (rows > 4 && columns >= kMaxSmallM && product.a.stride * sizeof(T) % 2048 == 0) {
-      staggered = emptyStaggered<T>(rows, depth, a.options());
-      const Matrix<T> to = matrixOf<T>(staggered);
-      const Matrix<const T> from = std::exchange(product.a, {to.data, to.stride});
-      forEachRow(rows, depth / 4,
-                 [&](int64_t row) { std::copy_n(from.data + row * from.stride, depth, to.data + row * to.stride); });
-    }
-    const int64_t grain = divideUp(kWorkPerThread, std::max(rows, kReadCost) * kSmallMBlock * depth);
-    forEachRange(divideUp(columns, kSmallMBlock), grain, [&](Span blocks) {
-      const int64_t first = blocks.start * kSmallMBlock;
-      routines.smallMGemm(product, rows, {first, std::min(blocks.end() * kSmallMBlock, columns) - first});
-    });
   });
 }
 
@@ -142,14 +153,15 @@ void CpuKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& grad
       continue;
     }
     withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
-      const Tensor transposed = backend == GemmBackend::Packed ? emptyStaggered<T>(band, tokens, x.options())
-                                                               : at::empty({band, tokens}, x.options());
+      // An odd number of cache lines keeps neighbouring rows in different cache sets.
+      constexpr int64_t kLine = 64 / sizeof(T);
+      const int64_t stride = backend == GemmBackend::Packed ? (divideUp(tokens, kLine) | 1) * kLine : tokens;
+      const Tensor transposed = at::empty({band, stride}, x.options()).narrow(1, 0, tokens);
       const Matrix<const T> from = matrixOf<const T>(grad);
       const Matrix<T> to = matrixOf<T>(transposed);
-      forEachRange(divideUp(band, kStrip), divideUp(kWorkPerThread, kReadCost * kStrip * tokens), [&](Span strips) {
-        const int64_t column = strips.start * kStrip;
-        routines.transpose({from.data + column, from.stride}, tokens, std::min(strips.end() * kStrip, band) - column,
-                           {to.data + column * to.stride, to.stride});
+      forEachBlockRange(band, kStrip, divideUp(kWorkPerThread, kReadCost * tokens), [&](Span columns) {
+        routines.transpose({from.data + columns.start, from.stride}, tokens, columns.length,
+                           {to.data + columns.start * to.stride, to.stride});
       });
       if (backend == GemmBackend::OneDnn) return void(sums.add_(oneDnnLinear(transposed, x.t())));
       runPacked(routines.packedGemmToFloat, productOf<T, float>(sums, transposed, x, {}, sums), sums.sizes(),

@@ -29,8 +29,6 @@ struct MatrixProduct {
   const Output* residual;
 };
 
-/// Up to this many rows, a GEMM loses more by repacking the weights than it gains from better blocking.
-inline constexpr int64_t kMaxSmallM = 256;
 /// A small-M GEMM runs fastest on output ranges that start at a multiple of this.
 inline constexpr int64_t kSmallMBlock = 48;
 /// The most rows of one call of a packed GEMM, and the 32-bit words of depth that it packs at once. Together they fit
@@ -89,8 +87,11 @@ template <typename T>
 struct TypedRoutines {
   /// Writes `from` [rows, columns] transposed into `to`, whose rows must have room for a whole number of 32-bit words.
   void (*transpose)(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to);
-  /// Takes up to `kMaxSmallM` rows, and a transposed b whose rows are adjacent.
-  void (*smallMGemm)(const MatrixProduct<T>& product, int64_t rows, Span columns);
+  /// Packs a `range` of a's depth that starts at a whole word. `packed` has a word for each word of a, with the rows
+  /// rounded up to `lanes`.
+  void (*packInput)(const MatrixProduct<T>& product, int64_t rows, Span range, float* packed);
+  /// Takes a transposed b whose rows are adjacent. `packed` is null for up to `lanes` / 2 rows.
+  void (*smallMGemm)(const MatrixProduct<T>& product, int64_t rows, Span columns, const float* packed);
   /// Takes one panel of columns, or as many as have `kPackedWords` of depth in all.
   /// `scratch` holds (kPackedRows + kPackedWords) * panel floats.
   void (*packedGemm)(const MatrixProduct<T>& product, Span rows, Span columns, float* scratch);

@@ -114,5 +114,18 @@ COHORT_INLINE Floats multiplyAdd(Floats sum, Floats a, Floats b) {
   }
 }
 
+/// The same with the word at `a` in every lane, for a word that is used only once.
+template <typename T>
+COHORT_INLINE Floats multiplyAddWord(Floats sum, const T* a, Floats b) {
+#if defined(__AVX512BF16__) && !defined(__clang__)
+  // GCC does not fold the broadcast into this instruction.
+  if constexpr (kPerWord<T> == 2) {
+    asm("vdpbf16ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(*reinterpret_cast<const char(*)[4]>(a)), "v"(b));
+    return sum;
+  }
+#endif
+  return multiplyAdd<T>(sum, splatWord(a), b);
+}
+
 }  // namespace
 }  // namespace cohort::cpu

@@ -1,5 +1,6 @@
 // Two GEMMs. The small-M one streams the weights once, in their stored layout. The packed one is for many rows.
-// In both, a row's result has the same bits whatever the other rows are.
+// Every result is one chain of multiply-adds in depth order, so it has the same bits in both, whatever the other rows
+// are.
 #pragma once
 
 #include "native/kernels/cpu/simd/microkernel.h"
@@ -36,131 +37,89 @@ void writeOutput(const MatrixProduct<T, Output>& product, Span rows, Span column
   }
 }
 
-// The small-M GEMM has the depth in the SIMD lanes, so that no lane is idle however few rows there are.
-
-template <int kOdd>
-constexpr int alternateLanes(int lane) {
-  return lane / 4 * 4 + lane % 4 / 2 * kLanes + lane % 2 * 2 + kOdd;
-}
-
-template <int kOdd>
-constexpr int alternateQuads(int lane) {
-  return (lane / 4 * 2 + kOdd) * 4 + lane % 4;
-}
-
-/// Sums the lanes of each of `kCount` vectors, all in the same order. Float i of `vectors` receives the sum of vector
-/// i.
-template <int kCount, int kSummed = 1>
-COHORT_INLINE void sumEach(Floats* vectors) {
-  if constexpr (kSummed < kLanes) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kCount; i += 2) {
-      const Floats a = vectors[i], b = vectors[i + 1 < kCount ? i + 1 : i];
-      vectors[i / 2] = kSummed < 4 ? shuffle<alternateLanes<0>>(a, b) + shuffle<alternateLanes<1>>(a, b)
-                                   : shuffle<alternateQuads<0>>(a, b) + shuffle<alternateQuads<1>>(a, b);
-    }
-    sumEach<(kCount + 1) / 2, 2 * kSummed>(vectors);
+/// Adds the last step of an odd depth, which is half a word.
+template <typename T>
+void addHalfWord(const Gemm<T>& gemm, int64_t rows, int64_t vectors) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const T word[2] = {gemm.a[row * gemm.aRow + gemm.words * gemm.aDepth], T{}};
+    const float* b = gemm.b + gemm.words * gemm.bDepth;
+    multiply<Mode::Accumulate>(Gemm<T>{word, 0, 0, b, 0, gemm.c + row * gemm.cRow, 0, 1}, 1, vectors);
   }
 }
 
-constexpr int kDotRows = 4;
-template <typename T>
-constexpr int kDotColumns = (kLanes == 16 ? 6 : 3) * (kPerWord<T> == 2 && !kHasBfloat16Dot ? 2 : 3) / 3;
-
-/// The room for a tile's sums, in whole vectors.
-template <int kColumns>
-constexpr int kTileFloats = divideUp(kDotRows * kColumns, kLanes) * kLanes;
-
-/// Runs ahead of the weights that are being read. For each vector of depth, a tile asks for `lines`, `step` bytes
-/// apart.
-struct WeightStream {
-  const void* weights;
-  int64_t offset, step, lines;
-};
-
-/// sums[i * kColumns + j] += row i of x · row j of w
-template <int kRows, int kColumns, typename T>
-__attribute__((noinline)) void dotTile(Matrix<const T> x, Matrix<const T> w, int64_t depth, WeightStream& stream,
-                                       float* sums) {
-  constexpr int kStep = kLanes * kPerWord<T>;
-  WeightStream ahead = stream;
-  Floats partial[kRows * kColumns] = {};
-  const auto addProducts = [&](int64_t k, int64_t count) __attribute__((always_inline)) {
-    Floats right[kColumns];
+/// For rows that would leave most lanes idle. The lanes run over up to kLanes rows of `w`, which are transposed as they
+/// are read. sums[i * kSmallMBlock + j] = row i of x · row j of w
+template <int kRows, typename T>
+void multiplyFewRows(Matrix<const T> x, int64_t rows, const T* w, int64_t columns, int64_t depth, float* sums) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return multiplyFewRows<kRows - 1>(x, rows, w, columns, depth, sums);
+  }
+  constexpr int64_t kStep = kLanes * kPerWord<T>;
+  Floats totals[kRows] = {};
+  const auto addBlock = [&](Matrix<const T> left, const Floats* block) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+    for (int word = 0; word < kLanes; ++word) {
 #pragma GCC unroll 8
-    for (int j = 0; j < kColumns; ++j) right[j] = loadWords(w.data + j * w.stride + k, count);
-#pragma GCC unroll 4
-    for (int i = 0; i < kRows; ++i) {
-      const Floats left = loadWords(x.data + i * x.stride + k, count);
-#pragma GCC unroll 8
-      for (int j = 0; j < kColumns; ++j) {
-        partial[i * kColumns + j] = multiplyAdd<T>(partial[i * kColumns + j], left, right[j]);
+      for (int i = 0; i < kRows; ++i) {
+        totals[i] = multiplyAddWord(totals[i], left.data + i * left.stride + word * kPerWord<T>, block[word]);
       }
     }
   };
-  // The ragged end goes first, so that the sums can stay in registers from the loop to the reduction.
-  const int64_t whole = depth / kStep * kStep;
-  if (whole < depth) addProducts(whole, depth % kStep);
-  for (int64_t k = 0; k < whole; k += kStep) {
-    for (int64_t line = 0; line < ahead.lines; ++line, ahead.offset += ahead.step)
-      prefetch(ahead.weights, ahead.offset);
-    addProducts(k, kStep);
+  int64_t k = 0;
+  for (; columns == kLanes && k + kStep <= depth; k += kStep) {
+    const T* ahead = opaque(w + kLanes * (depth + k));
+#pragma GCC unroll 16
+    for (size_t at = 0; at < kLanes * sizeof(Floats); at += kLineBytes) prefetch(ahead, kLeadBytes + at);
+    Floats block[kLanes];
+    loadTransposed(opaque(w + k), depth, kLanes, kStep, block);
+    addBlock({opaque(x.data + k), x.stride}, block);
   }
-  stream.offset = ahead.offset;
-  sumEach<kRows * kColumns>(partial);
+  for (; k < depth; k += kStep) {
+    const int64_t count = smaller(kStep, depth - k);
+    Floats block[kLanes], padded[kRows];
+    loadTransposed(w + k, depth, columns, count, block);
+    for (int i = 0; i < kRows; ++i) padded[i] = loadWords(x.data + i * x.stride + k, count);
+    addBlock({reinterpret_cast<const T*>(padded), kStep}, block);
+  }
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows * kColumns; i += kLanes) store(sums + i, load(sums + i) + partial[i / kLanes]);
+  for (int i = 0; i < kRows; ++i) store(sums + i * kSmallMBlock, totals[i]);
 }
 
-template <int kColumns, int kRows = kDotRows, typename T>
-COHORT_INLINE void dotRows(Matrix<const T> x, int64_t rows, Matrix<const T> w, int64_t depth, WeightStream& stream,
-                           float* sums) {
-  for (; rows >= kRows; rows -= kRows, x.data += kRows * x.stride, sums += kTileFloats<kColumns>) {
-    dotTile<kRows, kColumns>(x, w, depth, stream, sums);
-  }
-  if constexpr (kRows > 1) dotRows<kColumns, kRows - 1>(x, rows, w, depth, stream, sums);
-}
-
-/// sums[i * kSmallMBlock + j] = row i of x · row j of w, for `kColumns` adjacent rows of w
-template <int kColumns, typename T>
-void dotColumns(Matrix<const T> x, int64_t rows, const T* w, int64_t depth, float* sums) {
-  // The weights stay in the L1 cache while the rows pass, a piece of the depth at a time.
-  constexpr int64_t kLongestPiece = 3072 / sizeof(T), kLine = kLineBytes / sizeof(T);
-  const int64_t piece = divideUp(depth, divideUp(depth, kLongestPiece) * kLine) * kLine;
-  const int64_t tiles = divideUp(rows, kDotRows);
-  // The prefetches are spread over all the rows, which keeps memory busy throughout the arithmetic.
-  const int64_t bytes = divideUp(kColumns * sizeof(Floats), tiles), lines = divideUp(bytes, kLineBytes);
-  WeightStream stream{w + kColumns * depth, kLeadBytes, divideUp(bytes, lines), lines};
-  alignas(64) float totals[kMaxSmallM / kDotRows * kTileFloats<kColumns>];
-  for (int64_t i = 0; i < tiles * kTileFloats<kColumns>; i += kLanes) store(totals + i, Floats{});
-  for (int64_t k = 0; k < depth; k += piece) {
-    dotRows<kColumns, kDotRows, T>({x.data + k, x.stride}, rows, {w + k, depth}, smaller(piece, depth - k), stream,
-                                   totals);
-  }
-  for (int64_t i = 0; i < rows; ++i) {
-    const float* row = totals + i / kDotRows * kTileFloats<kColumns> + i % kDotRows * kColumns;
-    __builtin_memcpy(sums + i * kSmallMBlock, row, kColumns * sizeof(float));
+/// For more rows, the lanes run over them. They are packed in panels, each as wide as its rows in whole vectors.
+template <typename T>
+void packInput(const MatrixProduct<T>& product, int64_t rows, Span range, float* packed) {
+  const auto [x, stride] = product.a;
+  for (int64_t row = 0; row < rows; row += kPanel) {
+    const int64_t count = smaller<int64_t>(kPanel, rows - row), width = vectorsFor(count) * kLanes;
+    float* panel = packed + row * wordsFor<T>(product.depth);
+    packTransposed(x + row * stride + range.start, stride, count, range.length,
+                   {panel + range.start / kPerWord<T> * width, width});
   }
 }
 
 template <typename T>
-void smallMGemm(const MatrixProduct<T>& product, int64_t rows, Span columns) {
-  constexpr int kColumns = kDotColumns<T>;
-  // So many rows of the input stay in the L2 cache while a block of weights passes.
+void smallMGemm(const MatrixProduct<T>& product, int64_t rows, Span columns, const float* packed) {
   const int64_t depth = product.depth, end = columns.start + columns.length;
-  const int64_t group = larger<int64_t>(16, (512 << 10) / (depth * sizeof(T)) / kDotRows * kDotRows);
-  alignas(64) float sums[kMaxSmallM * kSmallMBlock];
+  alignas(64) float transposed[kSmallMBlock * kPanel], sums[kPanel * kSmallMBlock];
   for (int64_t first = columns.start; first < end; first += kSmallMBlock) {
     const Span block{first, smaller(kSmallMBlock, end - first)};
-    for (int64_t row = 0; row < rows; row += group) {
-      const Span some{row, smaller(group, rows - row)};
-      const Matrix<const T> x{product.a.data + row * product.a.stride, product.a.stride};
-      const T* w = product.b.data + first * depth;
+    const T* w = product.b.data + first * depth;
+    for (int64_t row = 0; row < rows; row += kPanel) {
+      const Span some{row, smaller<int64_t>(kPanel, rows - row)};
       prefetchOutput(product, some, block);
-      int64_t j = 0;
-      for (; j + kColumns <= block.length; j += kColumns)
-        dotColumns<kColumns>(x, some.length, w + j * depth, depth, sums + j);
-      for (; j < block.length; ++j) dotColumns<1>(x, some.length, w + j * depth, depth, sums + j);
+      if (!packed) {
+        for (int64_t j = 0; j < block.length; j += kLanes) {
+          multiplyFewRows<kLanes / 2>(product.a, rows, w + j * depth, smaller<int64_t>(kLanes, block.length - j), depth,
+                                      sums + j);
+        }
+      } else {
+        const int64_t vectors = vectorsFor(some.length), width = vectors * kLanes;
+        const float* panel = packed + row * wordsFor<T>(depth);
+        const Gemm<T> gemm{w, depth, kPerWord<T>, panel, width, transposed, width, depth / kPerWord<T>};
+        multiply<Mode::Overwrite, Ahead::Stream>(gemm, block.length, vectors);
+        if (depth % kPerWord<T> != 0) addHalfWord(gemm, block.length, vectors);
+        packTransposed(transposed, width, block.length, some.length, {sums, kSmallMBlock});
+      }
       writeOutput(product, some, block, {sums, kSmallMBlock});
     }
   }
@@ -186,16 +145,6 @@ void packPanel(const MatrixProduct<T, Output>& product, Span depth, Span columns
   packRows<T>(row, depth.length, columns.length, {panel, kPanel});
 }
 
-/// Adds the last step of an odd depth, which is half a word.
-template <typename T>
-void addHalfWord(const Gemm<T>& gemm, int64_t rows, int64_t vectors) {
-  for (int64_t row = 0; row < rows; ++row) {
-    const T word[2] = {gemm.a[row * gemm.aRow + gemm.words * gemm.aDepth], T{}};
-    const float* b = gemm.b + gemm.words * gemm.bDepth;
-    multiply<Mode::Accumulate>(Gemm<T>{word, 0, 0, b, 0, gemm.c + row * gemm.cRow, 0, 1}, 1, vectors);
-  }
-}
-
 template <typename T, typename Output>
 void packedGemm(const MatrixProduct<T, Output>& product, Span rows, Span columns, float* scratch) {
   constexpr int64_t kDepth = kPackedWords * kPerWord<T>, kGroup = kPanelVectors == 4 ? 12 : 24;
@@ -219,8 +168,8 @@ void packedGemm(const MatrixProduct<T, Output>& product, Span rows, Span columns
         const Gemm<T> gemm{a, product.a.stride, kPerWord<T>, panel, kPanel, sums, kPanel, depth / kPerWord<T>};
         const int64_t vectors = vectorsFor(own.length);
         if (isLast) prefetchOutput(product, {group.start + kGroup, smaller(kGroup, rows.length - done - kGroup)}, own);
-        k == 0 ? multiply<Mode::Overwrite, true>(gemm, group.length, vectors)
-               : multiply<Mode::Accumulate, true>(gemm, group.length, vectors);
+        k == 0 ? multiply<Mode::Overwrite, Ahead::Rows>(gemm, group.length, vectors)
+               : multiply<Mode::Accumulate, Ahead::Rows>(gemm, group.length, vectors);
         if (depth % kPerWord<T> != 0) addHalfWord(gemm, group.length, vectors);
         if (isLast) writeOutput(product, group, own, {sums, kPanel});
       });

@@ -10,6 +10,7 @@ namespace {
 template <typename T>
 constexpr TypedRoutines<T> kTyped{
     .transpose = transpose<T>,
+    .packInput = packInput<T>,
     .smallMGemm = smallMGemm<T>,
     .packedGemm = packedGemm<T, T>,
     .packedGemmToFloat = packedGemm<T, float>,

@@ -104,6 +104,13 @@ COHORT_INLINE Floats filled(Floats value, int64_t count, float fill) {
   return count >= kLanes ? value : Ints{COHORT_EACH_LANE(int)} < static_cast<int>(count) ? value : splat(fill);
 }
 
+/// Hides where a pointer came from. In an unrolled loop GCC would otherwise keep every address apart, and spill them.
+template <typename T>
+COHORT_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 /// Asks for the cache line `bytes` after `base`, which need not be a valid address.
 COHORT_INLINE void prefetch(const void* base, int64_t bytes) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + bytes));
