@@ -29,7 +29,9 @@ type Use = (setting: Setting) => Promise<number[]>;
 
 /** A model goes on with such text instead of ending it, so nearly every completion has its full length. */
 const textOf = (seed: number) =>
-  Array.from({ length: TOKENS }, (_, i) => ` ${at(WORDS, at(permutation(WORDS.length, seed * TOKENS + i), 0))}`).join("");
+  Array.from({ length: TOKENS }, (_, i) => ` ${at(WORDS, at(permutation(WORDS.length, seed * TOKENS + i), 0))}`).join(
+    "",
+  );
 
 function writeRows(scratch: string, count: number): string {
   const file = join(scratch, "rows.jsonl");
@@ -78,7 +80,9 @@ const rewarded = { reward: PLAIN_RUN.reward, max_completion_length: TOKENS };
 
 const evaluation: Use = ({ model, dtype, runs, scratch }) => {
   const options = { model, dtype, device: "cpu", data: writeRows(scratch, 2), ...rewarded };
-  return timeRuns(runs, (run) => cohort(["eval", ...flagsOf({ ...options, output_dir: join(scratch, `eval-${run}`) })]));
+  return timeRuns(runs, (run) =>
+    cohort(["eval", ...flagsOf({ ...options, output_dir: join(scratch, `eval-${run}`) })]),
+  );
 };
 
 const batch = { per_device_train_batch_size: ROWS };
