@@ -1,28 +1,37 @@
-// RMSNorm, RoPE, SwiGLU, dropout and AdamW, each fused into one sweep over memory.
+// RMSNorm, RoPE, SwiGLU, GELU, dropout and AdamW, each fused into one sweep over memory.
 #pragma once
 
-#include "native/kernels/cpu/simd/vector.h"
+#include "native/kernels/cpu/simd/bfloat16.h"
 
 namespace cohort::cpu {
 namespace {
 
-float sumOfSquaresOfRow(const float* x, int64_t width) {
+template <typename T>
+void add(const float* x, int64_t width, T* sum) {
+  forEachVector(width, [&](int64_t i, int64_t n) { store(sum + i, load(sum + i, n) + load(x + i, n), n); });
+}
+
+template <typename T>
+float sumOfSquaresOfRow(const T* x, int64_t width) {
   Floats sum{};
   forEachVector(width, [&](int64_t i, int64_t n) { sum += load(x + i, n) * load(x + i, n); });
   return sumOf(sum);
 }
 
-float inverseRms(const float* x, int64_t width, float epsilon) {
+template <typename T>
+float inverseRms(const T* x, int64_t width, float epsilon) {
   return 1 / __builtin_sqrtf(sumOfSquaresOfRow(x, width) / width + epsilon);
 }
 
-void rmsNorm(const float* x, const float* w, int64_t width, float epsilon, float* output) {
+template <typename T>
+void rmsNorm(const T* x, const T* w, int64_t width, float epsilon, T* output) {
   const float scale = inverseRms(x, width, epsilon);
   forEachVector(width, [&](int64_t i, int64_t n) { store(output + i, load(x + i, n) * scale * load(w + i, n), n); });
 }
 
-void rmsNormBackward(const float* gradOutput, const float* x, const float* w, int64_t width, float epsilon,
-                     const float* gradResidual, float* gradW, float* gradX) {
+template <typename T>
+void rmsNormBackward(const T* gradOutput, const T* x, const T* w, int64_t width, float epsilon, const T* gradResidual,
+                     float* gradW, T* gradX) {
   const float scale = inverseRms(x, width, epsilon);
   Floats along{};
   forEachVector(width, [&](int64_t i, int64_t n) {
@@ -37,7 +46,8 @@ void rmsNormBackward(const float* gradOutput, const float* x, const float* w, in
   });
 }
 
-void applyRope(float* head, const float* cos, const float* sin, int64_t half, float direction) {
+template <typename T>
+void applyRope(T* head, const float* cos, const float* sin, int64_t half, float direction) {
   forEachVector(half, [&](int64_t i, int64_t n) {
     const Floats c = load(cos + i, n), s = load(sin + i, n) * direction;
     const Floats low = load(head + i, n), high = load(head + half + i, n);
@@ -48,14 +58,16 @@ void applyRope(float* head, const float* cos, const float* sin, int64_t half, fl
 
 COHORT_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
-void swiglu(const float* gateUp, int64_t width, float* output) {
+template <typename T>
+void swiglu(const T* gateUp, int64_t width, T* output) {
   forEachVector(width, [&](int64_t i, int64_t n) {
     const Floats gate = load(gateUp + i, n);
     store(output + i, gate * sigmoid(gate) * load(gateUp + width + i, n), n);
   });
 }
 
-void swigluBackward(const float* gradOutput, const float* gateUp, int64_t width, float* gradGateUp) {
+template <typename T>
+void swigluBackward(const T* gradOutput, const T* gateUp, int64_t width, T* gradGateUp) {
   forEachVector(width, [&](int64_t i, int64_t n) {
     const Floats gate = load(gateUp + i, n), open = sigmoid(gate), grad = load(gradOutput + i, n) * open;
     store(gradGateUp + i, grad * load(gateUp + width + i, n) * (1 + gate * (1 - open)), n);
@@ -63,7 +75,26 @@ void swigluBackward(const float* gradOutput, const float* gateUp, int64_t width,
   });
 }
 
-void dropout(const float* x, int64_t width, uint32_t key, Dropout settings, float* output) {
+// (1 + tanh u) / 2 is sigmoid(2u), and GELU's 2u is x (kGeluLinear + kGeluCubic x²).
+constexpr float kGeluLinear = 1.59576912f, kGeluCubic = 0.044715f * kGeluLinear;
+
+COHORT_INLINE Floats geluGate(Floats x) { return sigmoid(x * (kGeluLinear + kGeluCubic * x * x)); }
+
+template <typename T>
+void gelu(const T* x, int64_t width, T* output) {
+  forEachVector(width, [&](int64_t i, int64_t n) { store(output + i, load(x + i, n) * geluGate(load(x + i, n)), n); });
+}
+
+template <typename T>
+void geluBackward(const T* gradOutput, const T* x, int64_t width, T* gradX) {
+  forEachVector(width, [&](int64_t i, int64_t n) {
+    const Floats input = load(x + i, n), open = geluGate(input), slope = kGeluLinear + 3 * kGeluCubic * input * input;
+    store(gradX + i, load(gradOutput + i, n) * open * (1 + input * (1 - open) * slope), n);
+  });
+}
+
+template <typename T>
+void dropout(const T* x, int64_t width, uint32_t key, Dropout settings, T* output) {
   const uint32_t keepThreshold = settings.probability * 0x1p32;
   const float scale = 1 / (1 - settings.probability);
   forEachVector(width, [&](int64_t i, int64_t n) {
@@ -79,14 +110,12 @@ double sumOfSquares(const float* values, int64_t count) {
   return total;
 }
 
-void adamw(const AdamwArrays& arrays, Span range, const AdamwUpdate& update) {
-  const float keep = 1 - update.learningRate * update.weightDecay;
-  const float stepSize = update.learningRate / (1 - __builtin_pow(update.beta1, update.step));
-  const float correction = 1 / __builtin_sqrt(1 - __builtin_pow(update.beta2, update.step));
+void adamw(const AdamwTask& task, Span range, const AdamwUpdate& update) {
+  const float keep = task.decay, stepSize = task.stepSize, correction = 1 / __builtin_sqrt(task.secondCorrection);
   const float firstRate = 1 - update.beta1, secondRate = 1 - update.beta2, beta2 = update.beta2;
   const float scale = update.gradientScale, epsilon = update.epsilon;
-  float *const weights = arrays.weights + range.start, *const gradients = arrays.gradient + range.start;
-  float *const firsts = arrays.firstMoment + range.start, *const seconds = arrays.secondMoment + range.start;
+  float *const weights = task.weights + range.start, *const gradients = task.gradient + range.start;
+  float *const firsts = task.firstMoment + range.start, *const seconds = task.secondMoment + range.start;
   forEachVector(range.length, [&](int64_t i, int64_t n) {
     // The hardware prefetcher stops at every page boundary, in each of the four arrays.
     const int64_t ahead = i + 16 * kLineFloats;

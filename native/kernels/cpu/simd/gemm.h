@@ -1,160 +1,177 @@
-// The register-blocked GEMM microkernel behind both the small-M GEMM and attention.
-//
-// The left operand is broadcast one float at a time, so it can have any strides and is never repacked. Each result is
-// one chain of multiply-adds in depth order, so it is batch-invariant.
+// Two GEMMs. The small-M one streams the weights once, in their stored layout. The packed one is for many rows.
+// Every result is one chain of multiply-adds in depth order, so it has the same bits in both, whatever the other rows
+// are.
 #pragma once
 
-#include "native/kernels/cpu/simd/vector.h"
+#include "native/kernels/cpu/simd/microkernel.h"
 
 namespace cohort::cpu {
 namespace {
 
-/// c[i, j] (+)= Σ_k a[i * aRow + k * aDepth] * b[k * bDepth + j]
-struct Gemm {
-  const float* a;
-  int64_t aRow, aDepth;
-  const float* b;
-  int64_t bDepth;
-  float* c;
-  int64_t cRow;
-  int64_t depth;
-};
-
-enum class Mode {
-  Overwrite,
-  Accumulate,
-  /// Overwrite, and prefetch the next rows of `a`, which are contiguous weights still in main memory. `b` is one packed
-  /// panel.
-  Stream,
-};
-
-/// sums[i][j] += column[i * stride] * vector j of `row`
-template <int kRows, int kVectors>
-COHORT_INLINE void addProducts(Floats (&sums)[kRows][kVectors], const float* column, int64_t stride, const float* row) {
-  Floats right[kVectors];
-#pragma GCC unroll 4
-  for (int j = 0; j < kVectors; ++j) right[j] = load(row + j * kLanes);
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    const Floats left = splat(column[i * stride]);
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) sums[i][j] += left * right[j];
-  }
-}
-
-template <Mode kMode, int kRows, int kVectors>
-__attribute__((noinline)) void multiplyTile(const Gemm& gemm, int64_t row, int64_t column) {
-  const auto [firstA, aRow, aDepth, firstB, bDepth, firstC, cRow, depth] = gemm;
-  const float* a = firstA + row * aRow;
-  const float* b = firstB + column;
-  float* c = firstC + row * cRow + column;
-  uintptr_t ahead = reinterpret_cast<uintptr_t>(a) + kRows * aRow * sizeof(float);
-
-  Floats sums[kRows][kVectors];
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) {
-      sums[i][j] = kMode == Mode::Accumulate ? load(c + i * cRow + j * kLanes) : Floats{};
+/// Asks for the lines that `writeOutput` will need, so that they arrive during the multiplication.
+template <typename T, typename Output>
+void prefetchOutput(const MatrixProduct<T, Output>& product, Span rows, Span columns) {
+  for (int64_t row = rows.start; row < rows.start + rows.length; ++row) {
+    const int64_t first = row * product.output.stride + columns.start;
+    prefetchRange(product.output.data + first, 0, columns.length * sizeof(Output));
+    if (product.residual && product.residual != product.output.data) {
+      prefetchRange(product.residual + first, 0, columns.length * sizeof(Output));
     }
   }
-  int64_t k = 0;
-  if constexpr (kMode == Mode::Stream) {
-    // Both strides are compile-time constants here. Two steps consume at most one cache line of weights.
-    for (; k + 2 <= depth; k += 2, a += 2, b += 2 * kVectors * kLanes, ahead += 2 * kRows * sizeof(float)) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      addProducts(sums, a, aRow, b);
-      addProducts(sums, a + 1, aRow, b + kVectors * kLanes);
-    }
+}
+
+/// Adds the bias and the residual to `sums`, and only then rounds.
+template <typename T, typename Output>
+void writeOutput(const MatrixProduct<T, Output>& product, Span rows, Span columns, Matrix<const float> sums) {
+  const auto [output, stride] = product.output;
+  const T* const bias = product.bias;
+  const Output* const residual = product.residual;
+  for (int64_t row = 0; row < rows.length; ++row) {
+    const int64_t first = (rows.start + row) * stride + columns.start;
+    forEachVector(columns.length, [&, output = output](int64_t i, int64_t n) {
+      Floats value = load(sums.data + row * sums.stride + i, n);
+      if (bias) value += load(bias + columns.start + i, n);
+      if (residual) value += load(residual + first + i, n);
+      store(output + first + i, value, n);
+    });
   }
-  for (; k < depth; ++k, a += aDepth, b += bDepth) addProducts(sums, a, aRow, b);
+}
+
+/// Adds the last step of an odd depth, which is half a word.
+template <typename T>
+void addHalfWord(const Gemm<T>& gemm, int64_t rows, int64_t vectors) {
+  for (int64_t row = 0; row < rows; ++row) {
+    const T word[2] = {gemm.a[row * gemm.aRow + gemm.words * gemm.aDepth], T{}};
+    const float* b = gemm.b + gemm.words * gemm.bDepth;
+    multiply<Mode::Accumulate>(Gemm<T>{word, 0, 0, b, 0, gemm.c + row * gemm.cRow, 0, 1}, 1, vectors);
+  }
+}
+
+/// For rows that would leave most lanes idle. The lanes run over up to kLanes rows of `w`, which are transposed as they
+/// are read. sums[i * kSmallMBlock + j] = row i of x · row j of w
+template <int kRows, typename T>
+void multiplyFewRows(Matrix<const T> x, int64_t rows, const T* w, int64_t columns, int64_t depth, float* sums) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return multiplyFewRows<kRows - 1>(x, rows, w, columns, depth, sums);
+  }
+  constexpr int64_t kStep = kLanes * kPerWord<T>;
+  Floats totals[kRows] = {};
+  const auto addBlock = [&](Matrix<const T> left, const Floats* block) __attribute__((always_inline)) {
+#pragma GCC unroll 16
+    for (int word = 0; word < kLanes; ++word) {
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) store(c + i * cRow + j * kLanes, sums[i][j]);
-  }
-}
-
-template <Mode kMode, int kVectors>
-void multiplyPanel(const Gemm& gemm, int64_t rows, int64_t column) {
-  // The tile's accumulators fill the registers that the operands do not need.
-  constexpr int kRows = kVectors == kPanelVectors ? 6 : 8;
-  int64_t row = 0;
-  for (; row + kRows <= rows; row += kRows) multiplyTile<kMode, kRows, kVectors>(gemm, row, column);
-  for (; row + 4 <= rows; row += 4) multiplyTile<kMode, 4, kVectors>(gemm, row, column);
-  for (; row + 2 <= rows; row += 2) multiplyTile<kMode, 2, kVectors>(gemm, row, column);
-  if (row < rows) multiplyTile<kMode, 1, kVectors>(gemm, row, column);
-}
-
-/// Computes `rows` rows and `vectors` whole vectors of columns.
-template <Mode kMode, int kVectors = kPanelVectors>
-void multiply(const Gemm& gemm, int64_t rows, int64_t vectors, int64_t column = 0) {
-  for (; vectors >= kVectors; vectors -= kVectors, column += kVectors * kLanes) {
-    multiplyPanel<kMode, kVectors>(gemm, rows, column);
-  }
-  if constexpr (kVectors > 1) multiply<kMode, kVectors - 1>(gemm, rows, vectors, column);
-}
-
-// The small-M GEMM puts the batch in the SIMD lanes: the input is transposed into panels of [depth, width], and the
-// weights are streamed once, in their stored layout.
-
-void packInput(const float* x, int64_t rows, int64_t depth, Span range, float* packed) {
-  for (int64_t row = 0; row < rows; row += kPanel) {
-    const int64_t count = smaller<int64_t>(kPanel, rows - row);
-    const int64_t width = vectorsFor(count) * kLanes;
-    transpose(x + row * depth + range.start, depth, count, range.length, packed + row * depth + range.start * width,
-              width);
-  }
-}
-
-/// Converts bf16 to float32, and prefetches the following `count` values, which are the next rows of the weights.
-void upcast(const uint16_t* from, int64_t count, float* to) {
-  typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
-  forEachVector(count, [&](int64_t i, int64_t n) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from + i) + 2 * count), 0, 2);
-    Halves halves{};
-    __builtin_memcpy(&halves, from + i, n * sizeof(uint16_t));
-    store(to + i, (Floats)(__builtin_convertvector(halves, Bits) << 16), n);
-  });
-}
-
-/// result [count, width] = rows of the weights from `first` on, times one panel of the input
-void multiplyWeights(const SmallMGemm& gemm, int64_t first, int64_t count, const float* panel, int64_t width,
-                     float* upcastRows, float* result) {
-  const int64_t depth = gemm.depth;
-  if (!upcastRows) {
-    const float* w = static_cast<const float*>(gemm.w) + first * depth;
-    return multiply<Mode::Stream>({w, depth, 1, panel, width, result, width, depth}, count, width / kLanes);
-  }
-  const int64_t tile = width == kPanel ? 6 : kUpcastRows;
-  for (int64_t row = 0; row < count; row += tile) {
-    const int64_t rows = smaller(tile, count - row);
-    upcast(static_cast<const uint16_t*>(gemm.w) + (first + row) * depth, rows * depth, upcastRows);
-    multiply<Mode::Overwrite>({upcastRows, depth, 1, panel, width, result + row * width, width, depth}, rows,
-                              width / kLanes);
-  }
-}
-
-void smallMGemm(const SmallMGemm& gemm, Span outputs, float* upcastRows) {
-  const int64_t rows = gemm.rows;
-  alignas(64) float transposed[kSmallMBlock * kPanel];
-  for (int64_t done = 0; done < outputs.length; done += kSmallMBlock) {
-    const int64_t first = outputs.start + done;
-    const int64_t columns = smaller(kSmallMBlock, outputs.length - done);
-    for (int64_t row = 0; row < rows; row += kPanel) {
-      const int64_t count = smaller<int64_t>(kPanel, rows - row);
-      const int64_t width = vectorsFor(count) * kLanes;
-      // Prefetches the output's cache lines, which another core may hold, so that they arrive during the
-      // multiplication.
-      for (int64_t at = row * gemm.stride + first, i = 0; i < count; ++i, at += gemm.stride) {
-        for (int64_t j = 0; j < columns; j += kLineFloats) __builtin_prefetch(gemm.output + at + j, 1, 2);
+      for (int i = 0; i < kRows; ++i) {
+        totals[i] = multiplyAddWord(totals[i], left.data + i * left.stride + word * kPerWord<T>, block[word]);
       }
-      multiplyWeights(gemm, first, columns, gemm.packed + row * gemm.depth, width, upcastRows, transposed);
-      forEachTransposed(transposed, width, columns, count, [=](int64_t i, int64_t j, Floats value, int64_t n) {
-        const int64_t at = (row + i) * gemm.stride + first + j;
-        if (gemm.bias) value += load(gemm.bias + first + j, n);
-        if (gemm.residual) value += load(gemm.residual + at, n);
-        store(gemm.output + at, value, n);
+    }
+  };
+  int64_t k = 0;
+  for (; columns == kLanes && k + kStep <= depth; k += kStep) {
+    const T* ahead = opaque(w + kLanes * (depth + k));
+#pragma GCC unroll 16
+    for (size_t at = 0; at < kLanes * sizeof(Floats); at += kLineBytes) prefetch(ahead, kLeadBytes + at);
+    Floats block[kLanes];
+    loadTransposed(opaque(w + k), depth, kLanes, kStep, block);
+    addBlock({opaque(x.data + k), x.stride}, block);
+  }
+  for (; k < depth; k += kStep) {
+    const int64_t count = smaller(kStep, depth - k);
+    Floats block[kLanes], padded[kRows];
+    loadTransposed(w + k, depth, columns, count, block);
+    for (int i = 0; i < kRows; ++i) padded[i] = loadWords(x.data + i * x.stride + k, count);
+    addBlock({reinterpret_cast<const T*>(padded), kStep}, block);
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) store(sums + i * kSmallMBlock, totals[i]);
+}
+
+/// For more rows, the lanes run over them. They are packed in panels, each as wide as its rows in whole vectors.
+template <typename T>
+void packInput(const MatrixProduct<T>& product, int64_t rows, Span range, float* packed) {
+  const auto [x, stride] = product.a;
+  for (int64_t row = 0; row < rows; row += kPanel) {
+    const int64_t count = smaller<int64_t>(kPanel, rows - row), width = vectorsFor(count) * kLanes;
+    float* panel = packed + row * wordsFor<T>(product.depth);
+    packTransposed(x + row * stride + range.start, stride, count, range.length,
+                   {panel + range.start / kPerWord<T> * width, width});
+  }
+}
+
+template <typename T>
+void smallMGemm(const MatrixProduct<T>& product, int64_t rows, Span columns, const float* packed) {
+  const int64_t depth = product.depth, end = columns.start + columns.length;
+  alignas(64) float transposed[kSmallMBlock * kPanel], sums[kPanel * kSmallMBlock];
+  for (int64_t first = columns.start; first < end; first += kSmallMBlock) {
+    const Span block{first, smaller(kSmallMBlock, end - first)};
+    const T* w = product.b.data + first * depth;
+    for (int64_t row = 0; row < rows; row += kPanel) {
+      const Span some{row, smaller<int64_t>(kPanel, rows - row)};
+      prefetchOutput(product, some, block);
+      if (!packed) {
+        for (int64_t j = 0; j < block.length; j += kLanes) {
+          multiplyFewRows<kLanes / 2>(product.a, rows, w + j * depth, smaller<int64_t>(kLanes, block.length - j), depth,
+                                      sums + j);
+        }
+      } else {
+        const int64_t vectors = vectorsFor(some.length), width = vectors * kLanes;
+        const float* panel = packed + row * wordsFor<T>(depth);
+        const Gemm<T> gemm{w, depth, kPerWord<T>, panel, width, transposed, width, depth / kPerWord<T>};
+        multiply<Mode::Overwrite, Ahead::Stream>(gemm, block.length, vectors);
+        if (depth % kPerWord<T> != 0) addHalfWord(gemm, block.length, vectors);
+        packTransposed(transposed, width, block.length, some.length, {sums, kSmallMBlock});
+      }
+      writeOutput(product, some, block, {sums, kSmallMBlock});
+    }
+  }
+}
+
+template <typename T, typename Output>
+void packPanel(const MatrixProduct<T, Output>& product, Span depth, Span columns, float* panel) {
+  const Matrix<const T> b = product.b;
+  if (product.bIsTransposed) {
+    const int64_t rowBytes = b.stride * sizeof(T), lead = larger<int64_t>(kLanes * rowBytes, kLeadBytes);
+    return forEachVector(columns.length, [&](int64_t first, int64_t count) {
+      const T* start = b.data + (columns.start + first) * b.stride + depth.start;
+      for (int64_t i = 0; i < count; ++i) prefetchRange(start, lead + i * rowBytes, depth.length * sizeof(T));
+      packTransposed(start, b.stride, count, depth.length, {panel + first, kPanel});
+    });
+  }
+  const auto row = [&](int64_t k) {
+    constexpr int64_t kAhead = 16;
+    const T* start = b.data + (depth.start + k) * b.stride + columns.start;
+    prefetchRange(start, kAhead * b.stride * sizeof(T), kPanel * sizeof(T));
+    return start;
+  };
+  packRows<T>(row, depth.length, columns.length, {panel, kPanel});
+}
+
+template <typename T, typename Output>
+void packedGemm(const MatrixProduct<T, Output>& product, Span rows, Span columns, float* scratch) {
+  constexpr int64_t kDepth = kPackedWords * kPerWord<T>, kGroup = kPanelVectors == 4 ? 12 : 24;
+  float* const allSums = scratch + kPackedWords * kPanel;
+  for (int64_t k = 0; k < product.depth; k += kDepth) {
+    const int64_t depth = smaller(kDepth, product.depth - k);
+    const bool isLast = k + depth == product.depth;
+    const auto forEachPanel = [&](auto visit) {
+      for (int64_t done = 0; done < columns.length; done += kPanel) {
+        visit(Span{columns.start + done, smaller<int64_t>(kPanel, columns.length - done)},
+              scratch + done * wordsFor<T>(depth));
+      }
+    };
+    forEachPanel([&](Span own, float* panel) { packPanel(product, {k, depth}, own, panel); });
+    for (int64_t done = 0; done < rows.length; done += kGroup) {
+      const Span group{rows.start + done, smaller(kGroup, rows.length - done)};
+      // Sums that no later block adds to can all use the same cache lines.
+      float* sums = allSums + (product.depth > kDepth ? done * kPanel : 0);
+      const T* a = product.a.data + group.start * product.a.stride + k;
+      forEachPanel([&](Span own, const float* panel) {
+        const Gemm<T> gemm{a, product.a.stride, kPerWord<T>, panel, kPanel, sums, kPanel, depth / kPerWord<T>};
+        const int64_t vectors = vectorsFor(own.length);
+        if (isLast) prefetchOutput(product, {group.start + kGroup, smaller(kGroup, rows.length - done - kGroup)}, own);
+        k == 0 ? multiply<Mode::Overwrite, Ahead::Rows>(gemm, group.length, vectors)
+               : multiply<Mode::Accumulate, Ahead::Rows>(gemm, group.length, vectors);
+        if (depth % kPerWord<T> != 0) addHalfWord(gemm, group.length, vectors);
+        if (isLast) writeOutput(product, group, own, {sums, kPanel});
       });
     }
   }
