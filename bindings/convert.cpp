@@ -37,6 +37,7 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
   options.trains = placement.flag("trains");
   options.gatherForSampling = plan.flag("gatherForSampling");
   options.accumulates = plan.has("accumulates") && plan.flag("accumulates");
+  options.keepsGradients = plan.has("keepsGradients") && plan.flag("keepsGradients");
   options.pictureTokens = plan.has("pictureTokens") ? plan.integer("pictureTokens") : 0;
   options.allocatorBytes = plan.has("allocatorBytes") ? plan.integer("allocatorBytes") : 0;
   return options;

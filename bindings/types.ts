@@ -39,6 +39,8 @@ export interface WorkPlan {
   gatherForSampling: boolean;
   /** Several calls may add to one gradient. Below ZeRO stage 2, the ranks then sum it in the step, with no overlap. */
   accumulates?: boolean;
+  /** On a GPU, training's memory is not freed for sampling, which would take tens of milliseconds in each step. */
+  keepsGradients?: boolean;
   /** GPU memory that libtorch's caching allocator may reserve. The rest is a safety margin. */
   allocatorBytes?: number;
 }
@@ -54,7 +56,10 @@ export interface Placement {
 }
 
 /** The parts of the plan that shrink after an OOM. */
-export type EngineLimits = Omit<Required<WorkPlan>, "pictureTokens" | "zeroStage" | "allocatorBytes" | "accumulates">;
+export type EngineLimits = Omit<
+  Required<WorkPlan>,
+  "pictureTokens" | "zeroStage" | "allocatorBytes" | "accumulates" | "keepsGradients"
+>;
 
 export type HeldBytes = Record<"weights" | "masters" | "gradients" | "moments" | "reference" | "base", number>;
 

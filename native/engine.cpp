@@ -219,9 +219,8 @@ bool Engine::joinOtherRanks(bool waitsForReplies) {
 void Engine::submit(std::vector<SampleRequest> requests) {
   for (SampleRequest& request : requests) request.keepsActivations &= !options_.microBatch.hasShrunk;
   sampler_.submit(std::move(requests));
+  if (rollout_) return;
   try {
-    freeIdleGradients();
-    if (rollout_) return;
     startRollout();
   } catch (...) {
     abandonRollout();
@@ -236,16 +235,13 @@ void Engine::submit(std::vector<SampleRequest> requests) {
   };
 }
 
-void Engine::freeIdleGradients() {
-  std::optional<Buckets>& gradients = parts_[indexOf(Part::Gradients)];
-  if (!gradients || !gradients->local(0).is_cuda() || !gradientCalls_.empty()) return;
-  // Returning memory to the driver and getting it back takes tens of milliseconds.
-  if (sampler_.leavesFree(gradients->bytes())) return;
-  gradients.reset();
-  releaseCachedMemory(device());
-}
-
 void Engine::startRollout() {
+  // Between steps the gradients are all zero, so on a GPU their memory can be freed for sampling.
+  std::optional<Buckets>& gradients = parts_[indexOf(Part::Gradients)];
+  if (gradients && gradients->local(0).is_cuda() && gradientCalls_.empty() && !options_.keepsGradients) {
+    gradients.reset();
+    releaseCachedMemory(device());
+  }
   const Buckets& model = adapter() ? part(Part::Base) : weights_;
   if (options_.gatherForSampling && !model.resident()) {
     ReplayGroup* ranks = model.shardedOver() ? group() : nullptr;
@@ -319,6 +315,7 @@ MicroBatchRunner Engine::runnerFor(Weights& weights, FeatureCache& features, dou
 void Engine::releaseMemory() {
   invalidateCaches(true);
   sampler_.freeGraphs();
+  options_.keepsGradients = false;
   releaseCachedMemory(device());
 }
 

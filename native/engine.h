@@ -22,6 +22,8 @@ struct EngineOptions {
   /// Several calls may add to one gradient. Below ZeRO stage 2, the ranks then sum it in `step`, and not during the
   /// backward pass of the only call.
   bool accumulates = false;
+  /// Whether a GPU has room to keep the gradients and the allocator's cache during a rollout, until it runs out.
+  bool keepsGradients = false;
   /// Capacity of the vision feature cache, in vision tokens.
   int64_t pictureTokens = 0;
   /// GPU memory that libtorch's caching allocator may reserve for this engine; 0 for no limit.
@@ -126,8 +128,6 @@ class Engine {
   MicroBatchRunner runnerFor(Weights& weights, FeatureCache& features, double temperature) const;
   /// Null on a single rank.
   ReplayGroup* group() const { return static_cast<ReplayGroup*>(placement().group.get()); }
-  /// Between steps the gradients are all zero, so on a GPU their memory is freed if sampling may need it.
-  void freeIdleGradients();
   void startRollout();
   std::vector<Completion> advanceRollout();
   void endRollout();

@@ -25,7 +25,7 @@ export type Plan = WorkPlan & Pick<EngineLimits, "prefillTokens">;
 export interface ProcessMemory {
   /** On the device, all the time. */
   held: Parts;
-  /** On the device, only in one of the two phases. They take turns. A model that is not trained scores instead. */
+  /** On the device, only in one of the two phases. They take turns, unless the plan keeps its gradients. A model that is not trained scores instead. */
   training: Parts;
   sampling: Parts;
   peak: number;
@@ -159,6 +159,7 @@ function processMemory(
   held: { device: Parts; host: Parts },
   training: Parts,
   sampling: Parts,
+  takeTurns = true,
 ): ProcessMemory {
   const pictures: Parts = job.work.tower ? { pictures: bytesPerCell(job).features * pictureTokens(job) } : {};
   const device = { ...held.device, ...pictures, runtime: runtimeBytes(job) };
@@ -166,7 +167,7 @@ function processMemory(
     held: device,
     training,
     sampling,
-    peak: total(device) + Math.max(total(training), total(sampling)),
+    peak: total(device) + (takeTurns ? Math.max(total(training), total(sampling)) : total(training) + total(sampling)),
     host: onGpu(job) ? { ...held.host, runtime: hostRuntimeBytes(job) } : {},
   };
 }
@@ -181,7 +182,13 @@ export function estimateMemory(job: Job, plan: Plan): MemoryEstimate {
   if (job.options.sampler_processes === 0 || !trains) {
     const device = { ...held.device, ...ofFrozen("heldBytes") };
     return {
-      trainer: processMemory(job, { ...held, device }, training, sampling(fetchesWeights(job, plan.zeroStage))),
+      trainer: processMemory(
+        job,
+        { ...held, device },
+        training,
+        sampling(fetchesWeights(job, plan.zeroStage)),
+        !plan.keepsGradients,
+      ),
     };
   }
   const device = { weights: wholeWeightBytes(job) + adapterBytes(job), ...ofFrozen("heldBytes") };

@@ -11,7 +11,16 @@ import {
   samplingScratch,
   tokensIn,
 } from "./memory-estimate.js";
-import { bytesPerToken, fetchesWeights, isScattered, type Job, onGpu, total, usableBytes } from "./memory-sizes.js";
+import {
+  bytesPerToken,
+  fetchesWeights,
+  heldBytes,
+  isScattered,
+  type Job,
+  onGpu,
+  total,
+  usableBytes,
+} from "./memory-sizes.js";
 import { passSeconds, samplingSeconds, stepSeconds } from "./step-time.js";
 
 /**
@@ -181,12 +190,21 @@ function mostKept(job: Job, room: number, plan: Plan): number {
   return kept >= longestRow(job) - 1 ? kept : 0;
 }
 
+/** Where a GPU has room for training and sampling at once. An evaluation's cache must then leave the gradients theirs. */
+function withKeptGradients(job: Job, room: number, plan: Plan): Plan {
+  const { gradients } = heldBytes(job, plan.zeroStage).whileTraining;
+  if (!gradients || job.work.isSupervised || job.options.sampler_processes > 0) return plan;
+  const kept = { ...plan, keepsGradients: true };
+  if (!fitsIn(job, room, kept)) return plan;
+  return { ...kept, cacheTokens: plan.cacheTokens - Math.ceil(gradients / bytesPerToken(job).cached) };
+}
+
 function widen(job: Job, least: Fit): Plan {
   const room = roomFor(job, least);
   // Scoring gains little from long passes, and may run while rows are being sampled.
   const passRoom = job.work.trains ? room : (room + least.needs.device) / 2;
   const plan = widenSampling(job, room, widenPasses(job, passRoom, least.plan));
-  return { ...plan, keptTokens: mostKept(job, room, plan) };
+  return withKeptGradients(job, room, { ...plan, keptTokens: mostKept(job, room, plan) });
 }
 
 function stagesOf(job: Job): number[] {

@@ -18,12 +18,6 @@ KvCache::KvCache(const Decoder& decoder, int64_t pageSize) : decoder_(decoder), 
   locations_ = allLocations_.split_with_sizes(counts);
 }
 
-int64_t KvCache::bytesPerToken() const {
-  int64_t elements = 0;
-  for (const PerToken& cached : cached_ | std::views::join) elements += c10::multiply_integers(cached.shape);
-  return elements * at::elementSize(decoder_.headFormat().dtype);
-}
-
 void KvCache::reserve(int64_t pages, int64_t expected, int64_t useful) {
   needed_ = std::max(needed_, pages);
   if (pages <= pages_) return;

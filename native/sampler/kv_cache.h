@@ -12,7 +12,6 @@ class KvCache {
 
   int64_t pageSize() const { return pageSize_; }
   int64_t pages() const { return pages_; }
-  int64_t bytesPerToken() const;
   /// A write-only slot, in a page after the last.
   int64_t scratchSlot() const { return pages_ * pageSize_; }
 

@@ -24,7 +24,6 @@ class ModelRunner {
   ModelRunner(const Decoder& decoder, FeatureCache& features, KeptActivations& kept, int64_t pageSize);
 
   KvCache& cache() { return cache_; }
-  const KvCache& cache() const { return cache_; }
   /// The cache must have the step's pages. `drawn` has the tokens of the step before, for one that is scheduled ahead.
   PendingStep run(Weights& weights, Step& step, const Tensor& drawn = {});
   void freeGraphs() { graphs_.clear(); }

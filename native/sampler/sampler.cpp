@@ -46,8 +46,6 @@ void Sampler::submit(std::vector<SampleRequest> requests) {
   for (SampleRequest& request : requests) {
     request.keepsActivations &= limits_.keptTokens > 0;
     submittedRows_ += request.members.length;
-    submittedTokens_ +=
-        std::ssize(request.prompt) + request.members.length * (request.maxTokens + 2 * limits_.pageSize);
   }
   scheduler_.submit(std::move(requests));
 }
@@ -108,13 +106,6 @@ std::vector<Completion> Sampler::advance(Weights& weights) {
   return finished;
 }
 
-bool Sampler::leavesFree(int64_t bytes) const {
-  // Kept activations and the prefixes of earlier calls may take all that the rows leave.
-  if (limits_.keptTokens > 0 || scheduler_.sharesCache()) return false;
-  // Twice the tokens, because the pools are then cut out of blocks that were cached for other sizes.
-  return (limits_.cacheTokens - 2 * submittedTokens_) * runner_.cache().bytesPerToken() >= bytes;
-}
-
 void Sampler::freeCache() {
   scheduler_.clearCache();
   runner_.cache().clear();
@@ -123,7 +114,7 @@ void Sampler::freeCache() {
 void Sampler::endIfIdle() {
   if (!idle()) return;
   if (!scheduler_.sharesCache()) freeCache();
-  submittedRows_ = requestedPages_ = submittedTokens_ = 0;
+  submittedRows_ = requestedPages_ = 0;
   owed_ = {};
 }
 

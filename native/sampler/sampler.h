@@ -30,9 +30,6 @@ class Sampler {
   /// Runs one step, and returns the finished turns and the streamed tokens.
   std::vector<Completion> advance(Weights& weights);
 
-  /// Whether the rows submitted so far will leave this much of the KV cache's planned memory free, however long they
-  /// get.
-  bool leavesFree(int64_t bytes) const;
   /// Frees the KV cache, so that no later call finds its prefixes. Unfinished rows are recomputed from their tokens.
   void freeCache();
   void freeGraphs() { runner_.freeGraphs(); }
@@ -66,8 +63,6 @@ class Sampler {
   Clock::duration owed_{};
   /// This rollout's actual demand. Shrinking starts from it, because limits above it did not cause the OOM.
   int64_t submittedRows_ = 0, requestedPages_ = 0;
-  /// The most tokens that its rows can have in the cache.
-  int64_t submittedTokens_ = 0;
 };
 
 }  // namespace cohort

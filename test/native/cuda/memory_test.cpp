@@ -60,14 +60,10 @@ GPU_TEST("a KV cache that the GPU has no room for is halved until it fits") {
   EXPECT(drain(*engine) == 64 && engine->limits().sampler.rows < 64);
 }
 
-GPU_TEST("sampling frees the gradients if it may need their room, unless some have accumulated") {
-  EngineOptions options;
-  options.sampler.cacheTokens = 1000;
-  const auto engine = randomEngine(rotarySpec(), options);
+GPU_TEST("sampling frees the gradients, unless some have accumulated") {
+  const auto engine = randomEngine(rotarySpec());
   const int64_t gradientBytes = engine->reserve().gradients, before = allocated();
   engine->submit({briefRequest(2, 5)});
-  EXPECT(allocated() == before);
-  engine->submit({briefRequest(2, 250)});
   EXPECT(before - allocated() >= gradientBytes);
   drain(*engine);
 
@@ -77,9 +73,31 @@ GPU_TEST("sampling frees the gradients if it may need their room, unless some ha
   targets.advantages = targets.weights = {1};
   engine->forwardBackward(batch, targets, {}, 1);
   const Tensor gradient = flatten(engine->part(Part::Gradients));
-  engine->submit({briefRequest(2, 250)});
+  engine->submit({briefRequest(2, 5)});
   drain(*engine);
   checkClose(flatten(engine->part(Part::Gradients)), gradient, 0);
+}
+
+GPU_TEST("sampling keeps the gradients if the plan has room for them") {
+  EngineOptions options;
+  options.keepsGradients = true;
+  const auto engine = randomEngine(rotarySpec(), options);
+  engine->reserve();
+  const int64_t before = allocated();
+  engine->submit({briefRequest(2, 5)});
+  EXPECT(allocated() == before);
+}
+
+GPU_TEST("engines that come and go leave no memory behind") {
+  std::vector<int64_t> left;
+  for (int round = 0; round < 3; ++round) {
+    auto engine = randomEngine(rotarySpec());
+    engine->submit({briefRequest(2, 5)});
+    drain(*engine);
+    engine.reset();
+    left.push_back(allocated());
+  }
+  EXPECT(left[2] == left[0]);
 }
 
 GPU_TEST("a capture that fails leaves the allocator and the stream as they were") {

@@ -5,6 +5,7 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 
+#include <map>
 #include <mutex>
 
 #include "native/kernels/cuda/gpu/launch.h"
@@ -28,12 +29,25 @@ void abandonCapture(at::cuda::CUDAGraph& graph, cudaStream_t stream) {
   graph.capture_end();
 }
 
-/// A stream to capture on, which cannot be the default one. Destroying a graph frees its stream's cuBLAS workspace, so
-/// the graphs of one stream must be dropped together, and it cannot come from libtorch's shared pool.
-std::shared_ptr<CUstream_st> newStream() {
+/// Lends a stream to capture on, which cannot be the default one. libtorch keeps a cuBLAS workspace for each stream.
+/// Newer versions free it when any of the stream's graphs is destroyed, so one stream's graphs must be dropped
+/// together, and it cannot come from libtorch's shared pool. Older ones never free it, so streams are used again.
+std::shared_ptr<CUstream_st> borrowStream(at::DeviceIndex gpu) {
+  static std::mutex mutex;
+  // Never destroyed, because an engine may close while the process exits.
+  static auto& unused = *new std::multimap<at::DeviceIndex, cudaStream_t>;
+  const std::lock_guard lock(mutex);
   cudaStream_t stream = nullptr;
-  C10_CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  return {stream, cudaStreamDestroy};
+  if (const auto found = unused.extract(gpu)) {
+    stream = found.mapped();
+  } else {
+    const c10::cuda::CUDAGuard onGpu(gpu);
+    C10_CUDA_CHECK(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  }
+  return {stream, [gpu](cudaStream_t returned) {
+            const std::lock_guard lock(mutex);
+            unused.emplace(gpu, returned);
+          }};
 }
 
 /// Whether this thread's kernels are going into a graph.
@@ -105,12 +119,12 @@ Runtime runtimeOf(at::Device gpu) {
   };
 #endif
   runtime.startCapturing = [index]() -> Capture {
-    const c10::cuda::CUDAGuard onGpu(index);
-    return [index, stream = newStream(), pool = at::cuda::graph_pool_handle()](const auto& work) -> GraphReplay {
-      const GraphReplay replay = capture(work, c10::cuda::getStreamFromExternal(stream.get(), index), pool);
-      // The stream outlives the graph.
-      return [held = std::pair(stream, replay)] { held.second(); };
-    };
+    return
+        [index, stream = borrowStream(index), pool = at::cuda::graph_pool_handle()](const auto& work) -> GraphReplay {
+          const GraphReplay replay = capture(work, c10::cuda::getStreamFromExternal(stream.get(), index), pool);
+          // The stream is returned only after its graphs are gone.
+          return [held = std::pair(stream, replay)] { held.second(); };
+        };
   };
   return runtime;
 }
