@@ -361,10 +361,11 @@ bool Scheduler::canScheduleAhead(const Step& current) const {
   const int64_t rows = std::ssize(current.places), sequences = std::ssize(current.draws);
   // Rows with equal tokens have to part before it is known whether they would. A few cost less than waiting does.
   if (mergesRows_ && rows > sequences + sequences / 8) return false;
-  int64_t pages = 0, unpaused = 0;
+  int64_t pages = 0, unpaused = 0, goingOn = 0;
   for (const auto& [sequence, count] : current.draws) {
     const bool needsToken = sequence->kept || sequence->group->request.filters.repetitionPenalty != 1;
     if (needsToken || count < std::ssize(sequence->rows)) return false;
+    goingOn += std::ranges::count(sequence->rows, false, &SampledRow::hasOneTokenLeft);
     pages += count > 1 ? count : store_.pagesToReach(*sequence, sequence->length() + 1);
   }
   for (const auto& sequence : store_.running) {
@@ -373,7 +374,7 @@ bool Scheduler::canScheduleAhead(const Step& current) const {
     ++unpaused;
   }
   const bool othersWait = !store_.waiting.empty() || unpaused > sequences;
-  return blocks().used() + pages <= capacity() && !(othersWait && rows < fullBatch_);
+  return blocks().used() + pages <= capacity() && !(othersWait && goingOn < fullBatch_);
 }
 
 Step Scheduler::scheduleAhead(Step& current) {

@@ -155,11 +155,14 @@ TEST("a call that is repeated from the cache is bit-identical, although large GE
 
 DEVICE_TEST("a waiting row takes a finished one's place at once") {
   int steps = 0;
-  std::vector<size_t> busyUntil(4);
-  for (const auto& [key, completion] : sample(someRequests(), {.rows = 4}, &steps)) {
-    *std::ranges::min_element(busyUntil) += completion.tokens.size();
-  }
-  EXPECT(static_cast<size_t>(steps) == std::ranges::max(busyUntil));
+  const Completions completions = sample(someRequests(), {.rows = 4}, &steps);
+  const auto stepsWith = [&](int delay) {
+    std::vector<int> busyUntil(4);
+    for (const auto& [key, row] : completions) *std::ranges::min_element(busyUntil) += std::ssize(row.tokens) + delay;
+    return std::ranges::max(busyUntil);
+  };
+  // On a GPU the next step is already queued when a stop token is seen.
+  EXPECT(steps >= stepsWith(0) && steps <= stepsWith(testDevice().is_cuda()));
 }
 
 DEVICE_TEST("rows may join and be aborted in mid-flight") {

@@ -242,7 +242,7 @@ TEST("scheduling ahead does not keep a waiting request from the room that a row 
     for (steps.push_back(0); !rig.scheduler.idle(); ++steps.back()) rig.advance();
     EXPECT((rig.stepsAhead > steps.back() - 12) == runsAhead);
   }
-  EXPECT(steps[1] <= steps[0] + 8);
+  EXPECT(steps[1] == steps[0]);
 }
 
 TEST("the rows whose activations stay are the first that fit, whenever their replies arrive") {
