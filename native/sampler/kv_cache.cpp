@@ -2,6 +2,8 @@
 
 #include <ranges>
 
+#include "native/memory/out_of_memory.h"
+
 namespace cohort {
 namespace {
 
@@ -40,7 +42,8 @@ void KvCache::reserve(int64_t pages, int64_t expected, int64_t useful) {
     std::ranges::copy(locationsOf(pools_[layer]), std::back_inserter(locations));
   }
   upload(locations, allLocations_);
-  pages_ = wanted;
+  // The old pools are too small to be used again.
+  if (std::exchange(pages_, wanted) > 0 && decoder_.device().is_cuda()) releaseCachedMemory(decoder_.device());
 }
 
 void KvCache::clear() {
