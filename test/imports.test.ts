@@ -79,7 +79,7 @@ it("names a recipe only in lib/recipes and in the command's list of recipes", ()
 });
 
 it("keeps Node out of the engine, and the engine out of its kernels", () => {
-  const includes = linksIn(filesIn("native", /\.(cpp|h|cu)$/), /#include ["<](.*)[">]/g, (_, path) => path);
+  const includes = linksIn(filesIn("native", /\.(cpp|h|cuh?)$/), /#include ["<](.*)[">]/g, (_, path) => path);
   expect(includes.length).toBeGreaterThan(100);
   expect(includes.filter(([, to]) => /^(bindings\/|napi|node|uv\.h|v8)/.test(to))).toEqual([]);
   const isAbove = (path) => /^native\/(engine|(model|sampler|loss|optim|io|vision|distributed)\/)/.test(path);

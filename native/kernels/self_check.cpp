@@ -6,7 +6,6 @@
 #include <cmath>
 
 #include "native/memory/out_of_memory.h"
-#include "native/model/buckets.h"
 
 namespace cohort {
 namespace {
@@ -19,18 +18,12 @@ class Trial {
   Trial(const Kernels& kernels, at::Device device, at::ScalarType dtype, at::ScalarType rounding)
       : kernels(kernels), device(device), dtype(dtype), rounding_(rounding) {}
 
-  Tensor weights(at::IntArrayRef shape, double stddev = 1) {
+  Tensor values(at::IntArrayRef shape, double stddev = 1) {
     return (at::randn(shape, random_) * stddev).to(rounding_).to(dtype).to(device);
   }
-  Tensor values(at::IntArrayRef shape, double stddev = 1) { return weights(shape, stddev).to(activations()); }
   Tensor floats(at::IntArrayRef shape) { return at::randn(shape, random_).to(device); }
 
-  at::ScalarType activations() const {
-    return Placement{.device = device, .dtype = dtype, .group = {}}.activationType();
-  }
-  HeadFormat heads(int64_t size, int64_t heads, int64_t keyHeads) const {
-    return {activations(), size, heads, keyHeads};
-  }
+  HeadFormat heads(int64_t size, int64_t heads, int64_t keyHeads) const { return {dtype, size, heads, keyHeads}; }
 
   const Kernels& kernels;
   const at::Device device;
@@ -45,8 +38,8 @@ Results linear(Trial& trial) {
   Results results;
   for (const auto& [rows, outputs, inputs] :
        {std::tuple{5, 136, 72}, {300, 136, 72}, {5, 48, 2624}, {27, 32, 192}, {27, 320, 1024}}) {
-    const Tensor x = trial.values({rows, inputs}), w = trial.weights({outputs, inputs}, 1 / std::sqrt(inputs));
-    const Tensor bias = trial.weights({outputs}), other = trial.values({rows, outputs});
+    const Tensor x = trial.values({rows, inputs}), w = trial.values({outputs, inputs}, 1 / std::sqrt(inputs));
+    const Tensor bias = trial.values({outputs}), other = trial.values({rows, outputs});
     results.push_back(trial.kernels.linear(x, w, bias, other));
     results.push_back(trial.kernels.linearOnto(x, w, {}, other.clone()));
     results.push_back(trial.kernels.linearInputGradient(other, w));
@@ -70,7 +63,7 @@ Results weightGradient(Trial& trial) {
 Results norm(Trial& trial) {
   Results results;
   for (const auto& [rows, width] : {std::pair{530, 40}, {3, 4101}, {3, 2048}}) {
-    const Tensor x = trial.values({rows, width}, 3), w = trial.weights({width}), grad = trial.values({rows, width});
+    const Tensor x = trial.values({rows, width}, 3), w = trial.values({width}), grad = trial.values({rows, width});
     const Tensor gradW = trial.floats({width}), residual = rows == 3 ? trial.values({rows, width}) : Tensor();
     results.push_back(trial.kernels.rmsNorm(x, w, 0.5));
     results.push_back(trial.kernels.rmsNormBackward(grad, x, w, 0.5, gradW, residual));
@@ -103,7 +96,7 @@ Results transformHeads(Trial& trial) {
     const Tensor gradQueryNorm = trial.floats({size}), gradKeyNorm = trial.floats({size});
     HeadTransform transform{3, 2, angles.cos(), angles.sin()};
     if (hasNorms) {
-      transform.queryNorm = trial.weights({size}), transform.keyNorm = trial.weights({size}), transform.epsilon = 0.5;
+      transform.queryNorm = trial.values({size}), transform.keyNorm = trial.values({size}), transform.epsilon = 0.5;
       transform.unnormedQueries = trial.values({9, 3, size}), transform.unnormedKeys = trial.values({9, 2, size});
     }
     trial.kernels.transformHeads(heads, transform, &cache);
@@ -228,8 +221,8 @@ Results graphs(Trial& trial) {
   const HeadFormat heads = graphHeads(trial);
   const AttentionLayout captured = paged({{{0, 1}, {0, 1}, true}, {{1, 1}, {0, 2}, true}, {{2, 1}, {0, 3}, true}});
   const AttentionLayout replayed = decodeStep();
-  const Tensor x = trial.values({3, 64}), next = trial.values({3, 64}), scale = trial.weights({64});
-  const Tensor w = trial.weights({4 * 64, 64}, 0.1), bias = trial.weights({4 * 64}, 0.1),
+  const Tensor x = trial.values({3, 64}), next = trial.values({3, 64}), scale = trial.values({64});
+  const Tensor w = trial.values({4 * 64, 64}, 0.1), bias = trial.values({4 * 64}, 0.1),
                output = trial.values({3, 2, 64});
   const std::array before{pool(trial, heads), pool(trial, heads)}, after{pool(trial, heads), pool(trial, heads)};
   std::vector<int64_t> lastSlots;
