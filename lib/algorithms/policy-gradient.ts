@@ -204,7 +204,9 @@ const keptLength = (row: WeightedRow) =>
 function applyEntropyRules(rows: readonly WeightedRow[], topShare: number, bonus: number): void {
   if (topShare < 1) {
     const threshold = quantile(Float32Array.from(rows.flatMap((row) => scoredOf(row.entropies, row))), 1 - topShare);
-    for (const row of rows) row.surrogateScales = row.entropies.map((entropy) => Number(entropy >= threshold));
+    // Tokens with the same prefix tie, but their entropies can differ in the last bits if they were computed apart.
+    const least = threshold * (1 - 2 ** -21);
+    for (const row of rows) row.surrogateScales = row.entropies.map((entropy) => Number(entropy >= least));
   }
   if (bonus === 0) return;
   const perToken = bonus / Math.max(1, sum(rows.map(keptLength)));
