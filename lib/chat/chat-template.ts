@@ -2,10 +2,11 @@
 // The bounds count operations, not time, so that the result is the same on a busy machine.
 import { existsSync } from "node:fs";
 import { join } from "node:path";
-import { Environment, Interpreter, Template } from "@huggingface/jinja";
+import { Environment, Template } from "@huggingface/jinja";
 import { badModel, messageOf } from "../common/errors.js";
 import type { ChatMessage } from "../common/messages.js";
 import { isRecord } from "../common/values.js";
+import { type Node, PythonInterpreter, type Scope, type Value } from "./jinja.js";
 import { processorFiles, readModelJson, readModelText, toolTemplateFile } from "./tokenizer-files.js";
 
 const MAX_SOURCE_LENGTH = 2 ** 20;
@@ -19,21 +20,7 @@ const MAX_GROWTH = 8;
 const MAX_WORK = 200;
 const MAKES_NOTHING = new Set(["Identifier", "MemberExpression"]);
 
-// The package's type declarations for these do not resolve under NodeNext.
-interface Value {
-  type: string;
-  value: unknown;
-}
-interface Scope {
-  set(name: string, value: unknown): Value;
-}
-declare class PlainInterpreter {
-  constructor(scope: Scope);
-  run(program: object): Value;
-  evaluate(statement: { type: string } | undefined, scope: Scope): Value;
-}
-
-class BoundedInterpreter extends (Interpreter as typeof PlainInterpreter) {
+class BoundedInterpreter extends PythonInterpreter {
   private readonly sizes = new WeakMap<object, number>();
   private maxSize = Number.POSITIVE_INFINITY;
   private workLeft = Number.POSITIVE_INFINITY;
@@ -46,7 +33,7 @@ class BoundedInterpreter extends (Interpreter as typeof PlainInterpreter) {
     this.workLeft = MAX_WORK * this.maxSize;
   }
 
-  override evaluate(statement: { type: string } | undefined, environment: Scope): Value {
+  override evaluate(statement: Node | undefined, environment: Scope): Value {
     const result = super.evaluate(statement, environment);
     const size = this.sizeOf(result);
     this.spend(MAKES_NOTHING.has(statement?.type ?? "") ? ITEM_SIZE : size);
@@ -95,7 +82,10 @@ function globals(): Record<string, unknown> {
   }
   return {
     ...{ true: true, false: false, none: null, True: true, False: false, None: null },
-    cohort_step: () => spend(1),
+    cohort_step(): string {
+      spend(1);
+      return "";
+    },
     range(first: number, second?: number, step = 1): number[] {
       const [start, stop] = second === undefined ? [0, first] : [first, second];
       const length = Math.max(0, Math.ceil((stop - start) / step));
