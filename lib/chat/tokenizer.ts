@@ -7,6 +7,7 @@ import { at, isRecord } from "../common/values.js";
 import { compileChatTemplate, findTemplateSources, type TemplateSources } from "./chat-template.js";
 import { splitAtMarkers, tokenEscaper } from "./markers.js";
 import { buildTokenBytes, type TokenBytes } from "./token-bytes.js";
+import { asUsedBy, tokenizerFamily } from "./tokenizer-class.js";
 import { parseModelJson, readModelJson, readModelText } from "./tokenizer-files.js";
 
 const endOfText = "<|endoftext|>";
@@ -15,6 +16,7 @@ const endOfText = "<|endoftext|>";
 const familyDefaults = new Map<string, Record<string, string>>([
   ["gpt2", { bos_token: endOfText, eos_token: endOfText, unk_token: endOfText }],
   ["qwen2", { eos_token: endOfText, pad_token: endOfText, unk_token: endOfText }],
+  ["qwen3_5", { eos_token: endOfText, pad_token: endOfText, unk_token: endOfText }],
   ["llama", { bos_token: "<s>", eos_token: "</s>", unk_token: "<unk>" }],
 ]);
 
@@ -37,20 +39,15 @@ function entriesOf(collection: unknown): unknown[] {
   return typeof collection === "object" && collection !== null ? Object.values(collection) : [];
 }
 
-async function defaultsOf(folder: string, tokenizerClass: unknown): Promise<Record<string, string>> {
-  const family = tokenizerClass ?? (await readModelJson(folder, "config.json")).model_type;
-  const name = String(family).replace(/Tokenizer(Fast)?$/, "");
-  return familyDefaults.get(name.toLowerCase()) ?? {};
-}
-
 /** Reads the special tokens, and adds to `native` those that the config has and tokenizer.json lacks. */
 async function loadSpecialTokens(
   folder: string,
   config: Record<string, unknown>,
+  family: string,
   native: NativeTokenizer,
   addedTokens: unknown,
 ): Promise<SpecialTokens> {
-  const defaults = Object.entries(await defaultsOf(folder, config.tokenizer_class));
+  const defaults = Object.entries(familyDefaults.get(family) ?? {});
   const settings: Record<string, unknown> = {
     ...Object.fromEntries(defaults.filter(([, text]) => native.tokenToId(text) !== null)),
     ...config,
@@ -128,7 +125,7 @@ export interface Tokenizer {
   tokenBytes(): TokenBytes;
 }
 
-async function loadNative(folder: string, path: string) {
+async function loadNative(folder: string, path: string, config: Record<string, unknown>, family: string) {
   const text = await readModelText(folder, "tokenizer.json");
   if (text === undefined) {
     throw badModel(
@@ -136,9 +133,11 @@ async function loadNative(folder: string, path: string) {
         "AutoTokenizer.from_pretrained(folder).save_pretrained(folder).",
     );
   }
-  const { added_tokens: addedTokens, decoder } = parseModelJson(text, path);
+  const file = parseModelJson(text, path);
+  const used = asUsedBy(family, file, config);
+  const { added_tokens: addedTokens, decoder } = used;
   try {
-    const native = NativeTokenizer.fromString(text);
+    const native = NativeTokenizer.fromString(used === file ? text : JSON.stringify(used));
     native.disableTruncation();
     native.disablePadding();
     return { native, addedTokens, decoder };
@@ -157,9 +156,10 @@ export interface TokenizerChanges {
 
 export async function loadTokenizer(folder: string, changes: TokenizerChanges = {}): Promise<Tokenizer> {
   const path = join(folder, "tokenizer.json");
-  const { native, addedTokens, decoder } = await loadNative(folder, path);
   const config = await readModelJson(folder, "tokenizer_config.json");
-  const { named, hidden, added } = await loadSpecialTokens(folder, config, native, addedTokens);
+  const family = tokenizerFamily(config, await readModelJson(folder, "config.json"));
+  const { native, addedTokens, decoder } = await loadNative(folder, path, config, family);
+  const { named, hidden, added } = await loadSpecialTokens(folder, config, family, native, addedTokens);
   const missing = changes.neededTokens?.find((token) => !added.has(token));
   if (missing !== undefined) {
     const advice = "Tokens cannot be added; to have it written as text, give the template as a .jinja file";
