@@ -21,6 +21,7 @@ import {
 import {
   ANSWER,
   assistantText,
+  checkCallsReadable,
   checkNothingLost,
   forTemplate,
   MARK,
@@ -31,7 +32,14 @@ import {
   traitsOf,
 } from "./template-traits.js";
 import type { Tokenizer } from "./tokenizer.js";
-import { afterOpening, endsInThinking, openingAtEnd, type ParsedTurn, parseTurn } from "./tool-calls.js";
+import {
+  afterOpening,
+  type CallFormat,
+  endsInThinking,
+  openingAtEnd,
+  type ParsedTurn,
+  parseTurn,
+} from "./tool-calls.js";
 
 /** What a row or a call adds to its messages. */
 export interface ChatSettings {
@@ -79,7 +87,7 @@ export class Renderer {
   checkCallFormat(): void {
     if (this.tools.length === 0 || this.traits.callFormat) return;
     throw badModel(
-      "The model's chat template writes tool calls in a form that is not supported. Those are JSON in <tool_call> tags, and bare JSON.",
+      "The model's chat template writes tool calls in a form that is not supported. Those are JSON or <function=NAME> in <tool_call> tags, and bare JSON.",
     );
   }
 
@@ -136,8 +144,13 @@ export class Renderer {
     const text = await (tokens.at(-1) === this.endToken
       ? tokenizer.decodeWhole(tokens.subarray(0, -1))
       : tokenizer.decodeTurn(tokens));
-    const format = (this.tools.length > 0 && this.traits.callFormat) || "tagged";
-    return { text, ...parseTurn(text, format, startsInThinking) };
+    return { text, ...parseTurn(text, this.callFormatOf(text), startsInThinking, this.tools) };
+  }
+
+  /** Without tools, bare JSON is an answer, and the prompt itself may have asked for calls in either kind of tags. */
+  private callFormatOf(text: string): CallFormat {
+    if (this.tools.length > 0) return this.traits.callFormat ?? "tagged";
+    return text.includes("<function=") && this.traits.callFormat === "xml" ? "xml" : "tagged";
   }
 
   private withTools(messages: ChatMessage[]): ChatMessage[] {
@@ -165,6 +178,7 @@ export class Renderer {
 
   private turnText(message: ChatMessage, before: string, isBegun: boolean): string {
     const { traits } = this;
+    checkCallsReadable(message, traits);
     const unclosed = openTurnOf(message, traits);
     if (isBegun || unclosed !== undefined) {
       if (thinkingFieldOf(message))

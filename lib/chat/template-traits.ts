@@ -15,6 +15,7 @@ import {
   THINK,
   thinkingBlock,
 } from "./tool-calls.js";
+import { breaksXmlCall } from "./xml-calls.js";
 
 export const MARK = newMarker("example");
 export const QUESTION: ChatMessage = { role: "user", content: "?" };
@@ -60,8 +61,11 @@ function probe(tokenizer: Tokenizer, variables: Record<string, unknown>): Templa
     const whole = render([QUESTION, call], false, [TOOL]);
     let shared = 0;
     while (shared < before.length && before[shared] === whole[shared]) shared++;
-    const turn = whole.slice(shared, whole.lastIndexOf("}") + 1);
-    return (["tagged", "bare"] as const).find((format) => parseTurn(turn, format).calls[0]?.name === MARK);
+    // The turn is cut after its call, since what closes a turn would spoil bare JSON.
+    const endOf = (format: CallFormat) => (format === "xml" ? whole.length : whole.lastIndexOf("}") + 1);
+    return (["tagged", "xml", "bare"] as const).find(
+      (format) => parseTurn(whole.slice(shared, endOf(format)), format).calls[0]?.name === MARK,
+    );
   }
   const [asked, withTools] = [render([QUESTION], true), render([QUESTION], true, [TOOL])];
   const closing = render([QUESTION, ANSWER], false).split(MARK)[1] ?? "";
@@ -164,6 +168,18 @@ export function forTemplate(
     ...(role === "assistant" ? withThinking(message, traits, use) : { content: mark(textOf(message)) }),
     ...(calls.length > 0 && { tool_calls: calls }),
   };
+}
+
+/** Throws if the model could not write one of the message's calls so that it is read back the same. */
+export function checkCallsReadable(message: ChatMessage, { callFormat }: TemplateTraits): void {
+  if (callFormat !== "xml") return;
+  for (const call of callsOf(message)) {
+    const [key] = Object.entries(call.arguments).find(([, value]) => breaksXmlCall(value)) ?? [];
+    if (key !== undefined)
+      throw badChat(
+        `the argument ${key} of ${call.name} holds a tool call's own tags, which this chat template cannot escape`,
+      );
+  }
 }
 
 /** Templates silently drop what they do not support. Throws if `text`, the rendering of `messages`, lacks something. */

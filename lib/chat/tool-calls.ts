@@ -1,11 +1,15 @@
 // Parses an assistant's text into thinking, reply and tool calls. Nothing here runs a call.
 import { messageOf } from "../common/errors.js";
 import { parseKeepingNumbers, pickMembers, tryParse } from "../common/json.js";
-import type { ToolCall } from "../common/messages.js";
+import type { ToolCall, ToolSchema } from "../common/messages.js";
 import { isRecord, nestsDeeperThan } from "../common/values.js";
+import { endOfXmlCall, XML_SHAPE, xmlCallAsJson } from "./xml-calls.js";
 
-/** "tagged" is JSON between <tool_call> tags, as Qwen writes it. "bare" is a turn that is all JSON, as Llama 3's is. */
-export type CallFormat = "tagged" | "bare";
+/**
+ * "tagged" is JSON between <tool_call> tags, as Qwen3 writes it. "xml" has a tag for the function and for each argument
+ * there instead, as Qwen3.5 does. "bare" is a turn that is all JSON, as Llama 3's is.
+ */
+export type CallFormat = "tagged" | "xml" | "bare";
 
 export interface ParsedTurn {
   /** What is inside the think tags. */
@@ -24,6 +28,8 @@ export const END_THINK = "</think>";
 const CALL = "<tool_call>";
 const END_CALL = "</tool_call>";
 const BARE_CALL = /^\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")/;
+const GARBLED_JSON = /<\/?tool_(call|response)>|\{\s*"name"/;
+const GARBLED_XML = /<\/?tool_(call|response)>|<(function|parameter)=/;
 export const MAX_NESTING = 100;
 const SHAPE = 'a tool call is {"name": "...", "arguments": {...}}';
 
@@ -48,19 +54,31 @@ function readCall(json: string): ToolCall {
   return given ? { name: value.name, arguments: given } : malformed(SHAPE);
 }
 
-/** Where the JSON that begins at `start` ends. A closing tag inside one of its strings is text. */
-function endOfCall(text: string, start: number): number {
-  let isInString = false;
-  for (let index = start; index < text.length; index++) {
-    const character = text[index];
-    if (!isInString && text.startsWith(END_CALL, index)) return index;
-    // A raw newline inside a string, or a backslash outside one, means that a quote is missing.
-    if (character === (isInString ? "\n" : "\\")) break;
-    if (character === "\\") index++;
-    if (character === '"') isInString = !isInString;
-  }
-  const first = text.indexOf(END_CALL, start);
-  return first < 0 ? text.length : first;
+function readXmlCall(call: string, tools: readonly ToolSchema[]): ToolCall {
+  const json = xmlCallAsJson(call, tools);
+  return json === undefined ? malformed(XML_SHAPE) : readCall(json);
+}
+
+/** Returns a function that finds where the JSON at `start` ends. A closing tag inside one of its strings is text. */
+function jsonEndFinder(text: string): (start: number) => number {
+  // What a failed scan has covered is not scanned again, which keeps the time linear.
+  let failedAt = 0;
+  return (start) => {
+    if (start >= failedAt) {
+      let [index, isInString] = [start, false];
+      for (; index < text.length; index++) {
+        const character = text[index];
+        if (!isInString && text.startsWith(END_CALL, index)) return index;
+        // A raw newline inside a string, or a backslash outside one, means that a quote is missing.
+        if (character === (isInString ? "\n" : "\\")) break;
+        if (character === "\\") index++;
+        if (character === '"') isInString = !isInString;
+      }
+      failedAt = index;
+    }
+    const first = text.indexOf(END_CALL, start);
+    return first < 0 ? text.length : first;
+  };
 }
 
 /** Whether only white space lies between the start of a line, or the end of a tag, and `index`. */
@@ -79,6 +97,7 @@ interface Span {
 /** After the first block of thinking, a <think> in the middle of a line is treated as text. */
 function spansOf(text: string, format: CallFormat, startsInThinking: boolean): Span[] {
   const tags = /<\/?think>|<tool_call>/g;
+  const endOfJson = jsonEndFinder(text);
   let spans: Span[] = [];
   let [done, hasThought] = [0, false];
   function add(kind: Span["kind"], end: number): void {
@@ -91,12 +110,14 @@ function spansOf(text: string, format: CallFormat, startsInThinking: boolean): S
     add("thinking", end < 0 ? text.length : end + END_THINK.length);
   }
   if (startsInThinking) addThinking();
-  while (format === "tagged" || !BARE_CALL.test(text.slice(done))) {
+  while (format !== "bare" || !BARE_CALL.test(text.slice(done))) {
     const { 0: tag, index = 0 } = tags.exec(text) ?? {};
     if (tag === undefined) break;
-    if (tag === CALL && format === "tagged") {
+    if (tag === CALL && format !== "bare") {
+      const start = index + CALL.length;
+      const end = (format === "xml" ? endOfXmlCall(text, start) : undefined) ?? endOfJson(start);
       add("text", index);
-      add("call", endOfCall(text, index + CALL.length) + END_CALL.length);
+      add("call", end + END_CALL.length);
     } else if (tag === THINK && (!hasThought || beginsLine(text, index))) {
       add("text", index);
       addThinking();
@@ -113,8 +134,16 @@ function spansOf(text: string, format: CallFormat, startsInThinking: boolean): S
 const inside = (text: string, opening: string, closing: string) =>
   text.slice(text.startsWith(opening) ? opening.length : 0, text.endsWith(closing) ? -closing.length : undefined);
 
-/** A call inside the model's thinking is not a call. `startsInThinking` is for a prompt that wrote the opening tag. */
-export function parseTurn(text: string, format: CallFormat, startsInThinking = false): ParsedTurn {
+/**
+ * A call inside the model's thinking is not a call. `startsInThinking` is for a prompt that wrote the opening tag.
+ * The schemas of `tools` give the arguments of an "xml" call their types.
+ */
+export function parseTurn(
+  text: string,
+  format: CallFormat,
+  startsInThinking = false,
+  tools: readonly ToolSchema[] = [],
+): ParsedTurn {
   const spans = spansOf(text, format, startsInThinking);
   const textsOf = (...kinds: Span["kind"][]) =>
     spans.filter(({ kind }) => kinds.includes(kind)).map(({ start, end }) => text.slice(start, end));
@@ -126,13 +155,15 @@ export function parseTurn(text: string, format: CallFormat, startsInThinking = f
       ? { thinking, reply, content: thoughts.join(""), calls: [readCall(reply.replace(BARE_CALL, ""))] }
       : { thinking, reply, content: text, calls: [] };
   }
-  const calls = textsOf("call").map((call) => readCall(inside(call, CALL, END_CALL)));
+  const calls = textsOf("call")
+    .map((call) => inside(call, CALL, END_CALL))
+    .map((call) => (format === "xml" ? readXmlCall(call, tools) : readCall(call)));
   return {
     thinking,
     reply,
     content: calls.length > 0 ? textsOf("thinking", "text").join("").trim() : text,
     calls,
-    isGarbled: calls.length === 0 && /<\/?tool_(call|response)>|\{\s*"name"/.test(reply),
+    isGarbled: calls.length === 0 && (format === "xml" ? GARBLED_XML : GARBLED_JSON).test(reply),
   };
 }
 

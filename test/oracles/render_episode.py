@@ -19,6 +19,16 @@ CASES = [
     ("qwen2_5", "qwen2_5", {}, {"parallel"}),
     ("qwen3", "qwen3", {}, {"parallel", "thinks"}),
     ("qwen3", "qwen3_training", {"enable_thinking": False}, {"parallel"}),
+    ("qwen3_instruct_2507", "qwen3_instruct_2507", {}, {"parallel"}),
+    ("qwen3_thinking_2507", "qwen3_thinking_2507", {}, {"parallel", "thinks"}),
+    ("qwen3_vl", "qwen3_vl", {}, {"parallel"}),
+    ("qwen3_coder", "qwen3_coder", {}, {"parallel"}),
+    ("qwen3_coder_v2", "qwen3_coder_v2", {}, {"parallel"}),
+    ("qwen3_5_think", "qwen3_5_think", {}, {"parallel", "reasons"}),
+    ("qwen3_5_nothink", "qwen3_5_nothink", {}, {"parallel"}),
+    ("qwen3_5_nothink", "qwen3_5_nothink", {"enable_thinking": True}, {"parallel", "thinks"}),
+    ("qwen3_6_v2", "qwen3_6_v2", {"enable_thinking": False}, {"parallel"}),
+    ("qwen3_8_v2", "qwen3_8_v2", {"reasoning_effort": "low"}, {"parallel", "reasons"}),
     ("llama3_1", "llama3_1", {"bos_token": ""}, set()),
 ]
 
@@ -27,13 +37,14 @@ def episode(kind):
     def turn(content, *cities):
         calls = [{"type": "function", "function": {"name": "weather", "arguments": {"city": city}}} for city in cities]
         thinking = "<think>\nLet me see.\n</think>\n\n" if "thinks" in kind else ""
+        field = {"reasoning_content": "Let me see."} if "reasons" in kind else {}
         results = [{"role": "tool", "content": f'{city}: "mild"\n12 °C'} for city in cities]
         return [
-            {"role": "assistant", "content": thinking + content} | ({"tool_calls": calls} if calls else {}),
+            {"role": "assistant", "content": thinking + content} | field | ({"tool_calls": calls} if calls else {}),
             *results,
         ]
 
-    second = ["Oslo", "Lima"] if "parallel" in kind else ["Oslo"]
+    second = ["Oslo", "1770"] if "parallel" in kind else ["Oslo"]
     return [
         {"role": "user", "content": "Where is it warm?"},
         *turn("", "Zürich"),

@@ -47,9 +47,9 @@ async function playScript(folder, source, row, turns, variables = {}) {
   };
 }
 
-it("are those of transformers under the real templates of Qwen2.5, Qwen3 and Llama 3.1", async () => {
+it("are those of transformers under the real templates of Qwen2.5 to Qwen3.8, Qwen3-Coder and Llama 3.1", async () => {
   const cases = JSON.parse(await askOracle("render_episode.py"));
-  expect(cases).toHaveLength(4);
+  expect(cases).toHaveLength(14);
   for (const { name, template, variables, messages, ids, turns } of cases) {
     const folder = await modelWithTemplate(template);
     const wanted = ids.slice(0, turns.at(-1)[1]);
@@ -191,7 +191,7 @@ describe("reading calls", () => {
       fc.constantFrom("<tool_call>", "</tool_call>", "<think>", "</think>", '{"name":', '"a"', ',"arguments":', "}"),
       fc.json({ maxDepth: 2 }),
     );
-    const property = fc.property(fc.array(piece), fc.constantFrom("tagged", "bare"), (pieces, format) =>
+    const property = fc.property(fc.array(piece), fc.constantFrom("tagged", "xml", "bare"), (pieces, format) =>
       parseTurn(pieces.join(""), format).calls.every(
         (call) => typeof call.name === "string" && call.arguments.constructor === Object,
       ),
