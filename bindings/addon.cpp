@@ -53,6 +53,7 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
                         InstanceMethod<&NativeEngine::initAdapter>("startAdapter"),
                         InstanceMethod<&NativeEngine::initValueHead>("startValueHead"),
                         InstanceMethod<&NativeEngine::divergences>("divergences"),
+                        InstanceMethod<&NativeEngine::route>("route"),
                         InstanceMethod<&NativeEngine::discardGradient>("discardGradient"),
                         InstanceMethod<&NativeEngine::score>("score"),
                         InstanceMethod<&NativeEngine::forwardBackward>("forwardBackward"),
@@ -220,6 +221,10 @@ class NativeEngine : public Napi::ObjectWrap<NativeEngine> {
   Napi::Value divergences(const Napi::CallbackInfo& info) {
     return call([batch = readBatch(Fields(info[0])), temperature = Fields(info[1]).number("temperature")](
                     Engine& engine) { return engine.divergences(batch, temperature); });
+  }
+
+  Napi::Value route(const Napi::CallbackInfo& info) {
+    return call([batch = readBatch(Fields(info[0]))](Engine& engine) { return engine.route(batch); });
   }
 
   Napi::Value discardGradient(const Napi::CallbackInfo&) {

@@ -18,6 +18,35 @@ std::shared_ptr<const Visuals> readVisuals(const Napi::Value& value, const char*
                                                  fields.array<int32_t>("positions")});
 }
 
+Stored readStored(const Fields& fields) {
+  constexpr std::array kTypes{at::kFloat, at::kBFloat16, at::kHalf, at::kByte};
+  return {kTypes[fields.choice<size_t>("dtype", namesOf("F32", "BF16", "F16", "U8"))], fields.text("file"),
+          fields.integer("offset")};
+}
+
+StoredQuantization readStoredQuantization(const Fields& fields) {
+  StoredQuantization stored{readWeightFormat(fields),
+                            readStored(fields.object("scales")),
+                            fields.integer("blockRows"),
+                            fields.integer("blockColumns"),
+                            {}};
+  if (!fields.has("nested")) return stored;
+  const Fields nested = fields.object("nested");
+  stored.nested = {readStored(nested.object("levels")), readStored(nested.object("scales")), nested.integer("block"),
+                   static_cast<float>(nested.number("offset"))};
+  return stored;
+}
+
+std::vector<RouteBytes> readRoutes(const Fields& fields, const char* name) {
+  return fields.has(name) ? fields.list(name, Fields::toArray<uint8_t>) : std::vector<RouteBytes>();
+}
+
+Napi::Array toTypedArrays(Napi::Env env, const std::vector<RouteBytes>& arrays) {
+  Napi::Array list = Napi::Array::New(env);
+  for (const RouteBytes& array : arrays) list.Set(list.Length(), toTypedArray(env, array));
+  return list;
+}
+
 }  // namespace
 
 EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
@@ -36,8 +65,8 @@ EngineOptions readEngineOptions(const Fields& plan, const Fields& placement) {
   options.microBatch.mergesRows = !noDedup || std::string_view(noDedup) != "1";
   options.trains = placement.flag("trains");
   options.gatherForSampling = plan.flag("gatherForSampling");
-  options.accumulates = plan.has("accumulates") && plan.flag("accumulates");
-  options.keepsGradients = plan.has("keepsGradients") && plan.flag("keepsGradients");
+  options.accumulates = plan.isSet("accumulates");
+  options.keepsGradients = plan.isSet("keepsGradients");
   options.pictureTokens = plan.has("pictureTokens") ? plan.integer("pictureTokens") : 0;
   options.allocatorBytes = plan.has("allocatorBytes") ? plan.integer("allocatorBytes") : 0;
   return options;
@@ -50,14 +79,15 @@ Part readPart(const Fields& fields) {
 
 Region readRegion(const Napi::Value& value, const char*) {
   const Fields fields(value);
-  constexpr std::array kTypes{at::kFloat, at::kBFloat16, at::kHalf};
-  return {.bucket = fields.integer("bucket"),
-          .slot = fields.text("slot"),
-          .rows = readRows(fields),
-          .transposed = fields.flag("transposed"),
-          .type = kTypes[fields.choice<size_t>("dtype", namesOf("F32", "BF16", "F16"))],
-          .file = fields.text("file"),
-          .offset = fields.integer("offset")};
+  MatrixSource source{readStored(fields), fields.flag("transposed")};
+  if (fields.has("quantization")) source.quantization = readStoredQuantization(fields.object("quantization"));
+  source.quantizes = fields.isSet("quantizes"), source.quantizesScales = fields.isSet("quantizesScales");
+  return {source,
+          fields.integer("bucket"),
+          fields.text("slot"),
+          readRows(fields),
+          fields.has("matrices") ? fields.integer("matrices") : 1,
+          fields.has("columns") ? fields.integer("columns") : 0};
 }
 
 SampleRequest readSampleRequest(const Napi::Value& value, const char*) {
@@ -76,7 +106,8 @@ SampleRequest readSampleRequest(const Napi::Value& value, const char*) {
           .turnTokens = fields.integer("turnTokens"),
           .visuals = readVisuals(value.As<Napi::Object>().Get("visuals"), "visuals"),
           .streams = fields.flag("streams"),
-          .sharesCache = fields.flag("sharesCache")};
+          .sharesCache = fields.flag("sharesCache"),
+          .recordsRoutes = fields.isSet("recordsRoutes")};
 }
 
 Reply readReply(const Fields& fields) {
@@ -90,7 +121,9 @@ Batch readBatch(const Fields& fields) {
           .offsets = fields.array<int32_t>("offsets"),
           .promptOfRow = fields.array<int32_t>("promptOfRow"),
           .mask = fields.array<uint8_t>("mask"),
-          .visuals = fields.has("visuals") ? fields.list("visuals", readVisuals) : decltype(Batch::visuals)()};
+          .visuals = fields.has("visuals") ? fields.list("visuals", readVisuals) : decltype(Batch::visuals)(),
+          .promptRoutes = readRoutes(fields, "promptRoutes"),
+          .routes = readRoutes(fields, "routes")};
 }
 
 LossTargets readLossTargets(const Fields& fields) {
@@ -104,7 +137,8 @@ LossTargets readLossTargets(const Fields& fields) {
           .dropoutSeed = static_cast<uint64_t>(fields.integer("dropoutSeed")),
           .tokenAdvantages = fields.array<float>("tokenAdvantages"),
           .oldValues = fields.array<float>("oldValues"),
-          .valueTargets = fields.array<float>("valueTargets")};
+          .valueTargets = fields.array<float>("valueTargets"),
+          .balancing = fields.array<float>("balancing")};
 }
 
 LossSettings readLossSettings(const Fields& fields) {
@@ -144,6 +178,13 @@ Napi::Value toValue(Napi::Env env, const std::string& text) { return Napi::Strin
 
 Napi::Value toValue(Napi::Env env, const std::vector<float>& numbers) { return toTypedArray(env, numbers); }
 
+Napi::Value toValue(Napi::Env env, const BatchRoutes& routes) {
+  Napi::Object object = Napi::Object::New(env);
+  object.Set("promptRoutes", toTypedArrays(env, routes.ofPrompts));
+  object.Set("routes", toTypedArrays(env, routes.ofRows));
+  return object;
+}
+
 Napi::Value toValue(Napi::Env env, const BatchLoss& loss) {
   Napi::Object object = Napi::Object::New(env);
   object.Set("statistics", toTypedArray(env, loss.statistics));
@@ -179,9 +220,7 @@ Napi::Value toValue(Napi::Env env, const HeldBytes& held) {
 }
 
 Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions) {
-  Napi::Array list = Napi::Array::New(env);
-  for (const Completion& completion : completions) {
-    Napi::Object object = Napi::Object::New(env);
+  return toObjects(env, completions, [&](Napi::Object object, const Completion& completion) {
     object.Set("request", static_cast<double>(completion.request));
     object.Set("member", static_cast<double>(completion.member));
     object.Set("tokens", toTypedArray(env, completion.tokens));
@@ -190,22 +229,18 @@ Napi::Value toValue(Napi::Env env, const std::vector<Completion>& completions) {
     if (!completion.values.empty()) object.Set("values", toTypedArray(env, completion.values));
     object.Set("stopped", completion.stopped);
     object.Set("isPartial", completion.isPartial);
-    list.Set(list.Length(), object);
-  }
-  return list;
+    if (!completion.routes.empty()) object.Set("routes", toTypedArray(env, completion.routes));
+    if (!completion.promptRoutes.empty()) object.Set("promptRoutes", toTypedArray(env, completion.promptRoutes));
+  });
 }
 
 Napi::Value toValue(Napi::Env env, const std::vector<TimedPhase>& phases) {
-  Napi::Array list = Napi::Array::New(env);
-  for (const auto& [name, start, end, own] : phases) {
-    Napi::Object object = Napi::Object::New(env);
-    object.Set("name", name);
-    object.Set("start", start);
-    object.Set("end", end);
-    object.Set("own", own);
-    list.Set(list.Length(), object);
-  }
-  return list;
+  return toObjects(env, phases, [](Napi::Object object, const TimedPhase& phase) {
+    object.Set("name", phase.name);
+    object.Set("start", phase.start);
+    object.Set("end", phase.end);
+    object.Set("own", phase.own);
+  });
 }
 
 Napi::Value toValue(Napi::Env env, const BatchScores& scores) {

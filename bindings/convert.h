@@ -11,6 +11,9 @@ inline Span readRows(const Fields& fields) { return {fields.integer("firstRow"),
 ModelSpec readModelSpec(const Fields& fields);
 EngineOptions readEngineOptions(const Fields& plan, const Fields& placement);
 Part readPart(const Fields& fields);
+inline WeightFormat readWeightFormat(const Fields& fields) {
+  return fields.choice<WeightFormat>("format", namesOf("plain", "nf4", "fp8"));
+}
 Region readRegion(const Napi::Value& value, const char* name);
 SampleRequest readSampleRequest(const Napi::Value& value, const char* name);
 Reply readReply(const Fields& fields);
@@ -22,6 +25,7 @@ StepSettings readStepSettings(const Fields& fields);
 Napi::Value toValue(Napi::Env env, std::monostate);
 Napi::Value toValue(Napi::Env env, const std::string& text);
 Napi::Value toValue(Napi::Env env, const std::vector<float>& numbers);
+Napi::Value toValue(Napi::Env env, const BatchRoutes& routes);
 Napi::Value toValue(Napi::Env env, const BatchLoss& loss);
 Napi::Value toValue(Napi::Env env, const EngineLimits& limits);
 Napi::Value toValue(Napi::Env env, const HeldBytes& held);

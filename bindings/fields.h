@@ -24,6 +24,8 @@ class Fields {
       : object_(expect(value, value.IsObject(), "argument", "an object").ToObject()) {}
 
   bool has(const char* name) const { return !object_.Get(name).IsUndefined(); }
+  /// False if the field is undefined.
+  bool isSet(const char* name) const { return has(name) && flag(name); }
   Fields object(const char* name) const { return Fields(object_.Get(name)); }
 
   double number(const char* name) const {
@@ -51,7 +53,11 @@ class Fields {
   /// A copy of a typed array; empty if the field is undefined.
   template <typename T>
   std::vector<T> array(const char* name) const {
-    const Napi::Value value = object_.Get(name);
+    return toArray<T>(object_.Get(name), name);
+  }
+
+  template <typename T>
+  static std::vector<T> toArray(const Napi::Value& value, const char* name) {
     if (value.IsUndefined()) return {};
     constexpr napi_typedarray_type kType = std::is_same_v<T, float>     ? napi_float32_array
                                            : std::is_same_v<T, int32_t> ? napi_int32_array

@@ -8,28 +8,60 @@
 namespace cohort::bindings {
 namespace {
 
-AttentionSpec readAttention(const Fields& fields) {
-  return {.heads = fields.integer("heads"),
-          .keyHeads = fields.integer("keyHeads"),
-          .headSize = fields.integer("headSize"),
-          .queryKeyNorm = fields.flag("queryKeyNorm"),
-          .qkvBias = fields.flag("qkvBias"),
-          .outputBias = fields.flag("outputBias")};
+using Mixer = decltype(LayerSpec::mixer);
+using FeedForward = decltype(LayerSpec::feedForward);
+
+Mixer readAttention(const Fields& fields) {
+  return AttentionSpec{.heads = fields.integer("heads"),
+                       .keyHeads = fields.integer("keyHeads"),
+                       .headSize = fields.integer("headSize"),
+                       .queryKeyNorm = fields.flag("queryKeyNorm"),
+                       .qkvBias = fields.flag("qkvBias"),
+                       .outputBias = fields.flag("outputBias"),
+                       .gated = fields.isSet("gated")};
 }
 
-MlpSpec readMlp(const Fields& fields) {
-  return {.width = fields.integer("width"), .gated = fields.flag("gated"), .bias = fields.flag("bias")};
+Mixer readDeltaNet(const Fields& fields) {
+  const auto size = [&](const char* name) -> int32_t {
+    return std::clamp<int64_t>(fields.integer(name), 0, INT32_MAX);
+  };
+  return DeltaNetSpec{size("keyHeads"), size("valueHeads"), size("keySize"), size("valueSize")};
+}
+
+FeedForward readMlp(const Fields& fields) {
+  return MlpSpec{.width = fields.integer("width"), .gated = fields.flag("gated"), .bias = fields.flag("bias")};
+}
+
+FeedForward readExperts(const Fields& fields) {
+  return ExpertsSpec{.experts = fields.integer("experts"),
+                     .perToken = fields.integer("perToken"),
+                     .width = fields.integer("width"),
+                     .renormalizes = fields.flag("renormalizes"),
+                     .sharedWidth = fields.integer("sharedWidth")};
 }
 
 LayerSpec readLayer(const Napi::Value& value, const char*) {
   const Fields mixer = Fields(value).object("mixer"), feedForward = Fields(value).object("feedForward");
-  constexpr std::array kMixers{readAttention};
-  constexpr std::array kFeedForwards{readMlp};
-  return {kMixers[mixer.choice<size_t>("kind", namesOf("attention"))](mixer),
-          kFeedForwards[feedForward.choice<size_t>("kind", namesOf("mlp"))](feedForward)};
+  constexpr std::array kMixers{readAttention, readDeltaNet};
+  constexpr std::array kFeedForwards{readMlp, readExperts};
+  return {kMixers[mixer.choice<size_t>("kind", namesOf("attention", "deltaNet"))](mixer),
+          kFeedForwards[feedForward.choice<size_t>("kind", namesOf("mlp", "experts"))](feedForward)};
 }
 
-NormSpec readNorm(const Fields& fields) { return {fields.number("epsilon"), fields.flag("layerNorm")}; }
+NormSpec readNorm(const Fields& fields) {
+  return {fields.number("epsilon"), fields.flag("layerNorm"), fields.isSet("zeroCentred")};
+}
+
+Fields toFields(const Napi::Value& value, const char*) { return Fields(value); }
+
+decltype(ModelSpec::quantized) readQuantized(const Fields& model) {
+  decltype(ModelSpec::quantized) quantized;
+  if (!model.has("quantized")) return quantized;
+  for (const Fields& own : model.list("quantized", toFields)) {
+    quantized[{own.integer("bucket"), own.text("slot")}] = {readWeightFormat(own), own.integer("block")};
+  }
+  return quantized;
+}
 
 std::optional<AdapterSpec> readAdapterOf(const Fields& model) {
   if (!model.has("adapter")) return std::nullopt;
@@ -38,7 +70,7 @@ std::optional<AdapterSpec> readAdapterOf(const Fields& model) {
                    .scale = fields.number("scale"),
                    .dropout = fields.number("dropout"),
                    .biases = fields.choice<TrainedBiases>("biases", namesOf("none", "lora_only", "all"))};
-  for (const Fields& target : fields.list("targets", [](const Napi::Value& value, auto) { return Fields(value); })) {
+  for (const Fields& target : fields.list("targets", toFields)) {
     spec.outputs[target.text("slot")].push_back(readRows(target));
   }
   return spec;
@@ -59,7 +91,7 @@ TowerSpec readTower(const Fields& fields) {
           .std = fields.array<float>("std"),
           .axes = fields.array<int32_t>("axes"),
           .placeholders = fields.array<int32_t>("placeholders"),
-          .trained = fields.has("trained") && fields.flag("trained"),
+          .trained = fields.isSet("trained"),
           .adapter = readAdapterOf(fields)};
 }
 
@@ -84,11 +116,15 @@ Napi::Value describeModel(const Napi::CallbackInfo& info) {
                    object.Set("slot", own.slot);
                    object.Set("shape", toNumbers(env, own.shape));
                    object.Set("modules", toNumbers(env, own.modules));
-                   object.Set("isProjection", own.kind == ParameterKind::Projection);
+                   object.Set("isProjection", own.isProjection());
+                   if (own.kind == ParameterKind::ExpertProjections)
+                     object.Set("experts", static_cast<double>(own.experts));
                  }));
       bucket.Set("saved", elementsOf(declared.saved, false));
       bucket.Set("savedFloats", elementsOf(declared.saved, true));
       bucket.Set("cached", elementsOf(declared.cached, false));
+      bucket.Set("state", elementsOf(declared.state, false));
+      bucket.Set("stateFloats", elementsOf(declared.state, true));
       bucket.Set("forwardScratch", static_cast<double>(declared.forwardScratch));
       bucket.Set("backwardScratch", static_cast<double>(declared.backwardScratch));
       bucket.Set("flopsPerKey", static_cast<double>(declared.flopsPerKey));
@@ -112,7 +148,8 @@ ModelSpec readModelSpec(const Fields& fields) {
           .rotaryScale = fields.number("rotaryScale"),
           .adapter = readAdapterOf(fields),
           .tower = fields.has("tower") ? std::optional(readTower(fields.object("tower"))) : std::nullopt,
-          .valueHead = fields.has("valueHead") && fields.flag("valueHead")};
+          .valueHead = fields.isSet("valueHead"),
+          .quantized = readQuantized(fields)};
 }
 
 void exportModel(Napi::Env env, Napi::Object exports) {

@@ -8,6 +8,15 @@ export interface AttentionSpec {
   queryKeyNorm: boolean;
   qkvBias: boolean;
   outputBias: boolean;
+  gated?: boolean;
+}
+
+export interface DeltaNetSpec {
+  kind: "deltaNet";
+  keyHeads: number;
+  valueHeads: number;
+  keySize: number;
+  valueSize: number;
 }
 
 export interface MlpSpec {
@@ -17,14 +26,30 @@ export interface MlpSpec {
   bias: boolean;
 }
 
+export interface ExpertsSpec {
+  kind: "experts";
+  experts: number;
+  perToken: number;
+  width: number;
+  renormalizes: boolean;
+  sharedWidth: number;
+}
+
 export interface LayerSpec {
-  mixer: AttentionSpec;
-  feedForward: MlpSpec;
+  mixer: AttentionSpec | DeltaNetSpec;
+  feedForward: MlpSpec | ExpertsSpec;
 }
 
 export interface NormSpec {
   epsilon: number;
   layerNorm: boolean;
+  zeroCentred?: boolean;
+}
+
+/** `block` values of a row share a scale. */
+export interface Quantization {
+  format: "nf4" | "fp8";
+  block: number;
 }
 
 export interface ModelSpec {
@@ -38,6 +63,10 @@ export interface ModelSpec {
   frequencies: Float32Array;
   rotaryScale: number;
   tower?: TowerSpec;
+  /** The parameters that stay quantised in memory. A quantised model has this list even if it is empty. */
+  quantized?: (Quantization & { bucket: number; slot: string })[];
+  /** `router_aux_loss_coef`, for a model with experts. The engine does not read it. */
+  balancingWeight?: number;
 }
 
 export interface TowerSpec {
@@ -76,7 +105,7 @@ export interface AdapterSpec {
   scale: number;
   dropout: number;
   biases: "none" | "lora_only" | "all";
-  /** The output rows of each of a layer's target modules, in order. */
+  /** The output rows of each of the layers' target modules, in order. For experts, only the slot counts. */
   targets: Rows[];
 }
 
@@ -87,14 +116,21 @@ export interface Parameter {
   modules: number[];
   /** Whether LoRA can adapt it. */
   isProjection: boolean;
+  /** If it stacks its modules for each of so many experts. */
+  experts?: number;
 }
 
-/** One bucket's parameters, and its elements for each token. All but `savedFloats` have the activations' dtype. */
+/**
+ * One bucket's parameters, and its elements for each token, or of state for each sequence. Those that are not
+ * named floats have the activations' dtype.
+ */
 export interface Declaration {
   parameters: Parameter[];
   saved: number;
   savedFloats: number;
   cached: number;
+  state: number;
+  stateFloats: number;
   forwardScratch: number;
   backwardScratch: number;
   flopsPerKey: number;

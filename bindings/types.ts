@@ -1,6 +1,6 @@
 // The types of the addon's engine. The headers under native/ document each field.
 import type { DeviceQueries } from "./devices.js";
-import type { ModelQueries, Rows, TrainedSpec } from "./model.js";
+import type { ModelQueries, Quantization, Rows, TrainedSpec } from "./model.js";
 
 export interface Picture {
   key: string;
@@ -66,15 +66,43 @@ export type HeldBytes = Record<"weights" | "masters" | "gradients" | "moments" |
 export type Part = "weights" | "reference" | "gradients" | "firstMoments" | "secondMoments" | "base" | "merged";
 export type StoredType = "F32" | "BF16" | "F16";
 
+/** The bucket of a tensor that the model does not use, and only carries over into what it saves. */
+export const CARRIED = -1;
+
 export interface Place extends Rows {
   bucket: number;
   transposed: boolean;
+  /** The rows are a stack of so many matrices, which are transposed one by one. */
+  matrices?: number;
+  /** For a carried tensor. */
+  columns?: number;
 }
 
-export interface Region extends Place {
+/** U8 stands for any quantised type. */
+export interface Stored {
   file: string;
   offset: number;
-  dtype: StoredType;
+  dtype: StoredType | "U8";
+}
+
+export interface StoredQuantization extends Pick<Quantization, "format"> {
+  scales: Stored;
+  blockRows: number;
+  blockColumns: number;
+  nested?: { levels: Stored; scales: Stored; block: number; offset: number };
+}
+
+export interface Region extends Place, Stored {
+  quantization?: StoredQuantization;
+  /** Whether it becomes NF4 as it is read, and with double quantisation. */
+  quantizes?: boolean;
+  quantizesScales?: boolean;
+}
+
+/** The experts that tokens have used: for each token, each layer with experts and each choice, an index. */
+export interface Routes {
+  routes?: Uint8Array;
+  promptRoutes?: Uint8Array;
 }
 
 export interface SamplingSettings {
@@ -98,6 +126,7 @@ export interface SampleRequest extends SamplingSettings {
   turnTokens: number;
   streams: boolean;
   sharesCache: boolean;
+  recordsRoutes?: boolean;
   visuals?: Visuals;
 }
 
@@ -108,7 +137,7 @@ export interface TokenScores {
   values?: Float32Array;
 }
 
-export interface Completion extends TokenScores {
+export interface Completion extends TokenScores, Routes {
   request: number;
   member: number;
   tokens: Int32Array;
@@ -116,7 +145,10 @@ export interface Completion extends TokenScores {
   isPartial: boolean;
 }
 
-export interface Batch {
+/** With an entry for each prompt and for each row. */
+export type BatchRoutes = Record<keyof Routes, (Uint8Array | undefined)[]>;
+
+export interface Batch extends Partial<BatchRoutes> {
   promptTokens: Int32Array;
   promptOffsets: Int32Array;
   tokens: Int32Array;
@@ -137,6 +169,7 @@ export interface LossTargets {
   tokenAdvantages?: Float32Array;
   oldValues?: Float32Array;
   valueTargets?: Float32Array;
+  balancing?: Float32Array;
   dropoutSeed: number;
 }
 
@@ -177,6 +210,7 @@ export const ROW_STATISTICS = [
   "vespoWeight",
   "valueLoss",
   "valueClipped",
+  "balancing",
 ] as const;
 
 export interface BatchLoss {
@@ -235,6 +269,7 @@ export interface NativeEngine {
   interrupt(): void;
   score(batch: Batch, options: { temperature: number; reference: boolean }): Promise<TokenScores>;
   divergences(batch: Batch, options: { temperature: number }): Promise<Float32Array>;
+  route(batch: Batch): Promise<BatchRoutes>;
   discardGradient(): Promise<void>;
   forwardBackward(batch: Batch & LossTargets, loss: LossSettings): Promise<BatchLoss>;
   step(settings: StepSettings): Promise<StepResult>;

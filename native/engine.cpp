@@ -29,21 +29,30 @@ EngineOptions prepared(EngineOptions options) {
   return options;
 }
 
+/// The regions of the model, and those of the carried tensors.
+std::pair<std::vector<Region>, std::vector<Region>> splitOffCarried(std::span<const Region> regions) {
+  std::pair<std::vector<Region>, std::vector<Region>> both;
+  for (const Region& region : regions) (region.bucket == kCarried ? both.second : both.first).push_back(region);
+  return both;
+}
+
 }  // namespace
 
 Engine::Engine(const ModelSpec& spec, const EngineOptions& options)
     : options_(prepared(options)),
       allocatorLimit_(placement().device, options.allocatorBytes),
       trainedLayouts_(trainedLayoutOf(spec, ranks())),
-      layouts_(spec.adapter ? trainedLayouts_ : layoutOf(spec, ranks())),
+      layouts_(spec.adapter ? trainedLayouts_ : layoutOf(spec, ranks(), placement().dtype)),
       kernels_(options.kernels ? options.kernels : kernelsFor(placement().device)),
       hostKernels_(kernelsFor(at::kCPU)),
-      decoder_(spec, *kernels_, placement().device, placement().activationType()),
+      decoder_(spec, *kernels_, placement().device, placement().dtype),
       tower_(spec.tower ? std::optional<VisionTower>(std::in_place, spec, *kernels_, placement().activations())
                         : std::nullopt),
       features_(tower_ ? &*tower_ : nullptr, options.pictureTokens),
       sampler_(decoder_, features_, options.sampler, options.microBatch.recompute, options.microBatch.mergesRows),
       weights_(allocateWeights(offloadsWeights())) {
+  require(spec.quantized.empty() || spec.adapter || !options.trains,
+          "a quantised model is trained only through an adapter");
   std::optional<Buckets>& masterWeights = parts_[indexOf(Part::Weights)];
   if (!options.trains) {
     masterWeights = weights_;
@@ -61,12 +70,12 @@ Buckets Engine::allocate(Layouts layouts, at::ScalarType dtype, int64_t shardedF
 
 Buckets Engine::allocateWeights(bool offloaded) const {
   if (!adapter()) return allocate(layouts_, placement().dtype, 3, offloaded);
-  return {layouts_, nullptr, placement().activationType(), placement().device, false};
+  return {layouts_, nullptr, placement().dtype, placement().device, false};
 }
 
 Buckets Engine::allocateBase() const {
   require(adapter(), "only an adapter has a base");
-  return allocate(layoutOf(decoder_.spec(), ranks()), placement().dtype, 3, offloadsWeights());
+  return allocate(layoutOf(decoder_.spec(), ranks(), placement().dtype), placement().dtype, 3, offloadsWeights());
 }
 
 Weights Engine::weightsOf(const Buckets* trained, bool gatherAll) {
@@ -141,44 +150,55 @@ void Engine::initValueHead(uint64_t seed) {
   syncFromMasterWeights();
 }
 
-void Engine::read(Part which, std::span<const Region> regions) {
+void Engine::read(Part which, std::span<const Region> all) {
+  const auto both = splitOffCarried(all);
+  const std::vector<Region>& regions = both.first;
+  if (!both.second.empty()) carried_.emplace(both.second, *hostKernels_, placement().dtype);
   if (which == Part::Base) {
     const auto readBase = [&] {
       const Buckets base = allocateBase();
-      readRegions(regions, base);
+      readRegions(regions, base, *hostKernels_);
       return base;
     };
     invalidateCaches(true);
     base_ = hasGroup() || offloadsWeights() ? std::make_shared<const Buckets>(readBase())
                                             : sharedBase(regions, placement(), readBase);
-    storedBase_.emplace(regions);
+    storedBase_.emplace(regions, *hostKernels_, placement().dtype);
     return;
   }
-  readRegions(regions, part(which));
+  readRegions(regions, part(which), *hostKernels_);
   if (which == Part::Weights) syncFromMasterWeights();
 }
 
-void Engine::write(Part which, std::span<const Region> regions) {
+void Engine::writeMerged(std::span<const Region> regions, bool writes) {
+  require(storedBase_.has_value(), "merging needs a base that was read from files");
+  const Buckets &adapter = part(Part::Weights), &base = part(Part::Base);
+  writeRegions(regions, base, writes, [&](int64_t bucket) -> RowsOf {
+    const Bucket update =
+        bucket < adapter.count() ? adapter.layout(bucket).view(adapter.gather(bucket)().flat().cpu()) : Bucket();
+    return [this, update, bucket, &base](const Region& region, Span span) {
+      const Tensor rows = storedBase_->read(region, span.length / region.rows.length);
+      mergeInto(rows, *base.layout(bucket).find(region.slot), region.rows, adapterOf(decoder_.spec(), bucket), update);
+      return rows;
+    };
+  });
+}
+
+void Engine::write(Part which, std::span<const Region> all) {
   const Phase phase("writing tensors");
   const bool writes = !hasGroup() || placement().group->rank() == 0;
+  const auto [regions, carried] = splitOffCarried(all);
+  require(carried.empty() || carried_, "a tensor is not among those that were read");
   if (which == Part::Merged) {
-    require(storedBase_.has_value(), "merging needs a base that was read from files");
-    const Buckets& adapter = part(Part::Weights);
-    return writeRegions(regions, part(Part::Base), writes, [&](int64_t bucket) -> RowsOf {
-      const Bucket update =
-          bucket < adapter.count() ? adapter.layout(bucket).view(adapter.gather(bucket)().flat().cpu()) : Bucket();
-      return [this, update](const Region& region, Span span) {
-        const Tensor rows = storedBase_->read(region, span.length / region.rows.length);
-        mergeInto(rows, region.slot, region.rows, adapterOf(decoder_.spec(), region.bucket), update);
-        return rows;
-      };
-    });
+    writeMerged(regions, writes);
+  } else {
+    if (which == Part::Gradients && options_.accumulates) sumGradient();
+    const Buckets& stored = part(which);
+    // At ZeRO stage 1, only this rank's shard of the gradient has been reduced.
+    ProcessGroup* shardedOver = which == Part::Gradients ? part(Part::Weights).shardedOver() : stored.shardedOver();
+    writeRegions(regions, Buckets(stored, shardedOver), writes);
   }
-  if (which == Part::Gradients && options_.accumulates) sumGradient();
-  const Buckets& stored = part(which);
-  // At ZeRO stage 1, only this rank's shard of the gradient has been reduced.
-  ProcessGroup* shardedOver = which == Part::Gradients ? part(Part::Weights).shardedOver() : stored.shardedOver();
-  writeRegions(regions, Buckets(stored, shardedOver), writes);
+  if (writes && !carried.empty()) carried_->copyTo(carried);
 }
 
 void Engine::broadcastWeights(ProcessGroup& world) {
@@ -331,7 +351,8 @@ BatchScores Engine::score(const Batch& batch, double temperature, bool byReferen
   runForward(batch, [&](const Batch& rows) {
     Weights weights = byReference ? referenceWeights() : weightsOf(&weights_);
     FeatureCache uncached(features_.tower(), 0);
-    scores = runnerFor(weights, byReference ? referenceFeatures(uncached) : features_, temperature).score(rows);
+    scores = runnerFor(weights, byReference ? referenceFeatures(uncached) : features_, temperature)
+                 .score(rows, !byReference);
   });
   return scores;
 }
@@ -345,6 +366,15 @@ std::vector<float> Engine::divergences(const Batch& batch, double temperature) {
                       .divergences(rows, runnerFor(reference, referenceFeatures(uncached), temperature));
   });
   return divergences;
+}
+
+BatchRoutes Engine::route(const Batch& batch) {
+  BatchRoutes routes;
+  runForward(batch, [&](const Batch& rows) {
+    Weights weights = weightsOf(&weights_);
+    routes = runnerFor(weights, features_, 1).route(rows);
+  });
+  return routes;
 }
 
 BatchLoss Engine::addGradient(const Batch& batch, const GradientCall& call) {

@@ -67,6 +67,7 @@ class Engine {
   /// Allocates the gradients and the optimizer state, and returns the size of every part.
   HeldBytes reserve();
 
+  /// Regions of the bucket `kCarried` may be among those of any part.
   void read(Part part, std::span<const Region> regions);
   /// Rank 0 writes; the others only supply their shards.
   void write(Part part, std::span<const Region> regions);
@@ -87,11 +88,12 @@ class Engine {
 
   EngineLimits limits() const { return {options_.microBatch, sampler_.limits(), options_.gatherForSampling}; }
 
-  // After an OOM, the next three calls start over with smaller micro-batches. See `OomRetry`.
+  // After an OOM, the next four calls start over with smaller micro-batches. See `OomRetry`.
   /// With LoRA and no separate reference model, the reference is the base model.
   BatchScores score(const Batch& batch, double temperature, bool byReference);
   /// Per-token KL(policy || reference). See `MicroBatchRunner::divergences`.
   std::vector<float> divergences(const Batch& batch, double temperature);
+  BatchRoutes route(const Batch& batch);
   /// Accumulates the batch's gradient. See `EngineOptions::accumulates`.
   BatchLoss forwardBackward(const Batch& batch, const LossTargets& targets, const LossSettings& settings,
                             double temperature);
@@ -133,6 +135,7 @@ class Engine {
   void endRollout();
   void runForward(const Batch& batch, const std::function<void(const Batch&)>& work);
   BatchLoss addGradient(const Batch& batch, const GradientCall& call);
+  void writeMerged(std::span<const Region> regions, bool writes);
   void zeroGradient();
   /// Sums unsharded gradients over the ranks, if the backward pass has not.
   void sumGradient();
@@ -169,6 +172,7 @@ class Engine {
   std::shared_ptr<const Buckets> base_;
   /// The base model as stored in its files, which may have a higher precision than `base_`.
   std::optional<StoredTensors> storedBase_;
+  std::optional<StoredTensors> carried_;
   std::optional<Weights> rollout_;
   int64_t worldIntent_ = 0;
   /// The calls since the last step. An OOM corrupts the accumulated gradient, which is then recomputed from these.

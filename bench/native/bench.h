@@ -39,7 +39,7 @@ struct Bench {
   std::vector<Row> rows = {};
 
   bool wants(const std::string& name) const { return name.find(only) != std::string::npos; }
-  Tensor values(at::IntArrayRef shape) const { return random(shape, placement.activationType()); }
+  Tensor values(at::IntArrayRef shape) const { return random(shape, placement.dtype); }
   Tensor weights(at::IntArrayRef shape) const { return random(shape, placement.dtype); }
   Tensor random(at::IntArrayRef shape, at::ScalarType type) const;
 

@@ -98,7 +98,7 @@ void measureVocabulary(Bench& bench) {
     const Tensor logits = kernels.linear(hidden, head, {}, {});
     const TokenScores scores = kernels.scoreTokens(logits, targets, 1);
     const Tensor gradLogits = kernels.scoreTokensBackward(logits, targets, 1, scores, grad, {});
-    kernels.addLinearWeightGradient(gradHead, gradLogits, hidden, head.scalar_type());
+    kernels.addLinearWeightGradient(gradHead, gradLogits, hidden);
     kernels.linearInputGradient(gradLogits, head);
   });
 
@@ -138,7 +138,7 @@ void measureGemms(Bench& bench) {
   bench.compare("large GEMM, input gradient", work,
                 [&](const Kernels& kernels) { kernels.linearInputGradient(grad, w); });
   bench.compare("large GEMM, weight gradient", work,
-                [&](const Kernels& kernels) { kernels.addLinearWeightGradient(gradW, grad, x, w.scalar_type()); });
+                [&](const Kernels& kernels) { kernels.addLinearWeightGradient(gradW, grad, x); });
 }
 
 void measureAttention(Bench& bench) {
@@ -153,10 +153,10 @@ void measureRowKernels(Bench& bench) {
   const Tensor x = bench.values({kUncachedBytes / 8 / width, width}), grad = x.flip(0), w = bench.weights({width});
   const Tensor gradW = bench.random({width}, at::kFloat);
   bench.compare(
-      "norm, forward", {0, 2.0 * x.nbytes(), true}, [&](const Kernels& kernels) { kernels.rmsNorm(x, w, 1e-6); },
+      "norm, forward", {0, 2.0 * x.nbytes(), true}, [&](const Kernels& kernels) { kernels.rmsNorm(x, w, {1e-6}); },
       [&] { at::rms_norm(x, {width}, w.to(x.scalar_type()), 1e-6); });
   bench.compare("norm, backward", {0, 3.0 * x.nbytes(), true},
-                [&](const Kernels& kernels) { kernels.rmsNormBackward(grad, x, w, 1e-6, gradW, {}); });
+                [&](const Kernels& kernels) { kernels.rmsNormBackward(grad, x, w, {1e-6}, gradW, {}); });
 
   const Tensor state = bench.random({4, kUncachedBytes / 16}, at::kFloat).abs_();
   bench.compare(

@@ -96,8 +96,7 @@ void measureDecode(Bench& bench) {
   const TokenFlops flops(spec);
   const double weightBytes = (flops.layers + flops.head) / 2 * at::elementSize(bench.placement.dtype);
   const AttentionSpec& heads = attentionOf(spec.layers);
-  const double keyBytes =
-      2.0 * spec.depth() * heads.keyHeads * heads.headSize * at::elementSize(bench.placement.activationType());
+  const double keyBytes = 2.0 * spec.depth() * heads.keyHeads * heads.headSize * at::elementSize(bench.placement.dtype);
   std::unique_ptr<Engine> tuned, plain;
   for (const int64_t rows : sizes.decodeRows) {
     const std::string name = c10::str("whole decode step, ", rows, rows == 1 ? " row" : " rows");

@@ -4,13 +4,14 @@ import { z } from "zod";
 import type { StepResult, TokenScores } from "../../bindings/types.js";
 import { counted } from "../common/format.js";
 import type { Metrics } from "../common/statistics.js";
+import { sum } from "../common/values.js";
 import type { RunConfig } from "../config/schema.js";
 import type { AlgorithmOptions } from "../config/usage.js";
-import type { TokenRow } from "../policy/batch.js";
+import type { RowLoss, TokenRow } from "../policy/batch.js";
 import type { Loss } from "../policy/loss.js";
 import type { TokenPolicy } from "../policy/policy.js";
 import type { Example } from "../rollout/chat-example.js";
-import type { Episode, Group } from "../rollout/groups.js";
+import { type Episode, type Group, promptRoutesOf } from "../rollout/groups.js";
 
 export interface MicroStep {
   /** A new batch is sampled before this micro-step. */
@@ -28,8 +29,8 @@ export interface StepData {
   batches: { groups: Group[]; promptsTaken: number }[];
   /** The next step trains on the last batch too. */
   keepsBatch: boolean;
-  /** In place of batches, for an algorithm that learns from examples. */
-  examples: Example[];
+  /** In place of batches, for an algorithm that learns from examples: those of each row or pack. */
+  examples: Example[][];
 }
 
 export interface Models {
@@ -98,10 +99,19 @@ export function groupsText({ num_generations: size }: RunConfig, completions: nu
 
 /** The groups' completions as rows, and whether each carries loss. */
 export function rowsOf(config: RunConfig, groups: readonly Group[]) {
+  const promptRoutes = groups.map(promptRoutesOf);
   return groups.flatMap(({ source, episodes }, group) =>
     episodes.map((episode) => {
-      const { tokens, mask, sampledBy, finishReason } = episode;
-      const row: TokenRow = { prompt: source.ids, pictures: source.pictures, tokens, mask, sampledBy };
+      const { tokens, mask, sampledBy, finishReason, routes } = episode;
+      const row: TokenRow = {
+        prompt: source.ids,
+        pictures: source.pictures,
+        tokens,
+        mask,
+        sampledBy,
+        routes,
+        promptRoutes: promptRoutes[group],
+      };
       return { row, group, episode, carriesLoss: finishReason === "stop" || !config.mask_truncated_completions };
     }),
   );
@@ -120,10 +130,22 @@ export function clippedLossOf(config: RunConfig): Loss {
   };
 }
 
+/** The step's loss with its balancing term, and that term as TRL logs it. `results` are those of all the step's rows. */
+export function withBalancingLoss(
+  { config, policy }: Models,
+  loss: number,
+  results: readonly (RowLoss | undefined)[],
+): Metrics {
+  const weight = policy.balancingWeightOf(config);
+  if (weight === 0) return { loss };
+  const term = sum(results.map((result) => result?.statistics.balancing ?? 0));
+  return { loss: loss + term, aux_loss: term / weight };
+}
+
 /** Schemas for the values that a checkpoint holds. */
 export const stored = {
   count: z.int().nonnegative(),
   ints: z.custom<Int32Array>((value) => value instanceof Int32Array),
   floats: z.custom<Float32Array>((value) => value instanceof Float32Array),
-  mask: z.custom<Uint8Array>((value) => value instanceof Uint8Array).optional(),
+  bytes: z.custom<Uint8Array>((value) => value instanceof Uint8Array).optional(),
 };

@@ -21,7 +21,7 @@ import {
   type TrainingRow,
 } from "../policy/batch.js";
 import { type Loss, lossWeights } from "../policy/loss.js";
-import type { Episode, Group } from "../rollout/groups.js";
+import { type Episode, type Group, promptRoutesOf } from "../rollout/groups.js";
 import type { Advantages } from "./advantages.js";
 import {
   type Algorithm,
@@ -32,6 +32,7 @@ import {
   stored,
   type Update,
   type UpdateContext,
+  withBalancingLoss,
 } from "./algorithm.js";
 import { microBatchMetrics, type RowReport } from "./loss-metrics.js";
 
@@ -39,7 +40,8 @@ const bufferedRow = z.object({
   /** Indexes the generation's prompts. */
   prompt: stored.count,
   tokens: stored.ints,
-  mask: stored.mask,
+  mask: stored.bytes,
+  routes: stored.bytes,
   /** The sampler's. */
   logprobs: stored.floats,
   entropies: stored.floats,
@@ -56,6 +58,7 @@ const bufferedRow = z.object({
 const generation = z.object({
   firstUsedAfterSteps: stored.count,
   prompts: z.array(stored.ints),
+  promptRoutes: z.array(stored.bytes).optional(),
   /** If any prompt has pictures: each one's position among the run's rows, where they are read again. */
   positions: z.array(stored.count).optional(),
   rows: z.array(bufferedRow),
@@ -114,11 +117,12 @@ async function makeGeneration(
   const { config } = context;
   const completions = rowsOf(config, groups);
   const rows = completions.map(({ group: prompt, episode, carriesLoss }): BufferedRow => {
-    const { tokens, mask, logprobs, entropies, sampledBy } = episode;
+    const { tokens, mask, logprobs, entropies, sampledBy, routes } = episode;
     return {
       prompt,
       tokens,
       mask,
+      ...(routes && { routes }),
       logprobs,
       entropies,
       old: null,
@@ -146,6 +150,7 @@ async function makeGeneration(
   const generation: Generation = {
     firstUsedAfterSteps: stepsDone,
     prompts: sources.map(({ ids }) => ids),
+    ...(groups.some(promptRoutesOf) && { promptRoutes: groups.map(promptRoutesOf) }),
     ...(sources.some(({ pictures }) => pictures) && { positions: sources.map(({ position }) => position) }),
     rows: [...permutation(units.length, "completions", config.seed, promptsTaken)].flatMap((unit) => at(units, unit)),
   };
@@ -163,7 +168,7 @@ async function microBatchOf(
   { config, policy, picturesAt }: UpdateContext,
   loss: Loss,
   generation: Generation,
-  { microBatch, count, onPolicy }: { microBatch: number; count: number; onPolicy: boolean },
+  { microBatch, place, count, onPolicy }: { microBatch: number; place: number; count: number; onPolicy: boolean },
 ): Promise<WeightedRow[]> {
   const processes = policy.world.trainers;
   const size = config.per_device_train_batch_size * processes;
@@ -189,6 +194,9 @@ async function microBatchOf(
     carriesLoss: row.carriesLoss,
     prompt: at(generation.prompts, row.prompt),
     pictures: pictures[row.prompt],
+    routes: row.routes,
+    promptRoutes: generation.promptRoutes?.[row.prompt],
+    microBatch: place * processes + Math.floor(index / config.per_device_train_batch_size),
     weight: at(weights, index),
     old: onPolicy ? undefined : (row.old ?? row.logprobs),
     sampler: config.vllm_importance_sampling_correction ? row.logprobs : undefined,
@@ -225,6 +233,11 @@ function nextEntropyBonus(config: RunConfig, bonus: State["entropyBonus"], rows:
   return { coefficient, applies };
 }
 
+/** In TRL, the prompt of a masked completion still counts in the balancing loss. */
+function promptOf({ prompt, pictures, promptRoutes, microBatch, sampledBy }: WeightedRow): TrainingRow {
+  return { prompt, pictures, promptRoutes, microBatch, sampledBy, tokens: new Int32Array(), advantage: 0, weight: 0 };
+}
+
 const NO_STATISTICS = rowStatistics(() => 0);
 
 function reportOf(row: WeightedRow, computed: RowLoss | undefined): RowReport {
@@ -246,7 +259,7 @@ async function update(
 ): Promise<Update<State>> {
   const { config, policy } = context;
   const { stepsDone, microSteps } = data;
-  const loss = rule.loss(config);
+  const loss = { ...rule.loss(config), router_aux_loss_coef: policy.balancingWeightOf(config) };
   const bonus = before?.entropyBonus ?? { coefficient: config.entropy_coef, applies: !config.use_adaptive_entropy };
 
   const fresh: Awaited<ReturnType<typeof makeGeneration>>[] = [];
@@ -261,7 +274,7 @@ async function update(
   const count = microSteps.length;
   const microBatches = await Promise.all(
     microSteps.map(({ microBatch }, index) =>
-      microBatchOf(context, loss, at(generations, index), { microBatch, count, onPolicy }),
+      microBatchOf(context, loss, at(generations, index), { microBatch, place: index, count, onPolicy }),
     ),
   );
 
@@ -274,10 +287,14 @@ async function update(
   for (const some of live)
     applyEntropyRules(some, config.top_entropy_quantile, bonus.applies ? bonus.coefficient / count : 0);
 
+  const masked = loss.router_aux_loss_coef > 0 ? microBatches.flat().filter(({ carriesLoss }) => !carriesLoss) : [];
   const hasBonus = usesEntropyBonus(config);
   const dropoutSeed = seedFrom("dropout", config.seed, stepsDone);
   // An adaptive bonus goes by the entropy of every row, even while it does not act.
-  const results = await policy.forwardBackward(rows, loss, { dropoutSeed, computesAll: hasBonus });
+  const results = await policy.forwardBackward([...rows, ...masked.map(promptOf)], loss, {
+    dropoutSeed,
+    computesAll: hasBonus,
+  });
   const { gradNorm } = await context.step();
   if (config.sync_ref_model && (stepsDone + 1) % config.ref_model_sync_steps === 0)
     await policy.mixReference(config.ref_model_mixup_alpha);
@@ -289,7 +306,7 @@ async function update(
     state: { generation: data.keepsBatch ? at(generations, count - 1) : null, entropyBonus },
     credits: new Map(fresh.flatMap(({ credits }) => credits)),
     observations: [
-      { loss: sum(reports.flat().map((report) => report.loss)) },
+      withBalancingLoss(context, sum(reports.flat().map((report) => report.loss)), results),
       ...fresh.map(({ metrics }) => metrics),
       ...reports.map((some) => microBatchMetrics(loss, some, count, hasBonus)),
       ...(hasBonus ? [{ entropy_coef: entropyBonus.coefficient }] : []),

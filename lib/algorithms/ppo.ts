@@ -314,7 +314,7 @@ async function addGradient(
     weight,
     sampledBy: isFirstUpdate || row.pictures ? row.sampledBy : undefined,
   }));
-  const losses = await policy.forwardBackward(rows, loss, { computesAll: true });
+  const losses = await policy.forwardBackward(rows, { ...loss, router_aux_loss_coef: 0 }, { computesAll: true });
   const results = [...weights].map(([experience, weight], index): RowResult => {
     const { statistics, logprobs, values } = at(losses, index) as RowLoss;
     return {
@@ -404,6 +404,7 @@ export const ppo: Algorithm<PpoState> = {
   options: optionNamesIn(ppoOptions),
   // It has options of its own for most of these, and its passes have no dropout.
   ignores: [
+    "router_aux_loss_coef",
     "beta",
     "epsilon",
     "epsilon_high",

@@ -13,7 +13,7 @@ import { supervisedOptions } from "../config/options/supervised.js";
 import { optionNamesIn, rowsPerStep } from "../config/schema.js";
 import { scoredLength } from "../policy/batch.js";
 import { withSharedPrefix } from "../rollout/example-set.js";
-import type { Algorithm } from "./algorithm.js";
+import { type Algorithm, withBalancingLoss } from "./algorithm.js";
 
 export const sft: Algorithm<null> = {
   learnsFrom: "examples",
@@ -35,6 +35,7 @@ export const sft: Algorithm<null> = {
     "log_completions",
     "num_completions_to_print",
     "reuse_activations",
+    "router_replay",
     "max_decode_rows",
     "ds3_gather_for_generation",
   ],
@@ -44,16 +45,30 @@ export const sft: Algorithm<null> = {
   state: z.null(),
   describeStep: (config) => counted(rowsPerStep(config), config.packing ? "pack" : "row"),
 
-  async update({ config, policy, step }, { examples, stepsDone }) {
+  async update(context, { examples: packs, stepsDone }) {
+    const { config, policy, step } = context;
+    const examples = packs.flat();
     const weight = 1 / sum(examples.map(scoredLength));
-    const rows = withSharedPrefix(examples).map((row) => ({ ...row, advantage: 1, weight }));
+    const microBatches = packs.flatMap((pack, place) =>
+      pack.map(() => Math.floor(place / config.per_device_train_batch_size)),
+    );
+    const rows = withSharedPrefix(examples).map((row, index) => ({
+      ...row,
+      advantage: 1,
+      weight,
+      microBatch: microBatches[index],
+    }));
     const dropoutSeed = seedFrom("dropout", config.seed, stepsDone);
-    const results = await policy.forwardBackward(rows, { loss_type: "nll" }, { dropoutSeed });
+    const results = await policy.forwardBackward(
+      rows,
+      { loss_type: "nll", router_aux_loss_coef: config.router_aux_loss_coef },
+      { dropoutSeed },
+    );
     const { gradNorm } = await step();
     const total = (name: "loss" | "entropy") => sum(results.map((result) => result?.statistics[name] ?? 0));
     return {
       state: null,
-      observations: [{ loss: total("loss"), entropy: weight * total("entropy") }],
+      observations: [{ ...withBalancingLoss(context, total("loss"), results), entropy: weight * total("entropy") }],
       latest: { grad_norm: gradNorm },
     };
   },

@@ -58,7 +58,7 @@ export function summaryText(summary: RunSummary): string {
     [
       "adapter",
       adapter
-        ? `LoRA of rank ${adapter.settings.r} on ${adapter.settings.targetModules.join(", ")} (${compact(adapter.parameters)} parameters)`
+        ? `LoRA of rank ${adapter.settings.r} on ${[...adapter.settings.targetModules, ...(adapter.settings.targetParameters ?? [])].join(", ")} (${compact(adapter.parameters)} parameters)`
         : "",
     ],
     ["vision", towerLine(summary)],

@@ -13,11 +13,11 @@ const isTooLong = (token: string) => /^-?\d+$/.test(token) && !Number.isSafeInte
 /** As `JSON.parse`, but an integer that a double would round becomes text with every digit. */
 export function parseKeepingNumbers(text: string): unknown {
   if (!MAY_CHANGE_LITERAL.test(text)) return JSON.parse(text);
+  // First, so that a syntax error refers to the original, and no unclosed string makes the search quadratic.
+  JSON.parse(text);
   const marked = text.replace(STRING_OR_NUMBER, (token) =>
     token.startsWith('"') || (String(Number(token)) === token && !isTooLong(token)) ? token : `"${MARK}${token}"`,
   );
-  // Parse the original first, so that a syntax error refers to it.
-  JSON.parse(text);
   const root: unknown[] = [JSON.parse(marked)];
   // A loop, since a reviver would overflow the stack on deep nesting.
   for (const holders: object[] = [root]; holders.length > 0; ) {

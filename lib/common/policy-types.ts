@@ -25,6 +25,8 @@ export interface PolicyOptions {
   /** A saved PEFT adapter to put on the model, whatever base it names. */
   adapter?: string;
   /** Each is as the training option of that name. */
+  loadIn4bit?: boolean;
+  useBnbNestedQuant?: boolean;
   chatTemplatePath?: string;
   chatTemplateKwargs?: Record<string, unknown>;
   eosToken?: string;
@@ -47,8 +49,10 @@ export interface LoraOptions {
   alpha?: number;
   /** 0 by default. It acts only in `forwardBackward`. */
   dropout?: number;
-  /** Ends of module paths, or "all-linear". By default q_proj and v_proj, or GPT-2's c_attn. */
+  /** Ends of module paths, or "all-linear". By default q_proj, v_proj and DeltaNet's in_proj_qkv, or GPT-2's c_attn. */
   targetModules?: readonly string[];
+  /** For experts: mlp.experts.gate_up_proj, mlp.experts.down_proj or both. */
+  targetParameters?: readonly string[];
   bias?: "none" | "all" | "lora_only";
   rslora?: boolean;
   /** Of the adapter's starting values and its dropout; 0 by default. */
@@ -100,6 +104,8 @@ export interface SampleOptions extends ChatOptions {
   topP?: number;
   minP?: number;
   repetitionPenalty?: number;
+  /** For a model with experts: gives each sample its `routes`. */
+  recordRoutes?: boolean;
   /** A completion ends with the token that completes one of these. */
   stopStrings?: readonly string[];
   /** The same seed, prompts and weights give the same completions. Random by default. */
@@ -119,6 +125,12 @@ export interface SampledToken {
   text: string;
 }
 
+/** The experts that a prompt's and a completion's tokens used, in a form that only their own model reads. */
+export interface SampledRoutes {
+  prompt: Uint8Array;
+  tokens: Uint8Array;
+}
+
 export interface Sample {
   /** Decoded without special tokens. */
   text: string;
@@ -127,11 +139,15 @@ export interface Sample {
   /** Over the whole vocabulary at the temperature (1 when greedy), before any filter or penalty. */
   logprobs: number[];
   finishReason: "stop" | "length";
+  /** With `recordRoutes`, if the model has experts. */
+  routes?: SampledRoutes;
 }
 
 export interface CompletionRow extends ChatOptions {
   prompt: PolicyPrompt;
   tokens: ArrayLike<number>;
+  /** Those of its sample, which the policy then takes again. */
+  routes?: SampledRoutes;
 }
 
 export interface MaskedRow extends CompletionRow {
@@ -174,6 +190,7 @@ export interface LossOptions {
   beta?: number;
   useBiasCorrectionKl?: boolean;
   entropyCoef?: number;
+  routerAuxLossCoef?: number;
   delta?: number;
   offPolicyMaskThreshold?: number;
   /** Rows with equal prompts are a group. */

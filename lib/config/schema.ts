@@ -1,6 +1,7 @@
 import type { Option } from "./option.js";
 import { batchOptions } from "./options/batches.js";
 import { environmentOptions } from "./options/environment.js";
+import { expertOptions } from "./options/experts.js";
 import { hardwareOptions } from "./options/hardware.js";
 import { inputOptions } from "./options/inputs.js";
 import { loraOptions } from "./options/lora.js";
@@ -33,7 +34,13 @@ const TOPICS = [
   { title: "PPO", options: ppoOptions, trainingOnly: true },
   { title: "Supervised training", options: supervisedOptions, trainingOnly: true },
   { title: "Distillation", options: distillOptions, trainingOnly: true, alsoInEval: ["teacher"] },
-  { title: "LoRA", options: loraOptions, trainingOnly: true, alsoInEval: ["lora_adapter"] },
+  {
+    title: "LoRA",
+    options: loraOptions,
+    trainingOnly: true,
+    alsoInEval: ["lora_adapter", "load_in_4bit", "use_bnb_nested_quant"],
+  },
+  { title: "Experts", options: expertOptions, trainingOnly: true },
   { title: "Evaluation", options: evaluationOptions, trainingOnly: true, alsoInEval: ["max_eval_rows"] },
   {
     title: "Logging and saving",

@@ -195,25 +195,23 @@ const REFUSED = [
     },
   },
   {
-    reason: "Cohort has no label smoothing, embedding noise or router loss",
-    options: { label_smoothing_factor: [0], neftune_noise_alpha: [0], router_aux_loss_coef: [0] },
+    reason: "Cohort has no label smoothing or embedding noise",
+    options: { label_smoothing_factor: [0], neftune_noise_alpha: [0] },
   },
   { reason: "sampling cannot be constrained to a pattern", options: { vllm_structured_outputs_regex: [] } },
   { reason: "the model is set by model, model_revision and dtype alone", options: { model_init_kwargs: [] } },
   {
-    reason: "weights are never quantized",
+    reason: "load_in_4bit is always NF4, and there is no 8-bit or LoftQ form",
     options: {
-      load_in_4bit: [false],
       load_in_8bit: [false],
       bnb_4bit_quant_type: ["nf4"],
       bnb_4bit_quant_storage: [],
       loftq_config: [],
-      use_bnb_nested_quant: [false],
     },
   },
   {
-    reason: "an adapter is plain LoRA on the layers' linear modules",
-    options: { use_dora: [false], lora_modules_to_save: [], lora_target_parameters: [], lora_task_type: ["CAUSAL_LM"] },
+    reason: "an adapter is plain LoRA on the layers' linear modules and experts",
+    options: { use_dora: [false], lora_modules_to_save: [], lora_task_type: ["CAUSAL_LM"] },
   },
   {
     reason: "a template comes from the file that chat_template_path names",
@@ -252,7 +250,6 @@ export const TRL_ONLY_LISTS: readonly string[] = [
   "fsdp",
   "debug",
   "lora_modules_to_save",
-  "lora_target_parameters",
 ];
 
 const SMALLER_ADAMW = /^(paged_)?adamw_((torch_|bnb_)?[48]bit|anyprecision)$/;

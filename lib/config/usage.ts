@@ -60,7 +60,14 @@ function onlyForTrackers(trackers: string[], names: OptionName[]): Rule {
   return { names, decidedBy: "report_to", unusedIf: (config) => !config.report_to.some(isUsed) };
 }
 
-const LORA_SETTINGS: OptionName[] = ["lora_alpha", "lora_dropout", "lora_target_modules", "lora_bias", "use_rslora"];
+const LORA_SETTINGS: OptionName[] = [
+  "lora_alpha",
+  "lora_dropout",
+  "lora_target_modules",
+  "lora_target_parameters",
+  "lora_bias",
+  "use_rslora",
+];
 
 const RULES: Rule[] = [
   unusedWith("loss_type", ["cispo", "sapo", "vespo"], ["epsilon", "delta"]),
@@ -94,6 +101,7 @@ const RULES: Rule[] = [
   unusedWith("test_split_size", [null], ["test_split_seed"]),
   unusedWith("use_peft", [false], ["lora_r", ...LORA_SETTINGS]),
   unusedWith("lora_r", [0], LORA_SETTINGS),
+  unusedWith("load_in_4bit", [false], ["use_bnb_nested_quant"]),
   onlyWith("use_vllm", true, ["vllm_mode"]),
   onlyWith("vllm_importance_sampling_correction", true, [
     "vllm_importance_sampling_mode",

@@ -14,8 +14,9 @@ import {
   PEFT_PREFIX,
   targetPattern,
 } from "./adapter.js";
-import { locate, type ModelShape } from "./folder.js";
+import type { ModelShape } from "./folder.js";
 import { adapterConfigFile, adapterWeightsFile } from "./hub/model-files.js";
+import { locate } from "./locate.js";
 import { readHeader } from "./safetensors.js";
 import { inModuleLayout } from "./tensor-names.js";
 
@@ -30,7 +31,6 @@ const UNSUPPORTED = [
   "rank_pattern",
   "alpha_pattern",
   "modules_to_save",
-  "target_parameters",
   "trainable_token_indices",
   "layer_replication",
   "alora_invocation_tokens",
@@ -52,6 +52,7 @@ const configSchema = z.object({
   lora_alpha: z.number().default(PEFT_DEFAULTS.alpha),
   lora_dropout: z.number().min(0).lt(1).default(PEFT_DEFAULTS.dropout),
   bias: z.enum(["none", "all", "lora_only"]).default(PEFT_DEFAULTS.bias),
+  target_parameters: z.array(z.string()).nullish(),
   use_rslora: z.boolean().default(false),
 });
 
@@ -72,7 +73,15 @@ export async function readAdapterConfig(folder: string): Promise<AdapterConfig> 
     throw refuse(`its ${unsupported} is not supported. Merge the adapter with PEFT, and give the merged model`);
   const { r, lora_alpha: alpha, lora_dropout: dropout, bias, use_rslora: rslora } = data;
   return {
-    settings: { r, alpha, dropout, bias, rslora, targetModules: null },
+    settings: {
+      r,
+      alpha,
+      dropout,
+      bias,
+      rslora,
+      targetModules: null,
+      targetParameters: data.target_parameters ?? undefined,
+    },
     base: { name: data.base_model_name_or_path || null, revision: data.revision ?? null },
   };
 }
@@ -89,7 +98,8 @@ export async function readAdapter(
   if (existsSync(join(folder, "adapter_model.bin")) && !existsSync(file)) {
     throw refuse("there is only adapter_model.bin, a pickle, which can run code and is never loaded; convert it");
   }
-  const renamed = (name: string) => (model.vision ? PEFT_PREFIX + inModuleLayout(name.replace(PEFT_PREFIX, "")) : name);
+  const renamed = (name: string) =>
+    model.vision ? PEFT_PREFIX + inModuleLayout(name.replace(PEFT_PREFIX, "")) : name.replace(".language_model.", ".");
   const stored = new Map([...(await readHeader(file))].map(([name, tensor]) => [renamed(name), tensor]));
   const targetModules = adaptedPaths([...stored.keys()]);
   const adapter = adapterFor({ ...model, trainsTower: true }, { ...settings, targetModules }, base, refuse);
@@ -103,6 +113,7 @@ export async function readAdapter(
 
 export function adapterConfigOf(adapter: Adapter, model: ModelShape): Record<string, unknown> {
   const { settings, base } = adapter;
+  const needsPattern = model.vision || model.tensors.some(({ fused }) => fused);
   return {
     peft_type: "LORA",
     task_type: "CAUSAL_LM",
@@ -111,10 +122,11 @@ export function adapterConfigOf(adapter: Adapter, model: ModelShape): Record<str
     r: settings.r,
     lora_alpha: settings.alpha,
     lora_dropout: settings.dropout,
-    target_modules: model.vision ? targetPattern(adapter) : settings.targetModules,
+    target_modules: needsPattern && settings.targetModules.length > 0 ? targetPattern(adapter) : settings.targetModules,
+    ...(settings.targetParameters && { target_parameters: settings.targetParameters }),
     bias: settings.bias,
     use_rslora: settings.rslora,
-    fan_in_fan_out: model.tensors.some(({ place }) => place.transposed),
+    fan_in_fan_out: model.tensors.some(({ place, isProjection, fused }) => place.transposed && isProjection && !fused),
     inference_mode: true,
   };
 }

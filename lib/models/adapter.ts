@@ -1,10 +1,10 @@
 // Which tensors a LoRA adapter has, under PEFT's names, and their locations in the engine.
-import type { AdapterSpec, ModelSpec } from "../../bindings/model.js";
+import type { AdapterSpec, ModelSpec, Rows } from "../../bindings/model.js";
 import type { Region } from "../../bindings/types.js";
 import { badOption } from "../common/errors.js";
 import { sum } from "../common/values.js";
-import { elementsOf } from "./safetensors.js";
-import { inModuleLayout, isInTower, type NamedTensor, parametersIn } from "./tensor-names.js";
+import { EXPERTS_WRAPPER, expertAdapter } from "./expert-adapter.js";
+import { columnsOf, inModuleLayout, isInTower, type NamedTensor, parametersIn } from "./tensor-names.js";
 
 export interface LoraSettings {
   r: number;
@@ -12,6 +12,8 @@ export interface LoraSettings {
   dropout: number;
   /** Suffixes of module paths, or "all-linear". Null means PEFT's default for the family. */
   targetModules: readonly string[] | null;
+  /** Suffixes of the experts' fused parameters. With them, null for `targetModules` means no module. */
+  targetParameters?: readonly string[];
   bias: AdapterSpec["biases"];
   rslora: boolean;
 }
@@ -71,7 +73,7 @@ function adaptableTensors({ tensors, spec, trainsTower }: Adaptable): readonly N
 function modulesOf(tensors: readonly NamedTensor[]): Module[] {
   return tensors.flatMap((tensor) => {
     const path = tensor.name.replace(/\.weight$/, "");
-    return tensor.isProjection ? [{ ...tensor, path, role: roleOf(path), stack: stackOf(path) }] : [];
+    return tensor.isProjection && !tensor.fused ? [{ ...tensor, path, role: roleOf(path), stack: stackOf(path) }] : [];
   });
 }
 
@@ -79,14 +81,17 @@ function chooseModules(
   all: readonly Module[],
   wanted: LoraSettings["targetModules"],
   refuse: (reason: string) => Error,
+  hasExperts: boolean,
 ): Module[] {
   const roles = [...new Set(all.map(({ role }) => role))];
-  const defaults = ["q_proj", "v_proj", "c_attn"].filter((target) => roles.some((role) => ends(role, target)));
+  const defaults = ["q_proj", "v_proj", "in_proj_qkv", "c_attn"].filter((target) =>
+    roles.some((role) => ends(role, target)),
+  );
   const targets = (wanted ?? defaults).flatMap((target) => (target === "all-linear" ? roles : target));
   const unexpected = targets.find((target) => !all.some(({ path }) => ends(path, target)));
   if (unexpected !== undefined || targets.length === 0) {
     throw refuse(
-      `${JSON.stringify(unexpected ?? "")} is not a module that can be adapted. Those are ${roles.join(", ")}, or all-linear`,
+      `${JSON.stringify(unexpected ?? "")} is not a module that can be adapted. Those are ${roles.join(", ")}, or all-linear${hasExperts ? ". Experts are adapted with --lora-target-parameters" : ""}`,
     );
   }
   const isTarget = ({ path }: Module) => targets.some((target) => ends(path, target));
@@ -100,10 +105,11 @@ function chooseModules(
 
 /** The modules that an adapter with tensors of these names is on. */
 export function adaptedPaths(names: readonly string[]): string[] {
-  return names.flatMap((name) => /^(.*)\.lora_A\.weight$/.exec(name.replace(PEFT_PREFIX, ""))?.[1] ?? []);
+  const paths = names.flatMap((name) => /^(.*)\.lora_A\.weight$/.exec(name.replace(PEFT_PREFIX, ""))?.[1] ?? []);
+  return paths.filter((path) => !EXPERTS_WRAPPER.test(path));
 }
 
-/** target_modules as a regular expression, since a bare name could also match a module of the tower in PEFT. */
+/** target_modules as a regular expression, since in PEFT a bare name could also match a tower or the experts. */
 export function targetPattern({ tensors }: Adapter): string {
   const paths = adaptedPaths(tensors.map(({ name }) => name));
   return [...new Set(paths.map((path) => path.replaceAll(".", "\\.").replace(/\.\d+/, ".\\d+")))].join("|");
@@ -119,13 +125,14 @@ function shortestNames(all: readonly Module[], chosen: readonly Module[]): strin
 }
 
 /** lora_A and lora_B of a module. Modules of one fused projection are stacked, so `earlier` gives the offsets. */
-function lowRankTensors({ path, place, shape }: Module, earlier: readonly Module[], r: number): NamedTensor[] {
+function lowRankTensors(module: Module, earlier: readonly Module[], r: number): NamedTensor[] {
+  const { path, place } = module;
   const { bucket, slot, rows } = place;
-  const firstOfB = sum(earlier.map((module) => module.place.rows));
+  const firstOfB = sum(earlier.map(({ place }) => place.rows));
   return [
     {
       name: `${PEFT_PREFIX}${path}.lora_A.weight`,
-      shape: [r, elementsOf(shape) / rows],
+      shape: [r, columnsOf(module)],
       place: { bucket, slot: `${slot}A`, firstRow: earlier.length * r, rows: r, transposed: false },
     },
     {
@@ -150,41 +157,58 @@ function biasTensors(
     }));
 }
 
-const badTargets = (reason: string) => badOption(`--lora-target-modules: ${reason}.`);
+const badTargets = (reason: string, flag = "--lora-target-modules") => badOption(`${flag}: ${reason}.`);
 
 export function adapterFor(
   model: Adaptable,
   settings: LoraSettings,
   base: Adapter["base"],
-  refuse: (reason: string) => Error = badTargets,
+  refuse: (reason: string, flag?: string) => Error = badTargets,
 ): Adapter {
   const tensors = adaptableTensors(model);
   const all = modulesOf(tensors);
-  const chosen = chooseModules(all, settings.targetModules, refuse);
+  const experts = expertAdapter(tensors, settings, (reason) => refuse(reason, "--lora-target-parameters"));
+  const onlyExperts = experts.targets.length > 0 && !settings.targetModules?.length;
+  const chosen = onlyExperts
+    ? []
+    : chooseModules(
+        all,
+        settings.targetModules,
+        refuse,
+        tensors.some(({ fused }) => fused),
+      );
   const chosenIn = (bucket: number) => chosen.filter(({ place }) => place.bucket === bucket);
   const lowRank = chosen.flatMap((module) => {
     const stacked = chosenIn(module.place.bucket).filter(({ place }) => place.slot === module.place.slot);
     return lowRankTensors(module, stacked.slice(0, stacked.indexOf(module)), settings.r);
   });
   const inTower = ({ place }: NamedTensor) => isInTower(model.spec, place);
-  const firstBlock = chosen.find(inTower)?.place.bucket;
-  const withBiases = tensors.filter((tensor) => firstBlock !== undefined || !inTower(tensor));
-  const own = [...lowRank, ...biasTensors(withBiases, chosen, settings.bias)].sort(
+  const adaptsTower = chosen.some(inTower);
+  const withBiases = tensors.filter((tensor) => adaptsTower || !inTower(tensor));
+  const ofExperts = experts.tensors.map((tensor) => ({ ...tensor, name: PEFT_PREFIX + tensor.name }));
+  const own = [...lowRank, ...ofExperts, ...biasTensors(withBiases, chosen, settings.bias)].sort(
     (a, b) => a.place.bucket - b.place.bucket,
   );
-  function specOf(bucket: number, dropout: number): AdapterSpec {
+  function specOf(modules: Module[], dropout: number, more: Rows[] = []): AdapterSpec {
+    const targets = new Map(
+      modules.map(({ role, place: { slot, firstRow, rows } }) => [role, { slot, firstRow, rows }]),
+    );
     return {
       rank: settings.r,
       scale: settings.alpha / (settings.rslora ? Math.sqrt(settings.r) : settings.r),
       dropout,
       biases: settings.bias,
-      targets: chosenIn(bucket).map(({ place: { slot, firstRow, rows } }) => ({ slot, firstRow, rows })),
+      targets: [...targets.values(), ...more],
     };
   }
   return {
-    settings: { ...settings, targetModules: shortestNames(all, chosen) },
-    spec: specOf(1, settings.dropout),
-    towerSpec: firstBlock === undefined ? undefined : specOf(firstBlock, 0),
+    settings: { ...settings, targetModules: shortestNames(all, chosen), targetParameters: experts.names },
+    spec: specOf(
+      chosen.filter((module) => !inTower(module)),
+      settings.dropout,
+      experts.targets,
+    ),
+    towerSpec: adaptsTower ? specOf(chosen.filter(inTower), 0) : undefined,
     tensors: own,
     parameters: parametersIn(own),
     base,

@@ -5,7 +5,7 @@ import { readdir } from "node:fs/promises";
 import { join } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import type { ModelSpec } from "../../bindings/model.js";
-import type { Region } from "../../bindings/types.js";
+import { CARRIED, type Region } from "../../bindings/types.js";
 import {
   processorFiles,
   readModelBytes,
@@ -13,15 +13,25 @@ import {
   tokenizerFiles,
   toolTemplateFile,
 } from "../chat/tokenizer-files.js";
-import { badModel } from "../common/errors.js";
+import { badModel, badOption } from "../common/errors.js";
 import { at, isRecord } from "../common/values.js";
 import type { Adapter } from "./adapter.js";
 import { ConfigFields } from "./config-fields.js";
 import { readArchitecture } from "./families/index.js";
 import { shardFiles, singleWeightsFile, weightsIndexFile } from "./hub/model-files.js";
-import { elementsOf, isStoredType, readHeader, readTensorBytes, type StoredTensor } from "./safetensors.js";
+import { locate, type StoredTensors } from "./locate.js";
+import { NF4, quantizedAsStored, quantizedThroughout } from "./quantized.js";
+import {
+  type FileQuantization,
+  locateWeights,
+  readQuantization,
+  SCALES_SUFFIX,
+  valueShapeOf,
+} from "./quantized-files.js";
+import { elementsOf, readHeader, readTensorBytes, type StoredTensor } from "./safetensors.js";
 import {
   classifierTensors,
+  expertLayoutIn,
   HEAD_NAME,
   isClassifier,
   isInTower,
@@ -43,6 +53,8 @@ export interface ModelShape {
   spec: ModelSpec;
   tensors: NamedTensor[];
   parameters: number;
+  /** Tensors that it does not use, and keeps when it is saved whole. */
+  carried?: { tensors: NamedTensor[]; regions: Region[] };
   /** With an adapter, all of the above describes the frozen base. */
   adapter?: Adapter;
   /** For a vision-language model. With an adapter, the tower is trained if the adapter targets it. */
@@ -97,25 +109,6 @@ async function keepOneOfTied(stored: Map<string, StoredTensor>, embeddingName: s
   return true;
 }
 
-/** Matches each wanted tensor to a stored one of the same name and shape. `where` names the files in messages. */
-export function locate(
-  tensors: readonly NamedTensor[],
-  stored: Map<string, StoredTensor>,
-  where: string,
-  shapedBy = "config.json",
-): Region[] {
-  return tensors.map(({ name, shape, place }) => {
-    const found = stored.get(name);
-    if (!found) throw badModel(`${where} lacks the tensor ${name}.`);
-    const { file, offset, dtype } = found;
-    if (!isStoredType(dtype)) throw badModel(`${file}: ${name} is ${dtype}; only F32, BF16 and F16 are supported.`);
-    if (String(found.shape) !== String(shape)) {
-      throw badModel(`${file}: ${name} has shape [${found.shape}], but ${shapedBy} calls for [${shape}].`);
-    }
-    return { ...place, file, offset, dtype };
-  });
-}
-
 async function readEosTokens(folder: string, config: Record<string, unknown>, vocabulary: number): Promise<number[]> {
   // Only the ids are taken from this file. Its temperature and filters would silently change a run.
   const generation = await readModelJson(folder, "generation_config.json");
@@ -134,14 +127,31 @@ async function readSideFiles(folder: string): Promise<Map<string, Buffer>> {
   return files;
 }
 
-async function readConfig(path: string) {
+export interface LoadSettings {
+  /** Accept a sequence classifier. */
+  mayClassify?: boolean;
+  /** Quantise the linear layers to NF4 as they load, unless they are already. */
+  loadsIn4Bit?: boolean;
+  /** Double quantisation, unless this is false. */
+  quantizesScales?: boolean;
+}
+
+async function readConfig(path: string, { loadsIn4Bit }: LoadSettings) {
   const configPath = join(path, "config.json");
   if (!existsSync(configPath)) throw badModel(`${path} has no config.json, so it is not a Hugging Face model folder.`);
   const config = await readModelJson(path, "config.json");
-  const architecture = readArchitecture(new ConfigFields(config, configPath));
+  const fields = new ConfigFields(config, configPath);
+  const [architecture, quantization] = [readArchitecture(fields), readQuantization(fields)];
+  if (loadsIn4Bit && quantization?.format === "fp8")
+    throw badOption(`--load-in-4bit: ${path} is in FP8 already. Leave it out, or give the unquantized model.`);
   const { spec, vision } = architecture;
   const side = spec.tower && vision && (await withProcessor(path, { tower: spec.tower, vision }));
-  return { config, ...architecture, ...(side && { spec: { ...spec, tower: side.tower }, vision: side.vision }) };
+  return {
+    config,
+    quantization,
+    ...architecture,
+    ...(side && { spec: { ...spec, tower: side.tower }, vision: side.vision }),
+  };
 }
 
 export function towerParametersOf({ tensors, spec }: Pick<ModelShape, "tensors" | "spec">): number {
@@ -156,9 +166,11 @@ export function trainedPartOf(model: ModelShape): Pick<ModelShape, "tensors" | "
 }
 
 /** From config.json alone, so the folder needs no weights. */
-export async function readModelShape(path: string): Promise<ModelShape> {
-  const { config, family, spec, names, vision } = await readConfig(path);
-  const tensors = tensorsOf(spec, names);
+export async function readModelShape(path: string, settings: LoadSettings = {}): Promise<ModelShape> {
+  const { config, family, spec: plain, names, vision, quantization: stored } = await readConfig(path, settings);
+  const tensors = tensorsOf(plain, names);
+  const quantization = stored?.format === "fp8" ? { format: stored.format, block: stored.blockColumns } : NF4;
+  const spec = stored || settings.loadsIn4Bit ? quantizedThroughout(plain, quantization) : plain;
   return { path, family, config, spec, vision, tensors, parameters: parametersIn(tensors) };
 }
 
@@ -176,10 +188,34 @@ function takeHead(tensors: NamedTensor[], stored: Map<string, StoredTensor>, whe
   return regions;
 }
 
-export async function openModelFolder(path: string, mayClassify = false): Promise<ModelFolder> {
-  const { config, family, spec, names, vision } = await readConfig(path);
+async function locateCarried(
+  names: string[],
+  stored: StoredTensors,
+  where: string,
+  quantization: FileQuantization | undefined,
+) {
+  const tensors: NamedTensor[] = [];
+  for (const name of names) {
+    const shape = await valueShapeOf(name, stored, where);
+    const [rows, columns, matrices] = [
+      elementsOf(shape.slice(0, -1)),
+      shape.at(-1) ?? 1,
+      elementsOf(shape.slice(0, -2)),
+    ];
+    if (rows * columns === 0) throw badModel(`${where} holds the empty tensor ${name}.`);
+    tensors.push({
+      name,
+      shape,
+      place: { bucket: CARRIED, slot: name, firstRow: 0, rows, columns, matrices, transposed: false },
+    });
+  }
+  return { tensors, regions: await locateWeights(tensors, stored, where, quantization) };
+}
+
+export async function openModelFolder(path: string, settings: LoadSettings = {}): Promise<ModelFolder> {
+  const { config, family, spec, names, vision, quantization } = await readConfig(path, settings);
   const classifies = isClassifier(config);
-  if (classifies && !mayClassify)
+  if (classifies && !settings.mayClassify)
     throw badModel(`${path} is a classifier, and cannot write text. To score with it, give --reward model:${path}.`);
   const headers = await readAllHeaders(path);
   // TRL saves its value head among the model's tensors.
@@ -193,12 +229,22 @@ export async function openModelFolder(path: string, mayClassify = false): Promis
     ((name: string) => (name === HEAD_NAME || name.startsWith(names.prefix) ? name : names.prefix + name));
   const stored = new Map([...headers].map(([name, tensor]) => [withPrefix(name), tensor]));
   spec.tiedHead &&= await keepOneOfTied(stored, `${names.prefix}${names.root.embedding}.weight`);
-  const tensors = tensorsOf(spec, names);
-  const regions = locate(tensors, stored, path);
+  const tensors = tensorsOf(spec, { ...names, expertLayout: expertLayoutIn(stored, spec, names) });
+  const located = await locateWeights(tensors, stored, path, quantization);
+  const quantizes = settings.loadsIn4Bit && !quantization;
+  const regions = located.map((region, index) =>
+    quantizes && at(tensors, index).isProjection
+      ? { ...region, quantizes, quantizesScales: settings.quantizesScales ?? true }
+      : region,
+  );
+  const carriedNames = [...stored.keys()].filter((name) => names.carried?.test(name) && !SCALES_SUFFIX.test(name));
+  const carried = await locateCarried(carriedNames, stored, path, quantization);
 
   // Ignoring an unexpected weight would give a model that runs but is wrong.
-  const known = new Set(tensors.map(({ name }) => name));
-  const unexpected = [...stored.keys()].find((name) => !known.has(name) && !NOT_WEIGHTS.test(name));
+  const allRegions = [...regions, ...carried.regions];
+  const known = new Map([...tensors, ...carried.tensors].map(({ name }, index) => [name, at(allRegions, index)]));
+  const isKnown = (name: string) => known.has(name) || known.get(name.replace(SCALES_SUFFIX, ""))?.quantization;
+  const unexpected = [...stored.keys()].find((name) => !isKnown(name) && !NOT_WEIGHTS.test(name));
   if (unexpected)
     throw badModel(`${path} holds the tensor ${unexpected}, which the model in its config.json does not have.`);
 
@@ -206,7 +252,21 @@ export async function openModelFolder(path: string, mayClassify = false): Promis
   const eosTokens = await readEosTokens(path, config, spec.vocabulary);
   const sideFiles = await readSideFiles(path);
   const head = { hasValueHead: classifies, storedValueHead };
-  return { path, family, config, spec, vision, tensors, regions, parameters, eosTokens, sideFiles, ...head };
+  const held = quantizes || quantization ? quantizedAsStored(spec, tensors, regions) : spec;
+  return {
+    path,
+    family,
+    config,
+    spec: held,
+    vision,
+    tensors,
+    regions,
+    carried,
+    parameters,
+    eosTokens,
+    sideFiles,
+    ...head,
+  };
 }
 
 /** An adapter may bring a tokenizer and template of its own. */
@@ -230,9 +290,11 @@ export function haveSameSettings(a: ModelFolder, b: ModelFolder): boolean {
 /** A hash of the first bytes of each tensor, which is enough to tell sets of weights apart. */
 export async function fingerprintOf(model: ModelFolder, withAdapter = false): Promise<string> {
   const hash = createHash("sha256");
-  for (const [index, { file, offset, dtype }] of model.regions.entries()) {
+  for (const [index, { file, offset, dtype, quantization, quantizes, quantizesScales }] of model.regions.entries()) {
     const { shape } = at(model.tensors, index);
-    hash.update(await readTensorBytes({ file, offset, dtype, shape, bytes: 2 * elementsOf(shape) }, 0, 4096));
+    const bytes = Math.floor((quantization ? 0.5 : 2) * elementsOf(shape));
+    hash.update(await readTensorBytes({ file, offset, dtype, shape, bytes }, 0, 4096));
+    if (quantizes) hash.update(`${NF4.format} ${quantizesScales}`);
   }
   for (const { file, offset, dtype, rows } of (withAdapter && model.adapter?.stored) || []) {
     hash.update(await readTensorBytes({ file, offset, dtype, shape: [rows], bytes: 2 * rows }, 0, 4096));

@@ -7,6 +7,7 @@ import { badModel, badOption, CohortError } from "../common/errors.js";
 import { type Adapter, adapterFor, type LoraSettings, PEFT_DEFAULTS } from "./adapter.js";
 import { type AdapterConfig, readAdapter, readAdapterConfig } from "./adapter-files.js";
 import {
+  type LoadSettings,
   type ModelFolder,
   type ModelShape,
   openModelFolder,
@@ -17,7 +18,7 @@ import {
 import { hasAllWeights, isAdapterFolder } from "./hub/model-files.js";
 import { type ResolveOptions, resolveModel } from "./hub/resolve.js";
 
-export interface ModelRequest {
+export interface ModelRequest extends LoadSettings {
   model: string;
   revision?: string;
   /** A saved adapter to put on `model`, whatever base it names. */
@@ -29,8 +30,6 @@ export interface ModelRequest {
   disablesDropout?: boolean;
   trainsTower?: boolean;
   hasValueHead?: boolean;
-  /** Accept a sequence classifier. */
-  mayClassify?: boolean;
 }
 
 interface Found {
@@ -68,12 +67,13 @@ const FLAGS = {
   bias: "--lora-bias",
   rslora: "--use-rslora",
   targetModules: "--lora-target-modules",
+  targetParameters: "--lora-target-parameters",
 } as const;
 
 /** A saved adapter's tensors depend on all its settings but dropout, so given settings must match them. */
 function checkAgreement(model: ModelFolder, saved: Adapter, given: Partial<LoraSettings>, folder: string): void {
   const wanted = { ...saved.settings, ...given };
-  const asked = given.targetModules ? adapterFor(model, wanted, saved.base).settings : wanted;
+  const asked = given.targetModules || given.targetParameters ? adapterFor(model, wanted, saved.base).settings : wanted;
   for (const name of Object.keys(FLAGS) as (keyof typeof FLAGS)[]) {
     if (isDeepStrictEqual(asked[name], saved.settings[name])) continue;
     const values = `is ${asked[name]}, but the adapter in ${folder} has ${saved.settings[name]}`;
@@ -110,7 +110,7 @@ async function wholeOf(
   request: ModelRequest,
   options: OpenOptions,
 ): Promise<ModelFolder> {
-  const whole = await openModelFolder(folder, request.mayClassify && !saved);
+  const whole = await openModelFolder(folder, { ...request, mayClassify: request.mayClassify && !saved });
   const model = {
     ...whole,
     hasValueHead: request.hasValueHead || whole.hasValueHead,
@@ -148,7 +148,7 @@ export async function openWithoutDownload(
 }
 
 async function shapeOf({ folder, base, saved }: Found, request: ModelRequest): Promise<ModelShape> {
-  const shape = await readModelShape(folder);
+  const shape = await readModelShape(folder, request);
   if (!saved) return asRequested(shape, request, base);
   return withAdapter(shape, await readAdapter(saved.folder, shape, withDropout(saved.settings, request), base));
 }

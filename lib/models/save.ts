@@ -10,7 +10,7 @@ import { adapterConfigOf } from "./adapter-files.js";
 import type { ModelFolder } from "./folder.js";
 import { adapterConfigFile, adapterWeightsFile, singleWeightsFile, weightsIndexFile } from "./hub/model-files.js";
 import { BYTES_PER_ELEMENT, elementsOf, layOut } from "./safetensors.js";
-import { type NamedTensor, VALUE_HEAD_FILE, valueHeadTensors } from "./tensor-names.js";
+import { type NamedTensor, parametersIn, VALUE_HEAD_FILE, valueHeadTensors } from "./tensor-names.js";
 
 export const STORED_TYPES = { float32: "F32", bfloat16: "BF16", float16: "F16" } as const;
 export type SaveDtype = keyof typeof STORED_TYPES;
@@ -51,7 +51,10 @@ function cutIntoShards(tensors: readonly NamedTensor[], elementsPerShard: number
 /** The files that hold the weights, by name, each with its tensors. */
 function weightFiles(model: ModelFolder, dtype: StoredType, shardBytes: number): [string, NamedTensor[]][] {
   if (model.adapter) return [[adapterWeightsFile, model.adapter.tensors]];
-  const shards = cutIntoShards(model.tensors, shardBytes / BYTES_PER_ELEMENT[dtype]);
+  const shards = cutIntoShards(
+    [...model.tensors, ...(model.carried?.tensors ?? [])],
+    shardBytes / BYTES_PER_ELEMENT[dtype],
+  );
   const digits = (value: number) => String(value).padStart(5, "0");
   return shards.map((tensors, index) => [
     shards.length === 1 ? singleWeightsFile : `model-${digits(index + 1)}-of-${digits(shards.length)}.safetensors`,
@@ -69,9 +72,11 @@ async function writeSettings(model: ModelFolder, folder: string, dtype: SaveDtyp
   // Both keys for the dtype, so that old and new versions of transformers agree.
   const precision = { dtype, torch_dtype: dtype };
   const changes = { ...precision, tie_word_embeddings: model.spec.tiedHead };
-  const { text_config: text, vision_config: vision } = model.config;
+  // Saved weights are never quantised.
+  const { quantization_config: _, ...plain } = model.config;
+  const { text_config: text, vision_config: vision } = plain;
   const config = {
-    ...model.config,
+    ...plain,
     ...changes,
     ...(isRecord(text) && { text_config: { ...text, ...changes } }),
     ...(isRecord(vision) && { vision_config: { ...vision, ...precision } }),
@@ -99,7 +104,9 @@ export async function saveModel(
     for (const [name, tensors] of files) await writeTensorFile(partial(name), tensors, stored, write);
     if (files.length > 1) {
       const weightMap = files.flatMap(([file, tensors]) => tensors.map(({ name }) => [name, file]));
-      const metadata = { total_size: model.parameters * BYTES_PER_ELEMENT[stored] };
+      const metadata = {
+        total_size: parametersIn(files.flatMap(([, tensors]) => tensors)) * BYTES_PER_ELEMENT[stored],
+      };
       names.push(weightsIndexFile);
       await writeSynced(partial(weightsIndexFile), jsonText({ metadata, weight_map: Object.fromEntries(weightMap) }));
     }

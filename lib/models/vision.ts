@@ -1,4 +1,4 @@
-// The vision side of Qwen2.5-VL and Qwen3-VL: the tower's sizes, and how pictures become its input.
+// The vision side of Qwen2.5-VL, Qwen3-VL and Qwen3.5: the tower's sizes, and how pictures become its input.
 import { join } from "node:path";
 import type { LayerSpec, ModelSpec, TowerSpec } from "../../bindings/model.js";
 import { processorFiles, readModelJson } from "../chat/tokenizer-files.js";
@@ -111,20 +111,32 @@ export function qwen25Vision(config: ConfigFields, text: ConfigFields, spec: Mod
   };
 }
 
-export function qwen3Vision(config: ConfigFields, text: ConfigFields, spec: ModelSpec): VisionSide {
+/** A family's default `mrope_section` and, if it has DeepStack, its default blocks for that. */
+interface Qwen3Variation {
+  sections: number[];
+  deepstack?: number[];
+}
+
+export function qwen3Vision(
+  config: ConfigFields,
+  text: ConfigFields,
+  spec: ModelSpec,
+  variation: Qwen3Variation = { sections: [24, 20, 20], deepstack: [8, 16, 24] },
+): VisionSide {
   const defaults = { depth: 27, width: 1152, mlp: 4304, patch: 16 };
   const { own, tower, tokens, tokenSize } = shared(config, spec, defaults, { layerNorm: true, gated: false });
   own.allowOnly("hidden_act", "gelu_pytorch_tanh", "gelu_new");
   const positionSide = Math.sqrt(own.size("num_position_embeddings", 2304));
   if (!Number.isInteger(positionSide)) throw own.refusal("num_position_embeddings is not a square");
-  const deepstack = own.indexes("deepstack_visual_indexes", [8, 16, 24]);
+  const deepstack = own.indexes("deepstack_visual_indexes", variation.deepstack ?? []);
+  if (deepstack.length > 0 && !variation.deepstack) throw own.refusal("this family has no deepstack_visual_indexes");
   if (
     deepstack.length > spec.layers.length ||
     deepstack.some((block, i) => block >= (deepstack[i + 1] ?? tower.layers.length))
   ) {
     throw own.refusal("deepstack_visual_indexes must be blocks in rising order, and no more than the text has layers");
   }
-  const sections = sectionsOf(text, spec, [24, 20, 20]);
+  const sections = sectionsOf(text, spec, variation.sections);
   return {
     tower: {
       ...tower,

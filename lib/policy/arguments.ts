@@ -40,6 +40,7 @@ const completionRow = z.strictObject({
   prompt,
   tokens: ids,
   ...chat,
+  routes: z.strictObject({ prompt: z.instanceof(Uint8Array), tokens: z.instanceof(Uint8Array) }).optional(),
   ...{ text: unread, logprobs: unread, finishReason: unread, reward: unread, score: unread, advantage: unread },
 });
 const maskedRow = completionRow.extend({ mask: numbers(z.literal([0, 1])).optional() });
@@ -172,6 +173,7 @@ export const schemas = {
         alpha: z.number().positive(),
         dropout: decay,
         targetModules: z.array(text),
+        targetParameters: z.array(text),
         bias: z.enum(["none", "all", "lora_only"]),
         rslora: z.boolean(),
         seed: z.int(),
@@ -179,6 +181,8 @@ export const schemas = {
       .partial()
       .optional(),
     adapter: text.optional(),
+    loadIn4bit: z.boolean().default(false),
+    useBnbNestedQuant: z.boolean().default(true),
     chatTemplatePath: text.optional(),
     chatTemplateKwargs: variables,
     eosToken: text.optional(),
@@ -203,6 +207,7 @@ export const schemas = {
     minP: nonNegative.max(1).default(0),
     repetitionPenalty: z.number().positive().transform(asDivisor).default(1),
     stopStrings: z.array(text).default([]),
+    recordRoutes: z.boolean().default(false),
     seed: z.int().optional(),
     signal: z.instanceof(AbortSignal).optional(),
     onToken: z

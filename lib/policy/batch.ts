@@ -4,13 +4,17 @@ import {
   type BatchLoss,
   type LossTargets,
   ROW_STATISTICS,
+  type Routes,
   type TokenScores,
 } from "../../bindings/types.js";
 import { at, sum } from "../common/values.js";
 import type { PromptPictures } from "../data/media/picture-reader.js";
 
-/** Rows that hold the very same `prompt` array are a group, which the engine keeps in one micro-batch if it can. */
-export interface TokenRow {
+/**
+ * Rows that hold the very same `prompt` array are a group, which the engine keeps in one micro-batch if it can. A
+ * row with routes takes them again.
+ */
+export interface TokenRow extends Routes {
   prompt: Int32Array;
   tokens: Int32Array;
   /** 0 for a token that is attended to but not scored. Without it, all are scored. */
@@ -57,6 +61,9 @@ export interface TrainingRow extends TokenRow {
   /** For the value loss. */
   oldValues?: Float32Array;
   valueTargets?: Float32Array;
+  /** Rows with the same number here share a balancing loss, which gives them a weight for each expert. */
+  microBatch?: number;
+  balancing?: Float32Array;
 }
 
 /** Sums over a row's tokens. */
@@ -85,7 +92,10 @@ export function concatenate<T extends Int32Array | Float32Array | Uint8Array>(
   return joined;
 }
 
-export async function packRows(rows: readonly TokenRow[]): Promise<Batch> {
+export async function packRows(rows: readonly TokenRow[], withRoutes = true): Promise<Batch> {
+  const routesOf = new Map(
+    rows.toReversed().flatMap(({ prompt, promptRoutes }) => (promptRoutes ? [[prompt, promptRoutes]] : [])),
+  );
   const picturesOf = new Map(rows.map(({ prompt, pictures }) => [prompt, pictures]));
   const prompts = [...picturesOf.keys()];
   const indexOf = new Map(prompts.map((prompt, index) => [prompt, index]));
@@ -97,6 +107,11 @@ export async function packRows(rows: readonly TokenRow[]): Promise<Batch> {
     offsets: offsetsOf(completions),
     promptOfRow: Int32Array.from(rows, ({ prompt }) => indexOf.get(prompt) ?? -1),
     visuals: await Promise.all([...picturesOf.values()].map((pictures) => pictures?.load())),
+    ...(withRoutes &&
+      rows.some(({ routes, promptRoutes }) => routes ?? promptRoutes) && {
+        promptRoutes: prompts.map((prompt) => routesOf.get(prompt)),
+        routes: rows.map(({ routes }) => routes),
+      }),
     mask: rows.some(({ mask }) => mask)
       ? concatenate(
           rows.map(({ tokens, mask }) => mask ?? new Uint8Array(tokens.length).fill(1)),
@@ -123,6 +138,7 @@ export function packTargets(rows: readonly TrainingRow[], dropoutSeed: number): 
     tokenAdvantages: perToken("tokenAdvantages"),
     oldValues: perToken("oldValues"),
     valueTargets: perToken("valueTargets"),
+    balancing: perToken("balancing"),
     dropoutSeed,
   };
 }

@@ -5,7 +5,7 @@ import { Renderer } from "../chat/renderer.js";
 import type { Tokenizer } from "../chat/tokenizer.js";
 import { badOption, CohortError, locatedNow } from "../common/errors.js";
 import type { Prompt } from "../common/messages.js";
-import type { ChatOptions } from "../common/policy-types.js";
+import type { ChatOptions, SampledRoutes } from "../common/policy-types.js";
 import { at } from "../common/values.js";
 import { Decoders } from "../data/media/decoders.js";
 import { type EncodedPrompt, PictureReader, renderMultimodal, withoutPictures } from "../data/media/picture-reader.js";
@@ -41,14 +41,23 @@ export class PromptEncoder {
   }
 
   /** A row that the engine would refuse is refused here, since on several ranks only one of them would meet it. */
-  async rows(rows: readonly (Asked & { tokens: number[]; mask?: number[] })[]): Promise<TokenRow[]> {
+  async rows(
+    rows: readonly (Asked & { tokens: number[]; mask?: number[]; routes?: SampledRoutes })[],
+  ): Promise<TokenRow[]> {
     const { context } = this.model.spec;
     return (await this.encodeAll(rows)).map(({ ids, pictures }, row) => {
-      const { tokens, mask } = at(rows, row);
+      const { tokens, mask, routes } = at(rows, row);
       this.checkIds(tokens, `The row at index ${row}`);
       if (ids.length + tokens.length > context)
         throw badOption(`The row at index ${row}: prompt and completion do not fit the model's context of ${context}.`);
-      return { prompt: ids, pictures, tokens: Int32Array.from(tokens), mask: mask && Uint8Array.from(mask) };
+      return {
+        prompt: ids,
+        pictures,
+        tokens: Int32Array.from(tokens),
+        mask: mask && Uint8Array.from(mask),
+        routes: routes?.tokens,
+        promptRoutes: routes?.prompt,
+      };
     });
   }
 

@@ -9,6 +9,7 @@ import type {
   Part,
   Placement,
   Region,
+  Routes,
   SamplingSettings,
   StepResult,
   StepSettings,
@@ -61,6 +62,8 @@ export interface SampleSettings extends SamplingSettings {
   keepsActivations?: boolean;
   /** Reuses the prefixes of earlier calls. A training rollout must not, since a resumed run starts without them. */
   sharesCache?: boolean;
+  /** For a model with experts. One row of each group then has the prompt's routes too. */
+  recordsRoutes?: boolean;
 }
 
 function explained(cause: unknown): CohortError {
@@ -91,6 +94,8 @@ export class Engine {
     readonly model: ModelFolder,
     readonly tokenizer: Tokenizer,
     threads: number,
+    /** A frozen model may be given rows that another has sampled, so it ignores their routes. */
+    private readonly replaysRoutes: boolean,
   ) {
     this.native = new (addon().Engine)(threads, (event) => this.receive(event));
     const abort = (request: number) => this.closing ?? this.native.abort(request);
@@ -109,7 +114,7 @@ export class Engine {
     trainers?: object,
   ): Promise<Engine> {
     const hostBytes = mostTensorBytes();
-    const engine = new Engine(model, tokenizer, placement.threads);
+    const engine = new Engine(model, tokenizer, placement.threads, placement.trains);
     try {
       engine.kernels = await engine.call((native) =>
         native.open(trainedSpecOf(model), plan, { ...placement, hostBytes }, trainers),
@@ -123,12 +128,16 @@ export class Engine {
 
   /** Reads the weights of `model`, which is this engine's own or a checkpoint of it. `seed` draws whatever is new. */
   async load(seed = 0, model = this.model): Promise<void> {
-    const { adapter, regions, storedValueHead } = model;
+    const { adapter, regions, storedValueHead, carried } = model;
     if (adapter) await this.read("base", regions);
     if (adapter && !adapter.stored) await this.call((native) => native.startAdapter({ seed }));
     const valueHead = this.model.hasValueHead ? storedValueHead : [];
     if (!valueHead) await this.call((native) => native.startValueHead({ seed }));
-    await this.read("weights", [...(adapter ? startingRegions(adapter, regions) : regions), ...(valueHead ?? [])]);
+    await this.read("weights", [
+      ...(adapter ? startingRegions(adapter, regions) : regions),
+      ...(valueHead ?? []),
+      ...(carried?.regions ?? []),
+    ]);
   }
 
   /** Keeps the model as it starts. A new adapter changes nothing yet, so its base serves, and takes no memory. */
@@ -185,7 +194,7 @@ export class Engine {
   }
 
   async score(rows: readonly TokenRow[], temperature: number, reference = false): Promise<TokenScores[]> {
-    const batch = await packRows(rows);
+    const batch = await packRows(rows, this.replaysRoutes);
     return unpackScores(await this.call((native) => native.score(batch, { temperature, reference })), batch.offsets);
   }
 
@@ -193,6 +202,16 @@ export class Engine {
   async divergences(rows: readonly TokenRow[], temperature: number): Promise<Float32Array[]> {
     const batch = await packRows(rows);
     return byRow(await this.call((native) => native.divergences(batch, { temperature })), batch.offsets);
+  }
+
+  /** The experts that every token of each row uses. */
+  async route(rows: readonly TokenRow[]): Promise<Routes[]> {
+    const batch = await packRows(rows);
+    const { routes, promptRoutes } = await this.call((native) => native.route(batch));
+    return Array.from(batch.promptOfRow, (prompt, row) => ({
+      routes: routes[row],
+      promptRoutes: promptRoutes[prompt],
+    }));
   }
 
   /** Adds the rows' gradient to what has gathered since the last step. */

@@ -97,6 +97,16 @@ export function inferenceOver(
     return { text: await encoder.tokenizer.decode(tokens), tokens: [...tokens], logprobs: [...logprobs], finishReason };
   }
 
+  async function toSamples(group: Promise<SampledRow>[], streams: TokenStream[] | undefined): Promise<Sample[]> {
+    const samples = await Promise.all(group.map((row, member) => toSample(row, streams?.[member])));
+    const rows = await Promise.all(group);
+    const prompt = rows.find(({ promptRoutes }) => promptRoutes)?.promptRoutes;
+    return rows.map(({ routes }, member) => ({
+      ...at(samples, member),
+      ...(prompt && routes && { routes: { prompt, tokens: routes } }),
+    }));
+  }
+
   /** A listener that throws or rejects ends its own call, and is not called again. */
   function streamsOf(onToken: NonNullable<SampleOptions["onToken"]>, prompt: number, n: number, stop: AbortController) {
     const deliver = (sample: number) => async (token: number, text: string) => {
@@ -120,6 +130,7 @@ export function inferenceOver(
         onToken,
         tools,
         chatTemplateKwargs,
+        recordRoutes: recordsRoutes,
         ...settings
       } = argument("sample options", schemas.sample, options);
       const given = argument("prompts", schemas.prompts, prompts);
@@ -137,15 +148,11 @@ export function inferenceOver(
             key: [seed, place],
             listeners: streams?.[place],
           }));
-          return policy.sample(groups, { ...settings, n, sharesCache }, stop.signal);
+          return policy.sample(groups, { ...settings, n, sharesCache, recordsRoutes }, stop.signal);
         },
       );
       const all = submitted.then((parts) =>
-        Promise.all(
-          parts.map(({ group, rows }) =>
-            Promise.all(rows.map((row, member) => toSample(row, streams?.[group]?.[member]))),
-          ),
-        ),
+        Promise.all(parts.map(({ group, rows }) => toSamples(rows, streams?.[group]))),
       );
       onAbortDuring(all, signal, () => stop.abort(signal?.reason));
       // The call may still be waiting for its turn, or for a listener.

@@ -29,6 +29,7 @@ export const LOSS_OPTIONS = [
   "vllm_importance_sampling_mode",
   "vllm_importance_sampling_clip_min",
   "vllm_importance_sampling_clip_max",
+  "router_aux_loss_coef",
 ] as const;
 
 /** nll is the negative log-likelihood, for rows whose advantage is 1. */

@@ -15,7 +15,9 @@ import {
   type Parts,
   passCopyBytes,
   runtimeBytes,
+  stateBytes,
   total,
+  weightScratchBytes,
   wholeWeightBytes,
 } from "./memory-sizes.js";
 
@@ -86,7 +88,10 @@ function towerBytes(job: Job, tape: "forward" | "taped" | "recomputed"): number 
   return perImageToken[tape] * (job.work.tower?.imageTokens ?? 0) + perImageToken.waiting * pictureTokens(job);
 }
 
-function trainingBytes(job: Job, plan: Plan) {
+/** The parts that only some models have. */
+const ifAny = (parts: Parts): Parts => Object.fromEntries(Object.entries(parts).filter(([, bytes]) => bytes > 0));
+
+function trainingBytes(job: Job, plan: Plan): Parts {
   const copies = passCopyBytes(job, plan.zeroStage);
   const { hasWholeGroups, groupSize, tower } = job.work;
   const least = hasWholeGroups ? tokensIn(job, groupSize) : longestRow(job);
@@ -105,6 +110,13 @@ function trainingBytes(job: Job, plan: Plan) {
     activations: Math.max(reusing, forward, towerBytes(job, tower?.isTrained ? tape : "forward")),
     ...(tower?.isTrained && { "gradients of pictures": bytesPerCell(job).gradient * pictureTokens(job) }),
     logits,
+    ...ifAny({
+      "temporary weights": weightScratchBytes(job, !job.work.adapter),
+      // Each branch of a pass has a slot for its gradient, in one layer at a time.
+      "recurrent state":
+        stateBytes(job, "most") *
+        Math.min(rowsTrained(job), groupSize + Math.ceil((2 * tokens) / job.work.longestCompletion)),
+    }),
   };
 }
 
@@ -114,14 +126,22 @@ function scoringBytes(job: Job, { passTokens, headSlice }: Plan): Parts {
   return {
     activations: Math.max(bytesPerToken(job).forward * tokens, towerBytes(job, "forward")),
     logits: logitBytes(job, headSlice, "score"),
+    ...ifAny({ "temporary weights": weightScratchBytes(job, false) }),
   };
 }
 
-/** The temporary tensors of a decode step of so many rows, and of a prefill pass of so many tokens. */
-export function samplingScratch(job: Job, rows: number, prefilled: number) {
+/** The sampler's slots of recurrent state, as in native/sampler/state_manager.h. */
+const statesFor = (rows: number) => rows + Math.floor(rows / 4) + 2;
+
+/** The recurrent state and the temporary tensors of a decode step of so many rows, and of a prefill pass of so many tokens. */
+export function samplingScratch(job: Job, rows: number, prefilled: number): Parts {
   return {
     activations: Math.max(bytesPerToken(job).forward * Math.max(rows, prefilled), towerBytes(job, "forward")),
     logits: logitBytes(job, rows, "draw"),
+    ...ifAny({
+      "temporary weights": weightScratchBytes(job, false),
+      "recurrent state": stateBytes(job) * statesFor(rows),
+    }),
   };
 }
 

@@ -18,6 +18,7 @@ import {
   isScattered,
   type Job,
   onGpu,
+  stateBytes,
   total,
   usableBytes,
 } from "./memory-sizes.js";
@@ -43,6 +44,9 @@ const GPU_SPARE_SHARE = 0.85;
 const NEGLIGIBLE_GAIN = 0.02;
 
 const targetSizesOf = (job: Job) => TARGET_SIZES[onGpu(job) ? "gpu" : "cpu"];
+
+/** A row with recurrent state is large however short it is. */
+const fewestRows = (job: Job) => (stateBytes(job) > 0 ? 1 : MIN_SLICE);
 
 export interface Fit {
   plan: Plan;
@@ -92,7 +96,7 @@ function largest(least: number, most: number, isAllowed: (value: number) => bool
 function leastPlan(job: Job, choices: Pick<Plan, "zeroStage" | "recompute" | "gatherForSampling">): Plan {
   return {
     headSlice: MIN_SLICE,
-    decodeRows: job.options.max_decode_rows ?? MIN_SLICE,
+    decodeRows: job.options.max_decode_rows ?? fewestRows(job),
     passTokens: job.options.max_tokens_per_pass ?? 1,
     prefillTokens: MIN_PREFILL,
     cacheTokens: 0,
@@ -159,7 +163,7 @@ function cacheCeiling(job: Job, room: number, plan: Plan): number {
 function widenSampling(job: Job, room: number, least: Plan): Plan {
   const { decodeRows, prefill } = targetSizesOf(job);
   const fixed = job.options.max_decode_rows;
-  const plans = (fixed === null ? halvings(Math.min(decodeRows, idealSlice(job)), MIN_SLICE) : [fixed])
+  const plans = (fixed === null ? halvings(Math.min(decodeRows, idealSlice(job)), fewestRows(job)) : [fixed])
     .flatMap((decodeRows) =>
       halvings(prefill, MIN_PREFILL).map((prefillTokens) => ({ ...least, decodeRows, prefillTokens })),
     )

@@ -4,7 +4,7 @@
 import type { ModelSpec } from "../../bindings/model.js";
 import { type RunConfig, trainerCount } from "../config/schema.js";
 import type { Adapter } from "../models/adapter.js";
-import { blocksOf } from "../models/blocks.js";
+import { blocksOf, type Sizes } from "../models/blocks.js";
 import { type ModelShape, towerParametersOf } from "../models/folder.js";
 import { CUDA_CONTEXT_BYTES, type Hardware } from "./hardware.js";
 
@@ -110,7 +110,35 @@ export const marginBytes = (job: Job) => MIB * (!onGpu(job) ? 64 : job.options.p
 /** What a plan may fill. */
 export const usableBytes = (job: Job) => job.hardware.memory - marginBytes(job);
 
-export const wholeWeightBytes = (job: Job) => computeBytes(job) * job.work.parameters;
+const savedByQuantizing = (job: Job, { quantized, quantizedBytes }: Sizes) =>
+  computeBytes(job) * quantized - quantizedBytes;
+
+export const weightBytesOf = (job: Job, sizes: Sizes) =>
+  computeBytes(job) * sizes.parameters - savedByQuantizing(job, sizes);
+
+export function wholeWeightBytes(job: Job): number {
+  const { layers, tower } = blocksOf(job.work.spec);
+  return (
+    computeBytes(job) * job.work.parameters - savedByQuantizing(job, layers.all) - savedByQuantizing(job, tower.all)
+  );
+}
+
+/**
+ * A large product dequantises its weight first: on a GPU all of a layer's experts at once. There, the experts' weight
+ * gradient is a temporary too.
+ */
+export function weightScratchBytes(job: Job, hasWeightGradients: boolean): number {
+  const { layers, tower } = blocksOf(job.work.spec);
+  const largest = onGpu(job) ? "largestQuantized" : "largestQuantizedMatrix";
+  const ofGradient = onGpu(job) && hasWeightGradients ? layers.most.largestExperts : 0;
+  return computeBytes(job) * Math.max(layers.most[largest], tower.most[largest], ofGradient);
+}
+
+/** One sequence's recurrent state, in all layers or in the largest. */
+export function stateBytes(job: Job, of: "all" | "most" = "all"): number {
+  const { state, stateFloats } = blocksOf(job.work.spec).layers[of];
+  return computeBytes(job) * state + FLOAT * stateFloats;
+}
 
 /** An adapter's weights are never sharded or offloaded. */
 export const adapterBytes = (job: Job) => computeBytes(job) * (job.work.adapter?.parameters ?? 0);
@@ -155,10 +183,10 @@ export function heldBytes(job: Job, stage: number): { device: Parts; host: Parts
     : { ...stored, whileTraining: {} };
 }
 
-/** Parameters that a pass needs whole at one time: the embedding and head, and two layers. */
-function parametersInUse({ work: { spec } }: Job): number {
+/** The sum over what a pass needs whole at one time: the embedding and head, and two layers. */
+function inUse({ work: { spec } }: Job, measure: (sizes: Sizes) => number): number {
   const { root, layers, tower } = blocksOf(spec);
-  return root.parameters + Math.min(2, layers.count) * Math.max(layers.most.parameters, tower.most.parameters);
+  return measure(root) + Math.min(2, layers.count) * Math.max(measure(layers.most), measure(tower.most));
 }
 
 /** Whether a stage's shards lie anywhere but on this process's device. */
@@ -170,11 +198,11 @@ export const fetchesWeights = (job: Job, stage: number) =>
 
 /** Whole copies of parts that are kept elsewhere, which exist only during a pass. */
 export function passCopyBytes(job: Job, stage: number) {
-  const inUse = isScattered(job) ? parametersInUse(job) : 0;
+  if (!isScattered(job)) return { weights: 0, gradients: 0 };
   const fetchesReference = onGpu(job) && job.options.offload && job.work.hasReference && !job.work.adapter;
   return {
-    weights: fetchesWeights(job, stage) || fetchesReference ? computeBytes(job) * inUse : 0,
-    gradients: stage >= 2 && !job.work.adapter ? FLOAT * inUse : 0,
+    weights: fetchesWeights(job, stage) || fetchesReference ? inUse(job, (sizes) => weightBytesOf(job, sizes)) : 0,
+    gradients: stage >= 2 && !job.work.adapter ? inUse(job, ({ parameters }) => FLOAT * parameters) : 0,
   };
 }
 

@@ -2,6 +2,7 @@
 
 import { counted, formatBytes } from "../common/format.js";
 import { trainerCount } from "../config/schema.js";
+import { NF4, quantizedThroughout } from "../models/quantized.js";
 import { longestRow, type Plan } from "./memory-estimate.js";
 import { bestFit, canFit, type Fit } from "./memory-fit.js";
 import { type Job, marginBytes, onGpu, type PlanOptions } from "./memory-sizes.js";
@@ -62,6 +63,9 @@ function changesToTraining({ work }: Job): Change[][] {
   return [
     shorter,
     work.hasReference && work.withoutReference ? [changed(work.withoutReference, { hasReference: false })] : [],
+    work.adapter && !work.spec.quantized
+      ? [changed("--load-in-4bit", { spec: quantizedThroughout(work.spec, NF4) })]
+      : [],
   ];
 }
 

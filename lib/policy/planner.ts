@@ -25,6 +25,12 @@ import { advice, remedies, shortfall } from "./plan-advice.js";
 
 /** Processes that give the same arguments get the same plan. A job that cannot fit is refused. */
 export function planWork(job: Job): Plan {
+  const { trains, spec, adapter } = job.work;
+  if (trains && spec.quantized && !adapter)
+    throw new CohortError(
+      "BAD_OPTION",
+      "Quantized weights are frozen, so only an adapter can be trained on them; give --lora-r.",
+    );
   const fit = bestFit(job);
   if (!fit.fits) throw new CohortError("BAD_OPTION", `${shortfall(job, fit)} ${advice(remedies(job))}`);
   return onGpu(job) ? { ...fit.plan, allocatorBytes: Math.floor(usableBytes(job) - CUDA_CONTEXT_BYTES) } : fit.plan;

@@ -14,12 +14,14 @@ import type {
 } from "../../bindings/types.js";
 import type { Tokenizer } from "../chat/tokenizer.js";
 import { onAbortDuring } from "../common/deferred.js";
+import { badOption } from "../common/errors.js";
 import { at } from "../common/values.js";
 import { balanceByLocality, balanceByTokens, keepingGroups, partsToSample } from "../distributed/load-balance.js";
 import type { ProcessGroup, World } from "../distributed/world.js";
 import { withEos } from "../models/chat-setup.js";
 import type { ModelFolder } from "../models/folder.js";
 import { type SaveDtype, saveMerged, saveModel } from "../models/save.js";
+import { routeShapeOf, withBalancing } from "./balancing.js";
 import type { RowLoss, TokenRow, TrainingRow } from "./batch.js";
 import { Engine, type GroupRequest, type SampleSettings } from "./engine.js";
 import type { Hardware } from "./hardware.js";
@@ -134,12 +136,17 @@ export class TokenPolicy {
 
   /** Accumulates the gradient of the loss. A row that could add nothing is not computed, and has no result. */
   async forwardBackward(
-    rows: readonly TrainingRow[],
+    given: readonly TrainingRow[],
     loss: Loss,
     { dropoutSeed = 0, computesAll = false } = {},
   ): Promise<(RowLoss | undefined)[]> {
     const settings = lossSettingsOf(loss);
-    const worked = computesAll ? rows : rowsWithGradient(rows, settings);
+    const balancingWeight = this.balancingWeightOf(loss);
+    const rows =
+      balancingWeight > 0
+        ? withBalancing(await this.withRoutes(given), this.engine.model.spec, balancingWeight)
+        : given;
+    const worked = computesAll || balancingWeight > 0 ? rows : rowsWithGradient(rows, settings);
     const balance = this.balancerFor(worked, this.plan.keptTokens > 0);
     const results = await this.divide(
       worked,
@@ -148,6 +155,14 @@ export class TokenPolicy {
     );
     const resultOf = new Map(worked.map((row, index) => [row, results[index]]));
     return rows.map((row) => resultOf.get(row));
+  }
+
+  /** The coefficient of the balancing loss, which is 0 for a dense model. */
+  balancingWeightOf({ router_aux_loss_coef: given }: Pick<Loss, "router_aux_loss_coef">): number {
+    const { spec, path } = this.engine.model;
+    if (routeShapeOf(spec)) return given ?? spec.balancingWeight ?? 0;
+    if (given) throw badOption(`router_aux_loss_coef is ${given}, but ${path} has no experts.`);
+    return 0;
   }
 
   async zeroGrad(): Promise<void> {
@@ -229,6 +244,15 @@ export class TokenPolicy {
 
   private get isTrainer(): boolean {
     return this.world.trainerIndex !== undefined;
+  }
+
+  /** Rows that lack routes take a forward pass to get them. */
+  private async withRoutes<Row extends TokenRow>(rows: readonly Row[]): Promise<readonly Row[]> {
+    const lacking = rows.filter(({ routes, promptRoutes, tokens }) => !promptRoutes || (!routes && tokens.length > 0));
+    if (lacking.length === 0) return rows;
+    const found = await this.divide(lacking, this.balancerFor(lacking), (share) => this.engine.route(share));
+    const routesOf = new Map(lacking.map((row, index) => [row, found[index]]));
+    return rows.map((row) => ({ ...row, ...routesOf.get(row) }));
   }
 
   /** The rank that sampled a row has the features of its pictures, and may have its activations. */

@@ -1,10 +1,10 @@
 // The rows that the sampler is working on, each with its promise and, for an episode, the turns that it has had.
-import type { Completion, NativeEngine, TokenScores } from "../../bindings/types.js";
+import type { Completion, NativeEngine, Routes, TokenScores } from "../../bindings/types.js";
 import { type Deferred, defer } from "../common/deferred.js";
 import { at } from "../common/values.js";
 import { concatenate } from "./batch.js";
 
-export interface SampledRow extends TokenScores {
+export interface SampledRow extends TokenScores, Routes {
   tokens: Int32Array;
   finishReason: "stop" | "length";
   /** For an episode: 1 where a token was sampled, and 0 where it was inserted. Those have scores of 0. */
@@ -26,7 +26,7 @@ interface Row extends Deferred<SampledRow> {
   left: number;
 }
 
-function joined({ pieces }: Row, { finishReason, values }: SampledRow): SampledRow {
+function joined({ pieces }: Row, { finishReason, values, routes }: SampledRow): SampledRow {
   return {
     tokens: concatenate(
       pieces.map(({ tokens }) => tokens),
@@ -49,6 +49,14 @@ function joined({ pieces }: Row, { finishReason, values }: SampledRow): SampledR
         pieces.map((piece) => piece.values ?? new Float32Array(piece.tokens.length)),
         Float32Array,
       ),
+    }),
+    // A turn has the routes of the reply before it too.
+    ...(routes && {
+      routes: concatenate(
+        pieces.flatMap((piece) => piece.routes ?? []),
+        Uint8Array,
+      ),
+      promptRoutes: pieces[0]?.promptRoutes,
     }),
     finishReason,
   };

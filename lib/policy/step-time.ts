@@ -3,7 +3,17 @@
 import { trainerCount } from "../config/schema.js";
 import { blocksOf } from "../models/blocks.js";
 import { longestRow, type Plan, promptTokensIn, rowsDecoded, rowsTrained } from "./memory-estimate.js";
-import { bytesPerToken, computeBytes, FLOAT, fetchesWeights, type Job, onGpu } from "./memory-sizes.js";
+import {
+  bytesPerToken,
+  computeBytes,
+  FLOAT,
+  fetchesWeights,
+  type Job,
+  onGpu,
+  stateBytes,
+  weightBytesOf,
+  wholeWeightBytes,
+} from "./memory-sizes.js";
 
 /**
  * Nominal rates, as listed in docs/scaling.md. `flops` is per second, and `memory`, `network` and `host` are bytes per
@@ -27,13 +37,19 @@ const meanKeys = (job: Job) => job.work.longestPrompt + meanCompletion(job) / 2;
 
 function partsOf({ work: { spec } }: Job) {
   const { count, all } = blocksOf(spec).layers;
-  return { layers: count, body: all.parameters, head: spec.vocabulary * spec.width, flopsPerKey: all.flopsPerKey };
+  return {
+    layers: count,
+    body: all.parameters,
+    active: all.active,
+    head: spec.vocabulary * spec.width,
+    flopsPerKey: all.flopsPerKey,
+  };
 }
 
 /** The arithmetic of one token's forward pass through the layers. */
 function tokenSeconds(job: Job): number {
-  const { body, flopsPerKey } = partsOf(job);
-  return (2 * body + flopsPerKey * meanKeys(job)) / ratesOf(job).flops;
+  const { active, flopsPerKey } = partsOf(job);
+  return (2 * active + flopsPerKey * meanKeys(job)) / ratesOf(job).flops;
 }
 
 /** To gather or to reduce-scatter so many bytes, a layer at a time, when the shards may be offloaded. */
@@ -45,7 +61,7 @@ function exchangeSeconds(job: Job, bytes: number): number {
 }
 
 function gatherSeconds(job: Job, { zeroStage }: Plan): number {
-  return fetchesWeights(job, zeroStage) ? exchangeSeconds(job, computeBytes(job) * job.work.parameters) : 0;
+  return fetchesWeights(job, zeroStage) ? exchangeSeconds(job, wholeWeightBytes(job)) : 0;
 }
 
 /** The rows of mean length that are decoded together. */
@@ -56,7 +72,7 @@ export function decodeBatch(job: Job, { decodeRows, cacheTokens }: Plan): number
 
 export function samplingSeconds(job: Job, plan: Plan): number {
   const { flops, memory, launches } = ratesOf(job);
-  const { layers, body, head } = partsOf(job);
+  const { layers, body, active, head } = partsOf(job);
   const rows = rowsDecoded(job, Number.POSITIVE_INFINITY);
   const [prompts, sampled] = [promptTokensIn(job, rows), rows * meanCompletion(job)];
   // The longest row ends about a mean completion after the others.
@@ -64,8 +80,11 @@ export function samplingSeconds(job: Job, plan: Plan): number {
   const forwards = steps + Math.ceil(prompts / plan.prefillTokens);
   const gathers = job.options.sampler_processes > 0 ? 0 : plan.gatherForSampling ? 1 : forwards;
   const arithmetic = (prompts + sampled) * tokenSeconds(job) + (sampled * 2 * head) / flops;
-  const weights = (forwards * computeBytes(job) * (body + head)) / memory;
-  const cache = (sampled * meanKeys(job) * bytesPerToken(job).cached) / memory;
+  // A small batch reads only the experts that its rows use.
+  const bodyBytes =
+    weightBytesOf(job, blocksOf(job.work.spec).layers.all) * Math.min(1, (decodeBatch(job, plan) * active) / body);
+  const weights = (forwards * (bodyBytes + computeBytes(job) * head)) / memory;
+  const cache = (sampled * (meanKeys(job) * bytesPerToken(job).cached + 2 * stateBytes(job))) / memory;
   return arithmetic + weights + cache + forwards * layers * launches + gathers * gatherSeconds(job, plan);
 }
 

@@ -38,6 +38,9 @@ export interface Group {
 
 export const samplesOf = ({ episodes, replaced = [] }: Group) => [...episodes, ...replaced];
 
+/** Only one completion carries them, so that they are sent and stored once. */
+export const promptRoutesOf = (group: Group) => samplesOf(group).find(({ promptRoutes }) => promptRoutes)?.promptRoutes;
+
 export interface RolloutContext {
   config: RunConfig;
   policy: Pick<TokenPolicy, "sample">;
@@ -137,6 +140,7 @@ async function sampleParts(
     repetitionPenalty: config.repetition_penalty,
     stopStrings: config.stop_strings,
     keepsActivations: trainsNext,
+    recordsRoutes: trainsNext && config.router_replay !== false,
   };
   return (await policy.sample(prompts, settings, world.signal)).map(({ group, rows }) => ({
     group,

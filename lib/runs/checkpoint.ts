@@ -6,14 +6,8 @@ import type { Part } from "../../bindings/types.js";
 import { CohortError, codeOf, messageOf } from "../common/errors.js";
 import { partialOf, syncToDisk, writeSynced } from "../common/files.js";
 import { readAdapter } from "../models/adapter-files.js";
-import {
-  locate,
-  type ModelFolder,
-  openModelFolder,
-  trainedPartOf,
-  valueHeadIn,
-  withTokenizerOf,
-} from "../models/folder.js";
+import { type ModelFolder, openModelFolder, trainedPartOf, valueHeadIn, withTokenizerOf } from "../models/folder.js";
+import { locate } from "../models/locate.js";
 import { readHeader } from "../models/safetensors.js";
 import { saveModel, writeTensorFile } from "../models/save.js";
 import type { MovePart } from "../policy/policy.js";

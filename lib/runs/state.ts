@@ -12,7 +12,7 @@ import type { RunConfig } from "../config/schema.js";
 const STATE_VERSION = 5;
 const OLDEST_VERSION = 4;
 
-const { count, ints, floats, mask } = stored;
+const { count, ints, floats, bytes: optionalBytes } = stored;
 export const fileName = z.string().refine((name) => !name.split(/[\\/]/).includes(".."));
 const anyNumber = z.custom<number>((value) => typeof value === "number");
 
@@ -27,7 +27,9 @@ const episodeLog = z.object({
 
 const rollout = z.object({
   tokens: ints,
-  mask,
+  mask: optionalBytes,
+  routes: optionalBytes,
+  promptRoutes: optionalBytes,
   log: episodeLog.optional(),
   logprobs: floats,
   entropies: floats,

@@ -12,11 +12,14 @@ import { BUILT_IN } from "../rollout/rewards/builtin/index.js";
 const TRL_SCRIPT_DEFAULTS: LoraSettings = { ...PEFT_DEFAULTS, r: 16, alpha: 32, dropout: 0.05 };
 
 function givenSettings(config: RunConfig): Partial<LoraSettings> {
+  const split = (lists: readonly string[] | null) =>
+    lists?.flatMap((names) => names.split(/[\s,]+/).filter(Boolean)) ?? null;
   const all = {
     r: config.lora_r,
     alpha: config.lora_alpha,
     dropout: config.lora_dropout,
-    targetModules: config.lora_target_modules?.flatMap((names) => names.split(/[\s,]+/).filter(Boolean)) ?? null,
+    targetModules: split(config.lora_target_modules),
+    targetParameters: split(config.lora_target_parameters),
     bias: config.lora_bias,
     rslora: config.use_rslora || null,
   };
@@ -32,6 +35,8 @@ export function modelRequestOf(config: RunConfig): ModelRequest {
     model: config.model,
     revision: config.model_revision ?? undefined,
     adapter: config.lora_adapter ?? undefined,
+    loadsIn4Bit: config.load_in_4bit,
+    quantizesScales: config.use_bnb_nested_quant,
     lora: isOn ? given : undefined,
     loraDefaults: config.use_peft ? TRL_SCRIPT_DEFAULTS : PEFT_DEFAULTS,
     disablesDropout: config.disable_dropout || hasValueHead,

@@ -6,12 +6,14 @@ import { usesReference } from "../algorithms/index.js";
 import type { Tokenizer } from "../chat/tokenizer.js";
 import { CohortError } from "../common/errors.js";
 import type { Resources } from "../common/resources.js";
+import { flagOf } from "../config/names.js";
 import type { RunConfig } from "../config/schema.js";
 import type { Dataset } from "../data/dataset.js";
 import { SINGLE_RANK, World } from "../distributed/world.js";
 import { openTokenizer, withEos } from "../models/chat-setup.js";
 import { type ModelFolder, type ModelShape, towerParametersOf } from "../models/folder.js";
 import { type ModelRequest, type OpenOptions, openModel } from "../models/open.js";
+import { routeShapeOf } from "../policy/balancing.js";
 import { agreeOnHardware, type Hardware } from "../policy/hardware.js";
 import type { FrozenBytes, Job } from "../policy/memory-sizes.js";
 import { TokenPolicy } from "../policy/policy.js";
@@ -76,12 +78,15 @@ async function modelFor<Model extends ModelShape>(
   });
   const refusal = (reason: string) => new CohortError("BAD_OPTION", reason);
   if (recipe?.needsVision && !model.vision) {
-    const families = "Give a qwen2_5_vl or qwen3_vl model";
+    const families = "Give a vision model, such as qwen2_5_vl, qwen3_vl or qwen3_5";
     throw new CohortError(
       "BAD_MODEL",
       `${config.model} has the model_type ${model.family}, which takes only text. ${families}.`,
     );
   }
+  const forExperts = (["router_aux_loss_coef", "router_replay"] as const).find((name) => config[name]);
+  if (trains && forExperts && !routeShapeOf(model.spec))
+    throw refusal(`${flagOf(forExperts)} is for a mixture of experts, and ${config.model} has none.`);
   if (trains && config.merge_lora && !model.adapter)
     throw refusal("--merge-lora needs an adapter to merge; give --lora-r.");
   if (trains && config.sync_ref_model && model.adapter)

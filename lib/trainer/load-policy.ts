@@ -127,7 +127,7 @@ function policyOver(policy: Backend, encoder: PromptEncoder, chosen: LoadOptions
   async function backward(rows: TrainingRow[], loss: Loss): Promise<number> {
     const dropoutSeed = seedFrom("dropout", seed, policy.updates);
     const results = await policy.forwardBackward(rows, loss, { dropoutSeed });
-    return sum(results.map((result) => result?.statistics.loss ?? 0));
+    return sum(results.map((result) => (result ? result.statistics.loss + result.statistics.balancing : 0)));
   }
   async function close(): Promise<void> {
     await Promise.all([policy.close(), encoder.close()]);
@@ -179,7 +179,7 @@ function policyOver(policy: Backend, encoder: PromptEncoder, chosen: LoadOptions
           weight: 1,
           tokenAdvantages: advantages[index],
         }));
-        await backward(batch, { temperature });
+        await backward(batch, { temperature, router_aux_loss_coef: 0 });
         return { loss };
       });
     },

@@ -123,10 +123,10 @@ export class TrainingLoop {
     const { promptsTaken, tokens: tokensBefore } = this.progress;
     const length = timeline.rowsInBatch(promptsTaken);
     const reading = Array.from({ length }, (_, offset) => data.get(timeline.rowAfter(promptsTaken + offset)));
-    const examples = (await world.replicated(() => Promise.all(reading))).flat();
+    const examples = await world.replicated(() => Promise.all(reading));
     const update = await this.update({ batches: [], examples });
     await policy.syncSamplers();
-    const tokens = sum(examples.map((example) => example.tokens.length));
+    const tokens = sum(examples.flat().map((example) => example.tokens.length));
     const progress = { ...update.progress, promptsTaken: promptsTaken + length, tokens: tokensBefore + tokens };
     return { ...update, progress, batches: [], tokens };
   }

@@ -56,6 +56,8 @@ export async function openPolicyFolder(model: string, options: LoadOptions) {
     model: existsSync(model) ? resolve(model) : model,
     revision,
     adapter,
+    loadsIn4Bit: options.loadIn4bit,
+    quantizesScales: options.useBnbNestedQuant,
     lora: lora && Object.fromEntries(given),
     trainsTower: vision.tower === "trained",
     hasValueHead: ppo !== undefined,

@@ -9,6 +9,7 @@ import { type ModelShape, trainedPartOf } from "../models/folder.js";
 import { isAdapterFolder, singleWeightsFile, weightsIndexFile } from "../models/hub/model-files.js";
 import { BYTES_PER_ELEMENT } from "../models/safetensors.js";
 import { STORED_TYPES } from "../models/save.js";
+import { parametersIn } from "../models/tensor-names.js";
 import type { Plan } from "../policy/memory-estimate.js";
 import { refitted } from "../policy/memory-fit.js";
 import { type Job, onGpu } from "../policy/memory-sizes.js";
@@ -113,7 +114,8 @@ export async function checkDiskSpace(
   stepsDone: number,
   model: ModelShape,
 ): Promise<void> {
-  const { parameters } = model.adapter ?? model;
+  const whole = model.parameters + parametersIn(model.carried?.tensors ?? []);
+  const parameters = model.adapter?.parameters ?? whole;
   const forResume = config.save_only_model ? 0 : resumeParts(config).length * trainedPartOf(model).parameters;
   const interval = timeline.interval(config.save_strategy, config.save_steps);
   const toSave = Math.ceil(timeline.totalSteps / interval) - Math.floor(stepsDone / interval);
@@ -123,7 +125,7 @@ export async function checkDiskSpace(
   const most = (config.save_total_limit ?? Number.POSITIVE_INFINITY) + 1 + beingUploaded;
   const count = Math.min(toSave, Math.max(1, most - existing));
   const each = (parameters + forResume) * BYTES_PER_ELEMENT.F32;
-  const atTheEnd = parameters + (config.merge_lora ? model.parameters : 0);
+  const atTheEnd = parameters + (config.merge_lora ? whole : 0);
   const needed = count * each + atTheEnd * BYTES_PER_ELEMENT[STORED_TYPES[config.save_dtype]];
   const free = await output.freeBytes();
   if (needed <= free) return;

@@ -17,11 +17,11 @@ void Linear::declare(std::vector<Parameter>& parameters) const {
 }
 
 Tensor Linear::forward(const BlockPass& pass, const Tensor& x, const Tensor& residual) const {
-  const Tensor& weight = pass.weights[slots_.weight];
-  // An adapter's biases can have a higher precision than the base weights.
-  const Tensor bias = hasBias_ ? pass.weights[slots_.bias].to(weight.scalar_type()) : Tensor();
-  const Tensor output = pass.tokens.isInference ? pass.kernels.linearOnto(x, weight, bias, residual)
-                                                : pass.kernels.linear(x, weight, bias, residual);
+  const WeightMatrix weight = weightOf(pass);
+  const Tensor bias = hasBias_ ? pass.weights[slots_.bias] : Tensor();
+  const Tensor output = weight.format() != WeightFormat::Plain ? pass.kernels.quantizedLinear(x, weight, bias, residual)
+                        : pass.tokens.isInference ? pass.kernels.linearOnto(x, weight.values, bias, residual)
+                                                  : pass.kernels.linear(x, weight.values, bias, residual);
   if (pass.adapter && pass.weights[slots_.a].defined()) LoraUpdate(pass, slots_, salt_).addTo(output, x);
   return output;
 }
@@ -29,7 +29,7 @@ Tensor Linear::forward(const BlockPass& pass, const Tensor& x, const Tensor& res
 void Linear::addGradients(const BlockPass& pass, const LazyInput& x, const Tensor& gradOutput,
                           const Bucket& gradients) const {
   if (const Tensor& gradWeight = gradients[slots_.weight]; gradWeight.defined()) {
-    pass.kernels.addLinearWeightGradient(gradWeight, gradOutput, x(), pass.weights[slots_.weight].scalar_type());
+    pass.kernels.addLinearWeightGradient(gradWeight, gradOutput, x());
   }
   const Tensor& gradBias = gradients[slots_.bias];
   if (!gradBias.defined()) return;
@@ -44,7 +44,8 @@ void Linear::addGradients(const BlockPass& pass, const LazyInput& x, const Tenso
 Tensor Linear::backward(const BlockPass& pass, const LazyInput& x, const Tensor& gradOutput,
                         const Bucket& gradients) const {
   addGradients(pass, x, gradOutput, gradients);
-  const Tensor gradInput = pass.kernels.linearInputGradient(gradOutput, pass.weights[slots_.weight]);
+  const Tensor gradInput =
+      pass.kernels.linearInputGradient(gradOutput, pass.kernels.dequantize(weightOf(pass), gradOutput.scalar_type()));
   if (gradients[slots_.a].defined()) LoraUpdate(pass, slots_, salt_).backward(x(), gradOutput, gradients, gradInput);
   return gradInput;
 }

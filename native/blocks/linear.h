@@ -21,6 +21,10 @@ class Linear {
   Tensor backward(const BlockPass& pass, const LazyInput& x, const Tensor& gradOutput, const Bucket& gradients) const;
 
  private:
+  WeightMatrix weightOf(const BlockPass& pass) const {
+    return {pass.weights[slots_.weight], pass.weights[slots_.scales], inputs_};
+  }
+
   ProjectionSlots slots_;
   std::vector<int64_t> modules_;
   int64_t inputs_;

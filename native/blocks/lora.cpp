@@ -57,21 +57,18 @@ void LoraUpdate::addTo(const Tensor& output, const Tensor& x) const {
 
 void LoraUpdate::backward(const Tensor& x, const Tensor& gradOutput, const Bucket& gradients,
                           const Tensor& gradX) const {
-  const auto addGradient = [&](const Tensor& gradW, const Tensor& gradY, const Tensor& input) {
-    kernels_.addLinearWeightGradient(gradW, gradY, input, input.scalar_type());
-  };
   for (const Span run : runsOfModules()) {
     const Tensor input = dropped(x, run.start), a = rowsOfA(weights_[slots_.a], spec_, run);
     const Tensor low = kernels_.linear(input, a, {}, {}).mul_(spec_.scale);
     std::vector<Tensor> gradLows;
     for (int64_t module = run.start; module < run.end(); ++module) {
       const Tensor grad = columns(gradOutput, outputs_[module]);
-      addGradient(rowsOfB(gradients[slots_.b], outputs_, {module, 1}), grad,
-                  columns(low, {(module - run.start) * spec_.rank, spec_.rank}));
+      kernels_.addLinearWeightGradient(rowsOfB(gradients[slots_.b], outputs_, {module, 1}), grad,
+                                       columns(low, {(module - run.start) * spec_.rank, spec_.rank}));
       gradLows.push_back(kernels_.linearInputGradient(grad, rowsOfB(weights_[slots_.b], outputs_, {module, 1})));
     }
     const Tensor gradLow = at::cat(gradLows, 1).mul_(spec_.scale);
-    addGradient(rowsOfA(gradients[slots_.a], spec_, run), gradLow, input);
+    kernels_.addLinearWeightGradient(rowsOfA(gradients[slots_.a], spec_, run), gradLow, input);
     if (dropoutKeys_.defined()) {
       gradX.add_(dropped(kernels_.linearInputGradient(gradLow, a), run.start));
     } else {
@@ -94,18 +91,25 @@ void initAdapterWeights(const Buckets& adapter, uint64_t seed) {
   }
 }
 
-void mergeInto(const Tensor& values, const std::string& slot, Span rows, const AdapterSpec* spec,
+void mergeInto(const Tensor& values, const Parameter& parameter, Span rows, const AdapterSpec* spec,
                const Bucket& adapter) {
+  const std::string& slot = parameter.slot;
   if (adapter[slot].defined()) values.copy_(adapter[slot].narrow(0, rows.start, rows.length).view(values.sizes()));
   const ProjectionSlots slots(slot);
   if (!adapter[slots.a].defined()) return;
-  const std::vector<Span>& outputs = spec->outputs.at(slot);
+  std::vector<Span> outputs = spec->outputs.at(slot);
+  if (parameter.kind == ParameterKind::ExpertProjections) {
+    const int64_t length = parameter.shape[0] / parameter.experts;
+    outputs.clear();
+    for (int64_t expert = 0; expert < parameter.experts; ++expert) outputs.push_back({expert * length, length});
+  }
+  const Tensor b = adapter[slots.b].view({-1, spec->rank});
   for (int64_t module = 0; module < std::ssize(outputs); ++module) {
     const int64_t start = std::max(rows.start, outputs[module].start);
     const int64_t length = std::min(rows.end(), outputs[module].end()) - start;
     if (length <= 0) continue;
     values.narrow(0, start - rows.start, length)
-        .addmm_(rowsOfB(adapter[slots.b], outputs, {module, 1}).narrow(0, start - outputs[module].start, length),
+        .addmm_(rowsOfB(b, outputs, {module, 1}).narrow(0, start - outputs[module].start, length),
                 rowsOfA(adapter[slots.a], *spec, {module, 1}), 1, spec->scale);
   }
 }

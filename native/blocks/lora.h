@@ -37,7 +37,7 @@ void initAdapterWeights(const Buckets& adapter, uint64_t seed);
 
 /// Merges one bucket of an adapter into `values`, which holds `rows` of a base parameter in float32. `spec` is null for
 /// a bucket without an adapter.
-void mergeInto(const Tensor& values, const std::string& slot, Span rows, const AdapterSpec* spec,
+void mergeInto(const Tensor& values, const Parameter& parameter, Span rows, const AdapterSpec* spec,
                const Bucket& adapter);
 
 }  // namespace cohort

@@ -12,7 +12,7 @@ Tensor Norm::weightGradient(const Bucket& weights, const Bucket& gradients) cons
 }
 
 Tensor Norm::forward(const Kernels& kernels, const Bucket& weights, const Tensor& x) const {
-  if (!spec_.layerNorm) return kernels.rmsNorm(x, weights[weight_], spec_.epsilon);
+  if (!spec_.layerNorm) return kernels.rmsNorm(x, weights[weight_], settings());
   const at::ScalarType type = x.scalar_type();
   return at::layer_norm(x, {width_}, weights[weight_].to(type), weights[bias_].to(type), spec_.epsilon);
 }
@@ -21,8 +21,7 @@ Tensor Norm::backward(const Kernels& kernels, const Bucket& weights, const Bucke
                       const Tensor& gradOutput, const Tensor& gradResidual) const {
   const Tensor &weight = weights[weight_], &gradWeight = gradients[weight_];
   if (!spec_.layerNorm) {
-    return kernels.rmsNormBackward(gradOutput, x, weight, spec_.epsilon, weightGradient(weights, gradients),
-                                   gradResidual);
+    return kernels.rmsNormBackward(gradOutput, x, weight, settings(), weightGradient(weights, gradients), gradResidual);
   }
   // Runs in float32, so that the weight gradient, a sum over all tokens, is not rounded to bf16.
   const Tensor w = weight.to(at::kFloat), b = weights[bias_].to(at::kFloat), input = x.to(at::kFloat);

@@ -14,7 +14,7 @@ class Norm {
   const Tensor& weight(const Bucket& weights) const { return weights[weight_]; }
   /// Where the weight's gradient is added. The kernels always add one, so a frozen weight gets a scratch tensor.
   Tensor weightGradient(const Bucket& weights, const Bucket& gradients) const;
-  double epsilon() const { return spec_.epsilon; }
+  RmsNormSettings settings() const { return {spec_.epsilon, spec_.zeroCentred}; }
 
   Tensor forward(const Kernels& kernels, const Bucket& weights, const Tensor& x) const;
   /// The gradient of x, plus `gradResidual` if that is defined.

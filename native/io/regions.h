@@ -1,44 +1,49 @@
 // Moves tensors between buckets and byte ranges of files. The caller reads and writes the safetensors headers.
 #pragma once
 
-#include <map>
-
+#include "native/io/stored_matrix.h"
 #include "native/model/buckets.h"
 
 namespace cohort {
 
+/// The bucket of a tensor that the model does not use, and only carries from the files that it reads to those it
+/// writes.
+inline constexpr int64_t kCarried = -1;
+
 /// The location in a file of some rows of one parameter.
-struct Region {
+struct Region : MatrixSource {
   int64_t bucket = 0;
   std::string slot;
   Span rows;
-  /// Whether the file stores the transpose of these rows.
-  bool transposed = false;
-  at::ScalarType type = at::kFloat;
-  std::string file;
-  int64_t offset = 0;
+  /// The rows are a stack of so many matrices, each of which is transposed or quantised by itself.
+  int64_t matrices = 1;
+  /// Only for a carried tensor.
+  int64_t columns = 0;
 };
-
-class File;
 
 /// Reads tensors from files that it keeps open, so the values stay the same if a file is replaced or removed.
 class StoredTensors {
  public:
-  explicit StoredTensors(std::span<const Region> regions);
+  StoredTensors(std::span<const Region> regions, const Kernels& host, at::ScalarType computeType);
 
   /// The rows named by `wanted`, as a float32 CPU tensor [rows, columns]. They must match one region exactly.
-  Tensor read(const Region& wanted, int64_t columns) const;
+  Tensor read(const Region& wanted, int64_t columns);
+  /// Writes carried tensors.
+  void copyTo(std::span<const Region> regions);
 
  private:
-  std::vector<Region> regions_;
-  std::map<std::string, std::shared_ptr<const File>> files_;
+  using Key = std::tuple<int64_t, std::string, int64_t, int64_t>;
+
+  std::map<Key, Region> regions_;
+  Files files_;
+  MatrixReader reader_;
 };
 
 /// Returns the values to write for a region that occupies `span` of its bucket.
 using RowsOf = std::function<Tensor(const Region& region, Span span)>;
 
 /// Reads only what falls in this rank's shards.
-void readRegions(std::span<const Region> regions, const Buckets& buckets);
+void readRegions(std::span<const Region> regions, const Buckets& buckets, const Kernels& host);
 /// All-gathers one bucket at a time, on every rank. The files must exist on the rank where `writes` is true. If `open`
 /// is given, it supplies the values in place of `buckets`, and does any gathering itself.
 void writeRegions(std::span<const Region> regions, const Buckets& buckets, bool writes,

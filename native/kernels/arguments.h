@@ -26,6 +26,52 @@ struct AttentionSegment {
 /// depend on what was shared, even in its last bit.
 inline constexpr int64_t kPagedKeyBlock = 32;
 
+struct RmsNormSettings {
+  double epsilon = 0;
+  /// The weight is stored as its difference from 1, which is added in float32.
+  bool isZeroCentred = false;
+};
+
+enum class GateKind { Sigmoid, Silu };
+
+/// How a frozen weight is stored. A value is its code's level times its block's scale, rounded to the compute dtype.
+enum class WeightFormat {
+  Plain,
+  /// Two 4-bit indexes of `kNf4Levels` in a byte, with the earlier in the high half.
+  Nf4,
+  /// E4M3.
+  Fp8
+};
+
+/// The levels of 4-bit NormalFloat (Dettmers et al., "QLoRA", 2023), and the values that share a scale.
+#define COHORT_NF4_LEVELS \
+  {-1.0f,                 \
+   -0.6961928009986877f,  \
+   -0.5250730514526367f,  \
+   -0.39491748809814453f, \
+   -0.28444138169288635f, \
+   -0.18477343022823334f, \
+   -0.09105003625154495f, \
+   0.0f,                  \
+   0.07958029955625534f,  \
+   0.16093020141124725f,  \
+   0.24611230194568634f,  \
+   0.33791524171829224f,  \
+   0.44070982933044434f,  \
+   0.5626170039176941f,   \
+   0.7229568362236023f,   \
+   1.0f}
+inline constexpr float kNf4Levels[16] = COHORT_NF4_LEVELS;
+inline constexpr int64_t kNf4Block = 64;
+
+/// A row-major matrix in any `WeightFormat`. Each run of `block` values in a row has one scale.
+struct WeightData {
+  WeightFormat format;
+  const void* values;
+  const float* scales;
+  int32_t columns, block;
+};
+
 struct SamplingFilters {
   /// 0 is greedy; log-probs are then reported at temperature 1.
   float temperature = 1;

@@ -1,66 +1,17 @@
 // The performance-critical operations. `Kernels` itself is the portable implementation in plain ATen, which runs on any
 // device. A tuned back end overrides what it can do faster, and is tested against the portable version.
 //
-// Shapes: T tokens, D hidden size, H query heads, KV key/value heads, d head size, V vocabulary size.
+// Shapes: T tokens, D hidden size, H query heads, KV key/value heads, d head size, V vocabulary size, E experts, of
+// which each token uses k.
 // Results have the dtype of the activations.
 #pragma once
 
 #include <functional>
 #include <memory>
 
-#include "native/kernels/attention_layout.h"
-#include "native/torch.h"
+#include "native/kernels/operands.h"
 
 namespace cohort {
-
-/// q is [T, H, d]; k and v are [keys, KV, d]. Only the last dimension has to be contiguous.
-struct Qkv {
-  Tensor q, k, v;
-
-  void zero() const { q.zero_(), k.zero_(), v.zero_(); }
-};
-
-struct AttentionResult {
-  Tensor output;     ///< [T, H, d]
-  Tensor logSumExp;  ///< [T, H], float32
-};
-
-/// One layer's part of the KV cache, as a pass sees it.
-struct CachePools {
-  /// Each [slots, heads, size]. For attention, the keys and the values.
-  std::span<const Tensor> pools;
-  /// Where each of the pass's tokens is stored.
-  Tensor slots;
-  /// Each pool's address and head stride, as int64 on the device. A CUDA graph reads these when it is replayed, so it
-  /// outlives the pools. May be undefined outside a graph.
-  Tensor locations = {};
-};
-
-/// The values of `CachePools::locations`.
-inline std::vector<int64_t> locationsOf(std::span<const Tensor> pools) {
-  std::vector<int64_t> locations;
-  for (const Tensor& pool : pools)
-    locations.insert(locations.end(), {reinterpret_cast<int64_t>(pool.data_ptr()), pool.stride(1)});
-  return locations;
-}
-
-/// What comes between the QKV projection and attention: an RMSNorm on each query and key, and then RoPE.
-struct HeadTransform {
-  int64_t queryHeads, keyHeads;
-  /// [T, d/2], float32; undefined without RoPE.
-  Tensor cos, sin;
-  /// Undefined without the norms.
-  Tensor queryNorm = {}, keyNorm = {};
-  double epsilon = 0;
-  /// Contiguous [T, heads, d]: the norms' inputs, which the forward pass saves here if they are defined.
-  Tensor unnormedQueries = {}, unnormedKeys = {};
-
-  /// `heads` is [T, H + 2 KV, d].
-  Qkv split(const Tensor& heads) const {
-    const std::vector<Tensor> parts = heads.split_with_sizes({queryHeads, keyHeads, keyHeads}, 1);
-    return {parts[0], parts[1], parts[2]};
-  }
-};
 
 /// Attention over one layout, planned once for all the layers of a forward pass. See `Kernels::attend`.
 class Attention {
@@ -79,6 +30,8 @@ class Attention {
 struct HeadFormat {
   at::ScalarType dtype;
   int64_t size, heads, keyHeads;
+  /// See `HeadTransform::turned`.
+  int64_t turned = 0;
 };
 
 /// Exactly `rows` sequences with one query each, and at most `keys` keys each, shared ones included.
@@ -144,19 +97,31 @@ class Kernels {
   /// output += x wᵀ, where `output` may be some columns of a wider tensor.
   virtual void addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const;
   virtual Tensor linearInputGradient(const Tensor& gradOutput, const Tensor& w) const;
-  /// gradW += gradOutputᵀ x. `gradW` is float32, and the GEMM runs in `precision`, the weights' dtype.
-  virtual void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
-                                       at::ScalarType precision) const;
+  /// gradW += gradOutputᵀ x, where `gradW` is float32.
+  virtual void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const;
 
-  virtual Tensor rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const;
+  /// The weight's values in `dtype`. A plain weight is returned as it is.
+  virtual Tensor dequantize(const WeightMatrix& w, at::ScalarType dtype) const;
+  /// Codes and scales as bitsandbytes makes them. `values` is [blocks, kNf4Block].
+  virtual WeightMatrix quantizeNf4(const Tensor& values) const;
+  /// `linear` with a quantised weight.
+  virtual Tensor quantizedLinear(const Tensor& x, const WeightMatrix& w, const Tensor& bias,
+                                 const Tensor& residual) const {
+    return linear(x, dequantize(w, x.scalar_type()), bias, residual);
+  }
+  /// Whether a CUDA graph can capture that.
+  virtual bool capturesQuantized() const { return false; }
+
+  virtual Tensor rmsNorm(const Tensor& x, const Tensor& w, RmsNormSettings settings) const;
   /// Returns the gradient of x, plus `gradResidual` if defined, and adds the weight's to `gradW`.
-  virtual Tensor rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
+  virtual Tensor rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, RmsNormSettings settings,
                                  const Tensor& gradW, const Tensor& gradResidual) const;
 
-  /// Applies RoPE in place to [T, heads, d], with cos and sin [T, d/2]. `backward` applies the inverse rotation.
+  /// Applies RoPE in place to the first 2n channels of [T, heads, d], with cos and sin [T, n]. `backward` applies the
+  /// inverse rotation.
   virtual void applyRope(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const;
 
-  /// Transforms the queries and keys of `heads` [T, H + 2 KV, d] in place, and stores the keys and values in `cache`
+  /// Transforms the queries and keys of `heads` in place, and stores the keys and values in `cache`
   /// unless that is null.
   virtual void transformHeads(const Tensor& heads, const HeadTransform& transform, const CachePools* cache) const;
   /// Turns the gradient of the result into that of `heads` in place, and adds to those of the norms' weights.
@@ -169,6 +134,45 @@ class Kernels {
   /// GELU's tanh approximation, on [T, width].
   virtual Tensor gelu(const Tensor& x) const;
   virtual Tensor geluBackward(const Tensor& gradOutput, const Tensor& x) const;
+
+  /// x times the sigmoid or SiLU of `gates`, both [T, heads, d]. Only the gates may have gaps between their heads.
+  virtual Tensor gate(const Tensor& x, const Tensor& gates, GateKind kind) const;
+  /// Returns the gradient of x, and writes that of the gates, which has their strides.
+  virtual Tensor gateBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& gates, GateKind kind,
+                              const Tensor& gradGates) const;
+
+  /// DeltaNet's causal convolution and SiLU, after which each query and key is normalised, and its two gates. It
+  /// updates the history in `cache`, which is null in training.
+  virtual DeltaRuleInputs convolve(const ConvolutionInputs& inputs, const Recurrence& plan,
+                                   const CachePools* cache) const;
+  /// Leaves out the gates. It may overwrite `gradOutput`, writes `gradQkv`, which has the strides of `inputs.qkv`, and
+  /// adds to `gradWeight`.
+  virtual void convolveBackward(const Tensor& gradOutput, const ConvolutionInputs& inputs, const Recurrence& plan,
+                                const Tensor& gradQkv, const Tensor& gradWeight) const;
+  /// The gated delta rule. It updates the states in `cache`, which is null in training. Without `savesResidual`, the
+  /// result may lack it.
+  virtual DeltaRuleResult deltaRule(const DeltaRuleInputs& inputs, const Recurrence& plan, const CachePools* cache,
+                                    bool savesResidual) const;
+  virtual DeltaRuleGradients deltaRuleBackward(const Tensor& gradOutput, const DeltaRuleInputs& inputs,
+                                               const Tensor& residual, const Recurrence& plan) const;
+  /// Whether a CUDA graph can capture `convolve` and `deltaRule`.
+  virtual bool capturesDeltaNet(const DeltaNetSizes&) const { return false; }
+
+  /// Fills each row of `routes` [T, k] (int32) that starts with -1 with the experts of the largest `logits` [T, E]. The
+  /// first of equals wins. Returns the routes' probabilities in float32, which add up to 1 if it `renormalizes`.
+  virtual Tensor route(const Tensor& logits, const Tensor& routes, bool renormalizes) const;
+  virtual ExpertGroups groupByExpert(const Tensor& routes, int64_t experts) const;
+  /// Each row of x times the transpose of its expert's matrix. `w` stacks them.
+  virtual Tensor groupedLinear(const Tensor& x, const WeightMatrix& w, const ExpertGroups& groups) const;
+  virtual Tensor groupedInputGradient(const Tensor& gradOutput, const WeightMatrix& w,
+                                      const ExpertGroups& groups) const;
+  virtual void addGroupedWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
+                                        const ExpertGroups& groups) const;
+  /// For each token, the sum of its rows of x times their `weights` [T, k], plus `residual`. Either may be undefined.
+  virtual Tensor combineExperts(const Tensor& x, const ExpertGroups& groups, const Tensor& weights,
+                                const Tensor& residual) const;
+  /// Whether a CUDA graph can capture the routing, `groupedLinear` and `combineExperts`.
+  virtual bool capturesExperts() const { return false; }
 
   /// Inverted dropout on x [T, width], with a counter-based RNG. The mask depends only on the token's entry of `keys`
   /// (int64, below 2^32), the column and the salt, so the backward pass regenerates it.

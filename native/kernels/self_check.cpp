@@ -1,38 +1,15 @@
 #include "native/kernels/self_check.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-
 #include <algorithm>
 #include <cmath>
 
+#include "native/kernels/trial.h"
 #include "native/memory/out_of_memory.h"
 
 namespace cohort {
 namespace {
 
-using Results = std::vector<Tensor>;
-
-/// One side of a comparison. Both sides generate the same random inputs.
-class Trial {
- public:
-  Trial(const Kernels& kernels, at::Device device, at::ScalarType dtype, at::ScalarType rounding)
-      : kernels(kernels), device(device), dtype(dtype), rounding_(rounding) {}
-
-  Tensor values(at::IntArrayRef shape, double stddev = 1) {
-    return (at::randn(shape, random_) * stddev).to(rounding_).to(dtype).to(device);
-  }
-  Tensor floats(at::IntArrayRef shape) { return at::randn(shape, random_).to(device); }
-
-  HeadFormat heads(int64_t size, int64_t heads, int64_t keyHeads) const { return {dtype, size, heads, keyHeads}; }
-
-  const Kernels& kernels;
-  const at::Device device;
-  const at::ScalarType dtype;
-
- private:
-  at::ScalarType rounding_;
-  at::Generator random_ = at::detail::createCPUGenerator(7);
-};
+using namespace trials;
 
 Results linear(Trial& trial) {
   Results results;
@@ -56,7 +33,7 @@ Results lowRank(Trial& trial) {
 
 Results weightGradient(Trial& trial) {
   const Tensor x = trial.values({300, 72}), grad = trial.values({300, 136}), gradW = trial.floats({136, 72}) * 20;
-  trial.kernels.addLinearWeightGradient(gradW, grad, x, trial.dtype);
+  trial.kernels.addLinearWeightGradient(gradW, grad, x);
   return {gradW};
 }
 
@@ -65,8 +42,9 @@ Results norm(Trial& trial) {
   for (const auto& [rows, width] : {std::pair{530, 40}, {3, 4101}, {3, 2048}}) {
     const Tensor x = trial.values({rows, width}, 3), w = trial.values({width}), grad = trial.values({rows, width});
     const Tensor gradW = trial.floats({width}), residual = rows == 3 ? trial.values({rows, width}) : Tensor();
-    results.push_back(trial.kernels.rmsNorm(x, w, 0.5));
-    results.push_back(trial.kernels.rmsNormBackward(grad, x, w, 0.5, gradW, residual));
+    const RmsNormSettings settings{0.5, width == 2048};
+    results.push_back(trial.kernels.rmsNorm(x, w, settings));
+    results.push_back(trial.kernels.rmsNormBackward(grad, x, w, settings, gradW, residual));
     results.push_back(gradW);
   }
   return results;
@@ -88,15 +66,20 @@ Tensor pool(Trial& trial, const HeadFormat& heads) {
 
 Results transformHeads(Trial& trial) {
   Results results;
-  for (const auto& [size, hasNorms] : {std::pair{128, true}, {12, true}, {80, false}}) {
-    const Tensor angles = trial.floats({9, size / 2}), heads = trial.values({9, 7, size}),
-                 grad = trial.values({9, 7, size});
+  for (const auto& [size, turned, hasNorms] :
+       {std::tuple{128, 64, true}, {12, 6, true}, {80, 40, false}, {256, 32, true}, {16, 2, true}}) {
+    // As in Qwen3.5, partial RoPE comes with gates and zero-centred norms.
+    const bool isPartial = 2 * turned < size;
+    const Tensor angles = trial.floats({9, turned}), heads = trial.values({9, 7 + 3 * isPartial, size}),
+                 grad = trial.values(heads.sizes());
     const std::array pools{pool(trial, trial.heads(size, 3, 2)), pool(trial, trial.heads(size, 3, 2))};
     const CachePools cache{pools, toTensor(std::vector<int64_t>{3, 700, 5, 6, 7, 100, 0, 33, 34}, trial.device)};
     const Tensor gradQueryNorm = trial.floats({size}), gradKeyNorm = trial.floats({size});
     HeadTransform transform{3, 2, angles.cos(), angles.sin()};
+    transform.hasGates = isPartial;
     if (hasNorms) {
-      transform.queryNorm = trial.values({size}), transform.keyNorm = trial.values({size}), transform.epsilon = 0.5;
+      transform.queryNorm = trial.values({size}), transform.keyNorm = trial.values({size}),
+      transform.norm = {0.5, isPartial};
       transform.unnormedQueries = trial.values({9, 3, size}), transform.unnormedKeys = trial.values({9, 2, size});
     }
     trial.kernels.transformHeads(heads, transform, &cache);
@@ -229,7 +212,7 @@ Results graphs(Trial& trial) {
   replayed.forEachLeaf([&](const auto& chain) { lastSlots.push_back(replayed.slotOf(chain.back().keys.end() - 1)); });
   const Tensor slots = toTensor(lastSlots, trial.device), locations = toTensor(locationsOf(before), trial.device);
   const auto step = [&](const Attention& attention, const CachePools& cache) {
-    const Tensor fresh = trial.kernels.linear(trial.kernels.rmsNorm(x, scale, 1e-6), w, bias, {}).view({3, 4, 64});
+    const Tensor fresh = trial.kernels.linear(trial.kernels.rmsNorm(x, scale, {1e-6}), w, bias, {}).view({3, 4, 64});
     trial.kernels.transformHeads(fresh, {2, 1, {}, {}}, &cache);
     output.copy_(attention.forwardCached(fresh.narrow(1, 0, 2), cache).output);
   };
@@ -320,6 +303,11 @@ constexpr Case kCases[] = {{"linear", linear},
                            {"norm", norm},
                            {"rotation", transformHeads},
                            {"swiglu", swiglu},
+                           {"gate", gates},
+                           {"delta-net", deltaNet},
+                           {"quantized", quantized},
+                           {"grouped-gemm", groupedGemm},
+                           {"experts", experts},
                            {"dropout", dropout},
                            {"attention", attention},
                            {"tree-attention", treeAttention},

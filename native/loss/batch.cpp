@@ -22,6 +22,12 @@ void Batch::validate(const ModelSpec& spec) const {
   for (size_t prompt = 0; prompt < visuals.size(); ++prompt) {
     if (visuals[prompt]) visuals[prompt]->validate(spec, promptSpan(prompt).length);
   }
+  require((promptRoutes.empty() || promptRoutes.size() + 1 == promptOffsets.size()) &&
+              (routes.empty() || std::ssize(routes) == rows()),
+          "routes need an entry for each prompt or row");
+  const RouteShape shape = routeShapeOf(spec.layers);
+  for (size_t i = 0; i < promptRoutes.size(); ++i) requireRoutes(promptRoutes[i], promptSpan(i).length, shape);
+  for (size_t i = 0; i < routes.size(); ++i) requireRoutes(routes[i], rowSpan(i).length, shape);
   for (int64_t row = 0; row < rows(); ++row) {
     require(promptOfRow[row] >= 0 && promptOfRow[row] < std::ssize(promptOffsets) - 1, "a row names no prompt");
     const int64_t promptLength = promptSpan(promptOfRow[row]).length;

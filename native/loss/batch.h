@@ -2,6 +2,7 @@
 #pragma once
 
 #include "native/model/prompt.h"
+#include "native/model/routes.h"
 
 namespace cohort {
 
@@ -15,6 +16,9 @@ struct Batch {
   std::vector<uint8_t> mask;
   /// For each prompt, its images and videos, or null. Empty if all prompts are text only.
   std::vector<std::shared_ptr<const Visuals>> visuals = {};
+  /// For each prompt and for each row, or empty: the experts that its tokens must use. The routers choose for one whose
+  /// own entry is empty.
+  std::vector<RouteBytes> promptRoutes = {}, routes = {};
 
   int64_t rows() const { return std::ssize(promptOfRow); }
   Span rowSpan(int64_t row) const { return {offsets[row], offsets[row + 1] - offsets[row]}; }

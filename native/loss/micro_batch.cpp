@@ -39,6 +39,8 @@ class Packer {
   /// Each prompt's rows, split only if they do not fit in one micro-batch.
   std::vector<Bin> splitGroups() const;
   MicroBatch build(const Bin& bin) const;
+  /// The routes of a row's token, counted from the start of its prompt, or null.
+  const uint8_t* routesAt(int64_t row, int64_t token) const;
   void addBlocks(MicroBatch& microBatch, std::vector<Scored> scored) const;
   void addGroupBlocks(MicroBatch& microBatch, std::vector<Scored> scored) const;
   void addBlock(MicroBatch& microBatch, std::span<const Scored> scored, bool merges) const;
@@ -50,6 +52,7 @@ class Packer {
 
   const Batch& batch_;
   const Packing& packing_;
+  int64_t routeBytes_;
   std::vector<std::optional<Prompt>> prompts_;
   /// These three have an entry for each row that has a scored token. The slots are empty unless they are to be reused.
   std::vector<int64_t> rows_;
@@ -69,6 +72,7 @@ std::vector<std::optional<Prompt>> promptsOf(const Batch& batch, const ModelSpec
 Packer::Packer(const Batch& batch, const ModelSpec& spec, const Packing& packing)
     : batch_(batch),
       packing_(packing),
+      routeBytes_(routeShapeOf(spec.layers).bytesPerToken()),
       prompts_(promptsOf(batch, spec)),
       paths_(findPaths()),
       keptSlots_(paths_.size()),
@@ -83,6 +87,7 @@ std::vector<Path> Packer::findPaths() {
     const Span span = batch_.rowSpan(row);
     int64_t inputs = span.length - 1;
     while (inputs >= 0 && !batch_.scored(span.start + inputs)) --inputs;
+    if (packing_.feedsAll) inputs = span.length;
     if (inputs < 0) continue;
     rows_.push_back(row);
     paths.push_back({&*prompts_[batch_.promptOfRow[row]], batch_.rowTokens(row).first(inputs)});
@@ -171,12 +176,22 @@ std::vector<MicroBatch> Packer::pack() const {
   return microBatches;
 }
 
+const uint8_t* Packer::routesAt(int64_t row, int64_t token) const {
+  const int64_t prompt = batch_.promptOfRow[row], after = token - batch_.promptSpan(prompt).length;
+  const auto at = [&](const std::vector<RouteBytes>& all, int64_t entry, int64_t index) {
+    return all.empty() || all[entry].empty() ? nullptr : all[entry].data() + index * routeBytes_;
+  };
+  return after < 0 ? at(batch_.promptRoutes, prompt, token) : at(batch_.routes, row, after);
+}
+
 MicroBatch Packer::build(const Bin& bin) const {
   MicroBatch microBatch;
   PackedTokens& tokens = microBatch.tokens;
   tokens.kept = bin.isKept ? packing_.kept : nullptr;
   // `trail` is the current path, as indexes of the packed tokens.
-  std::vector<int64_t> parents, trail;
+  std::vector<int64_t>&parents = microBatch.parents, trail;
+  const bool replays =
+      packing_.replaysRoutes && !(batch_.promptRoutes.empty() && batch_.routes.empty()) && routeBytes_ > 0;
   std::vector<uint64_t> prefixKeys;
   std::vector<Scored> scored;
   for (int64_t previous = -1; const int64_t rank : bin.ranks) {
@@ -188,6 +203,7 @@ MicroBatch Packer::build(const Bin& bin) const {
     while (std::ssize(trail) < path.length()) {
       const int64_t parent = trail.empty() ? -1 : trail.back(), token = std::ssize(parents);
       if (bin.isKept) tokens.keptSlots.push_back(keptSlots_[index][trail.size()]);
+      if (replays) tokens.routes.push_back(routesAt(row, std::ssize(trail)));
       if (packing_.dropoutSeed) {
         // A token's key hashes its whole prefix, so masks do not depend on sharing or on how the batch is split.
         prefixKeys.push_back(
@@ -196,13 +212,16 @@ MicroBatch Packer::build(const Bin& bin) const {
       }
       parents.push_back(parent), trail.push_back(token);
     }
-    for (int64_t i = 0, first = batch_.offsets[row]; i <= std::ssize(path.tokens); ++i) {
+    microBatch.rowEnds.emplace_back(row, trail.back());
+    for (int64_t i = 0, first = batch_.offsets[row]; i < batch_.rowSpan(row).length; ++i) {
       if (batch_.scored(first + i)) scored.push_back({first + i, row, trail[path.prompt->length() + i - 1]});
     }
   }
   tokens.layout = treeLayoutOf(parents);
   packing_.coupling == Coupling::Groups ? addGroupBlocks(microBatch, std::move(scored))
                                         : addBlocks(microBatch, std::move(scored));
+  // No kernel is given an empty tensor.
+  if (tokens.outputs.empty()) tokens.outputs = {0};
   return microBatch;
 }
 

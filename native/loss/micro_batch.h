@@ -24,6 +24,9 @@ struct MicroBatch {
   std::vector<HeadBlock> blocks;
   /// Only with `Coupling::Groups`: one for each block. Its scored tokens then have an output each.
   std::vector<GroupPositions> groups;
+  /// The token before each, or -1, and each row with its last token.
+  std::vector<int64_t> parents;
+  std::vector<std::pair<int64_t, int64_t>> rowEnds;
 };
 
 /// The scored tokens that the loss needs at one time.
@@ -43,9 +46,13 @@ struct Packing {
   KeptActivations* kept = nullptr;
   /// For LoRA dropout. Sampling has none, so `kept` is then ignored.
   std::optional<uint64_t> dropoutSeed = {};
+  /// Whether every token of every row goes through the model, even if it predicts nothing, so that all have routes.
+  bool feedsAll = false;
+  /// Whether the rows take the routes that the batch has for them.
+  bool replaysRoutes = true;
 };
 
-/// Leaves out the rows that have no scored token. The result points into `batch`.
+/// Leaves out the rows that have no scored token, unless it `feedsAll`. The result points into `batch`.
 std::vector<MicroBatch> planMicroBatches(const Batch& batch, const ModelSpec& spec, const Packing& packing);
 
 }  // namespace cohort

@@ -71,6 +71,19 @@ void scatter(const Tensor& numbers, const MicroBatch& microBatch, std::vector<fl
   }
 }
 
+/// For each token, the sum of `ofRows` [rows, experts] over the rows that have it.
+std::vector<float> balancingOf(const MicroBatch& microBatch, std::span<const float> ofRows, int64_t experts) {
+  std::vector<float> sums(microBatch.parents.size() * experts);
+  const auto add = [&](const float* from, int64_t token) {
+    std::transform(from, from + experts, &sums[token * experts], &sums[token * experts], std::plus());
+  };
+  for (const auto& [row, last] : microBatch.rowEnds) add(&ofRows[row * experts], last);
+  for (int64_t token = std::ssize(microBatch.parents) - 1; token > 0; --token) {
+    if (microBatch.parents[token] >= 0) add(&sums[token * experts], microBatch.parents[token]);
+  }
+  return sums;
+}
+
 }  // namespace
 
 void LossTargets::validate(const Batch& batch, const LossSettings& settings, const ModelSpec& spec) const {
@@ -82,6 +95,8 @@ void LossTargets::validate(const Batch& batch, const LossSettings& settings, con
   }
   require(oldValues.size() == valueTargets.size() && (oldValues.empty() || spec.valueHead),
           "a value loss needs a value head, old values and targets");
+  require(balancing.empty() || std::ssize(balancing) == batch.rows() * routeShapeOf(spec.layers).experts,
+          "a balancing loss needs a weight for each row and expert");
   require(settings.beta == 0 || reference.size() == batch.tokens.size(), "a KL term needs reference log-probs");
   require(settings.correction == Correction::None || sampler.size() == batch.tokens.size(),
           "the correction needs the sampler's log-probs");
@@ -120,19 +135,16 @@ void MicroBatchRunner::backwardTower(const PictureGradients& pictures, Gradients
   }
 }
 
-HeadInputs MicroBatchRunner::headInputs(const MicroBatch& microBatch, Tape* tape) const {
-  return {microBatch.tokens.kept ? decoder_.forwardFromKept(weights_, microBatch.tokens, *tape)
-                                 : decoder_.forward(weights_, microBatch.tokens, tape),
-          toTensor(microBatch.targets, decoder_.device())};
+Packing MicroBatchRunner::packing(bool replaysRoutes) const {
+  Packing packing{limits_.tokens, limits_.headSlice, decoder_.kernels().minSharedTokens(), limits_.mergesRows};
+  packing.replaysRoutes = replaysRoutes;
+  return packing;
 }
 
-Packing MicroBatchRunner::packing() const {
-  return {limits_.tokens, limits_.headSlice, decoder_.kernels().minSharedTokens(), limits_.mergesRows};
-}
-
-void MicroBatchRunner::forwardAll(const Batch& batch,
-                                  const std::function<void(const MicroBatch&, const HeadInputs&)>& visit) const {
-  std::vector<MicroBatch> microBatches = planMicroBatches(batch, decoder_.spec(), packing());
+void MicroBatchRunner::forwardAll(
+    const Batch& batch, const Packing& packing,
+    const std::function<void(const MicroBatch&, const HeadInputs&, const Tensor& routes)>& visit) const {
+  std::vector<MicroBatch> microBatches = planMicroBatches(batch, decoder_.spec(), packing);
   Features features;
   encodePictures(microBatches, features);
   int64_t left = std::ssize(microBatches) + dummyMicroBatches(std::ssize(microBatches), weights_.needsLockstep());
@@ -141,17 +153,19 @@ void MicroBatchRunner::forwardAll(const Batch& batch,
     if (&microBatch != &microBatches.front()) limits_.betweenMicroBatches();
     --left;
     const Phase phase("scoring");
-    visit(microBatch, headInputs(microBatch, nullptr));
+    const DeviceTokens tokens = decoder_.toDevice(microBatch.tokens);
+    visit(microBatch, {decoder_.forward(weights_, tokens), toTensor(microBatch.targets, decoder_.device())},
+          tokens.routes);
   }
   for (; left > 0 && weights_.needsLockstep(); --left) decoder_.forward(weights_, PackedTokens::dummy());
 }
 
-BatchScores MicroBatchRunner::score(const Batch& batch) const {
+BatchScores MicroBatchRunner::score(const Batch& batch, bool replaysRoutes) const {
   const std::vector<float> zeros(batch.tokens.size());
   // When the reference is a LoRA base model, it has no value head.
   const bool hasValues = hasValueHead(weights_.root());
   BatchScores result{zeros, zeros, hasValues ? zeros : std::vector<float>()};
-  forwardAll(batch, [&](const MicroBatch& microBatch, const HeadInputs& head) {
+  forwardAll(batch, packing(replaysRoutes), [&](const MicroBatch& microBatch, const HeadInputs& head, const Tensor&) {
     const TokenScores scores = head_.score(head);
     scatter(scores.logprob, microBatch, result.logprobs);
     scatter(scores.entropy, microBatch, result.entropies);
@@ -160,13 +174,37 @@ BatchScores MicroBatchRunner::score(const Batch& batch) const {
   return result;
 }
 
+BatchRoutes MicroBatchRunner::route(const Batch& batch) const {
+  const RouteShape& shape = decoder_.routeShape();
+  require(shape.layers > 0, "the model has no experts");
+  BatchRoutes result{std::vector<RouteBytes>(batch.promptOffsets.size() - 1), std::vector<RouteBytes>(batch.rows())};
+  Packing all = packing();
+  all.feedsAll = true;
+  forwardAll(batch, all, [&](const MicroBatch& microBatch, const HeadInputs&, const Tensor& onDevice) {
+    const std::vector<int32_t> routes = toVector<int32_t>(onDevice);
+    for (auto [row, token] : microBatch.rowEnds) {
+      const auto readBack = [&, &token = token](RouteBytes& bytes, int64_t tokens) {
+        bytes.resize(tokens * shape.bytesPerToken());
+        for (; tokens > 0; token = microBatch.parents[token])
+          encodeRoutes(routes, token, shape, &bytes[--tokens * shape.bytesPerToken()]);
+      };
+      const int64_t prompt = batch.promptOfRow[row];
+      readBack(result.ofRows[row], batch.rowSpan(row).length);
+      if (result.ofPrompts[prompt].empty()) readBack(result.ofPrompts[prompt], batch.promptSpan(prompt).length);
+    }
+  });
+  return result;
+}
+
 std::vector<float> MicroBatchRunner::divergences(const Batch& batch, const MicroBatchRunner& reference) const {
   // Both models use the same micro-batches. The reference's hidden states wait in host memory, which can hold the whole
   // batch.
   std::deque<Tensor> states;
-  reference.forwardAll(batch, [&](const MicroBatch&, const HeadInputs& head) { states.push_back(head.hidden.cpu()); });
+  reference.forwardAll(batch, packing(false), [&](const MicroBatch&, const HeadInputs& head, const Tensor&) {
+    states.push_back(head.hidden.cpu());
+  });
   std::vector<float> result(batch.tokens.size());
-  forwardAll(batch, [&](const MicroBatch& microBatch, const HeadInputs& head) {
+  forwardAll(batch, packing(), [&](const MicroBatch& microBatch, const HeadInputs& head, const Tensor&) {
     scatter(head_.divergence(head.hidden, reference.head_, states.front().to(head.hidden.device())), microBatch,
             result);
     states.pop_front();
@@ -181,13 +219,16 @@ Tensor MicroBatchRunner::trainMicroBatch(const MicroBatch& microBatch, const Los
   tape.recompute = limits_.recompute;
   const HeadInputs head = [&] {
     const Phase phase("forward");
-    return headInputs(microBatch, &tape);
+    return HeadInputs{microBatch.tokens.kept ? decoder_.forwardFromKept(weights_, microBatch.tokens, tape)
+                                             : decoder_.forward(weights_, microBatch.tokens, &tape),
+                      toTensor(microBatch.targets, decoder_.device())};
   }();
   LossInputs inputs = lossInputsOf(microBatch, targets, decoder_.device());
   const bool sharesOutputs = microBatch.targets.size() < microBatch.scoredOutputs.size();
   const Tensor scoredOutputs = sharesOutputs ? toTensor(microBatch.scoredOutputs, decoder_.device()) : Tensor();
-  const Tensor values = inputs.oldValue.defined() ? valuesOf(weights_.root(), head.hidden) : Tensor();
-  const Tensor gradHidden = at::empty_like(head.hidden);
+  const bool isScored = !microBatch.blocks.empty();
+  const Tensor values = isScored && inputs.oldValue.defined() ? valuesOf(weights_.root(), head.hidden) : Tensor();
+  const Tensor gradHidden = isScored ? at::empty_like(head.hidden) : at::zeros_like(head.hidden);
   std::vector<Tensor> results, scoredValues, gradValues;
   for (size_t index = 0; index < microBatch.blocks.size(); ++index) {
     const Phase phase("head and loss");
@@ -216,6 +257,9 @@ Tensor MicroBatchRunner::trainMicroBatch(const MicroBatch& microBatch, const Los
   if (values.defined()) valuesBackward(weights_.root(), head.hidden, at::cat(gradValues), gradients.root(), gradHidden);
   results.insert(results.end(), scoredValues.begin(), scoredValues.end());
   const Tensor gradFeatures = decoder_.backward(weights_, tape, gradHidden, gradients);
+  if (const Tensor& loss = tape.layerContext.balancingLoss; loss.defined()) {
+    statistics[microBatch.rowEnds.front().first][static_cast<int>(RowStatistic::Balancing)].add_(loss);
+  }
   for (int64_t first = 0; const auto& [picture, span] : microBatch.tokens.pictures) {
     if (!gradFeatures.defined()) break;
     Tensor& sum = pictures.try_emplace(picture->key, picture, Tensor()).first->second.second;
@@ -226,7 +270,7 @@ Tensor MicroBatchRunner::trainMicroBatch(const MicroBatch& microBatch, const Los
     sum.narrow(1, span.start, span.length).add_(gradFeatures.narrow(1, first, span.length));
     first += span.length;
   }
-  return at::cat(results);
+  return isScored ? at::cat(results) : statistics.new_empty({0});
 }
 
 BatchLoss MicroBatchRunner::forwardBackward(const Batch& batch, const LossTargets& targets,
@@ -240,6 +284,7 @@ BatchLoss MicroBatchRunner::forwardBackward(const Batch& batch, const LossTarget
   // With sharded weights every rank must take part in every forward pass, so kept activations cannot be used.
   packing.kept = weights_.needsLockstep() ? nullptr : &kept;
   if (adapter && adapter->dropout > 0) packing.dropoutSeed = targets.dropoutSeed;
+  packing.feedsAll = !targets.balancing.empty();
   std::vector<MicroBatch> microBatches = planMicroBatches(batch, decoder_.spec(), packing);
   Features features;
   encodePictures(microBatches, features);
@@ -256,7 +301,10 @@ BatchLoss MicroBatchRunner::forwardBackward(const Batch& batch, const LossTarget
     if (done > 0) limits_.betweenMicroBatches();
     if (!microBatches[done].tokens.kept) release();
     gradients.beginMicroBatch(--left == 0);
+    std::vector<float>& balancing = microBatches[done].tokens.balancing;
+    if (packing.feedsAll) balancing = balancingOf(microBatches[done], targets.balancing, decoder_.routeShape().experts);
     results.push_back(trainMicroBatch(microBatches[done], targets, settings, statistics, gradients, pictures));
+    balancing = std::vector<float>();
   }
   microBatches.resize(done);
   if (!gradients.needsLockstep()) left = std::min<int64_t>(left, group_ != nullptr);

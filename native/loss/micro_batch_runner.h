@@ -41,6 +41,9 @@ struct LossTargets {
   /// Per token for PPO, or all empty. These advantages replace the per-row ones.
   std::vector<float> tokenAdvantages = {}, oldValues = {}, valueTargets = {};
 
+  /// [rows, experts], or empty. The loss has these times the router probabilities of the row's tokens and its prompt's.
+  std::vector<float> balancing = {};
+
   void validate(const Batch& batch, const LossSettings& settings, const ModelSpec& spec) const;
 };
 
@@ -49,6 +52,11 @@ struct BatchScores {
   std::vector<float> logprobs, entropies;
   /// Empty without a value head.
   std::vector<float> values = {};
+};
+
+/// See `Batch::routes`.
+struct BatchRoutes {
+  std::vector<RouteBytes> ofPrompts, ofRows;
 };
 
 struct BatchLoss {
@@ -68,7 +76,10 @@ class MicroBatchRunner {
   MicroBatchRunner(const Decoder& decoder, FeatureCache& features, Weights& weights, ProcessGroup* group,
                    MicroBatchLimits limits, double temperature);
 
-  BatchScores score(const Batch& batch) const;
+  /// Another model than the one that sampled the rows takes its own routes.
+  BatchScores score(const Batch& batch, bool replaysRoutes = true) const;
+  /// The experts that all the batch's tokens use.
+  BatchRoutes route(const Batch& batch) const;
   /// Per token, KL(this model || `reference`) over the whole vocabulary.
   std::vector<float> divergences(const Batch& batch, const MicroBatchRunner& reference) const;
   /// Adds the batch's gradient to `gradients`. Rows in `kept` skip the forward pass. `release` is called before any
@@ -83,9 +94,10 @@ class MicroBatchRunner {
   /// The number of dummy micro-batches that this rank must add to its `own`, to issue as many collectives as the
   /// others.
   int64_t dummyMicroBatches(int64_t own, bool inLockstep) const;
-  Packing packing() const;
+  Packing packing(bool replaysRoutes = true) const;
   /// Runs the forward pass of each micro-batch, and calls `visit` with the result.
-  void forwardAll(const Batch& batch, const std::function<void(const MicroBatch&, const HeadInputs&)>& visit) const;
+  void forwardAll(const Batch& batch, const Packing& packing,
+                  const std::function<void(const MicroBatch&, const HeadInputs&, const Tensor& routes)>& visit) const;
   /// Runs forward and backward. Returns the scored tokens' log-probs, followed by their values if there is a value
   /// loss.
   Tensor trainMicroBatch(const MicroBatch& microBatch, const LossTargets& targets, const LossSettings& settings,
@@ -93,7 +105,6 @@ class MicroBatchRunner {
   /// Computes the vision features for the micro-batches that need a forward pass, and stores them in `features`.
   void encodePictures(std::vector<MicroBatch>& microBatches, Features& features) const;
   void backwardTower(const PictureGradients& pictures, Gradients& gradients) const;
-  HeadInputs headInputs(const MicroBatch& microBatch, Tape* tape) const;
 
   const Decoder& decoder_;
   FeatureCache& features_;

@@ -123,7 +123,7 @@ LossOutputs policyLoss(const LossSettings& settings, const LossInputs& inputs) {
     total = total + outputs.gradEntropy * inputs.entropy;
   }
   outputs.statistics = at::stack({total, weighted, kl, inputs.entropy, term.clippedLow, term.clippedHigh,
-                                  term.vespoWeight, value.loss, value.clipped},
+                                  term.vespoWeight, value.loss, value.clipped, at::zeros_like(total)},
                                  1);
   return outputs;
 }

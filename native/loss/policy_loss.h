@@ -80,6 +80,8 @@ enum class RowStatistic {
   VespoWeight,
   ValueLoss,
   ValueClipped,
+  /// The balancing loss, which is not part of `Loss`. One row of each micro-batch has that of all of them.
+  Balancing,
   Count
 };
 

@@ -21,8 +21,7 @@ struct Placement {
   /// CPU offload: keeps master weights, moments, the reference and every shard in host memory.
   bool offload = false;
 
-  at::ScalarType activationType() const { return dtype; }
-  at::TensorOptions activations() const { return at::dtype(activationType()).device(device); }
+  at::TensorOptions activations() const { return at::dtype(dtype).device(device); }
 };
 
 class Buckets {

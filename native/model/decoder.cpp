@@ -56,6 +56,7 @@ Decoder::Decoder(ModelSpec spec, const Kernels& kernels, at::Device device, at::
       device_(device),
       activationType_(activationType),
       layers_(makeLayers(spec_.layers, spec_.width, spec_.norm)),
+      routeShape_(routeShapeOf(spec_.layers)),
       finalNorm_("finalNorm", spec_.width, spec_.norm),
       frequencies_(toTensor(spec_.frequencies, device)),
       axes_(spec_.tower ? toTensor(spec_.tower->axes, device).to(at::kLong) : Tensor()) {}
@@ -70,19 +71,60 @@ std::vector<Declaration> Decoder::declare() const {
   return declarations;
 }
 
+HeadFormat Decoder::headFormat() const {
+  HeadFormat heads = headFormatOf(spec_.layers, activationType_);
+  heads.turned = std::ssize(spec_.frequencies);
+  return heads;
+}
+
+std::unique_ptr<GraphCapturer> Decoder::graphCapturer() const {
+  const bool canBeCaptured =
+      (spec_.quantized.empty() || kernels_.capturesQuantized()) &&
+      std::ranges::all_of(layers_, [&](const Layer& layer) { return layer.canBeCaptured(kernels_); });
+  return canBeCaptured ? kernels_.graphCapturer(headFormat()) : nullptr;
+}
+
+Tensor Decoder::openRoutes(int64_t tokens) const {
+  if (routeShape_.layers == 0) return {};
+  return at::full({routeShape_.layers, tokens, routeShape_.perToken}, -1, at::dtype(at::kInt).device(device_));
+}
+
 DeviceTokens Decoder::toDevice(const PackedTokens& tokens) const {
   const auto ifAny = [&](const std::vector<int64_t>& values) {
     return values.empty() ? Tensor() : toTensor(values, device_);
   };
+  const int64_t count = std::ssize(tokens.ids);
+  LayerContext context{
+      kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.cache, ifAny(tokens.dropoutKeys)};
+  context.isKept = tokens.kept, context.state = tokens.state;
+  if (isRecurrent(spec_.layers)) {
+    context.recurrence = std::make_shared<Recurrence>(tokens.state ? Recurrence::ofCached(tokens.runs, device_)
+                                                                   : Recurrence::ofTrees(tokens.layout, device_));
+  }
+  if (!tokens.balancing.empty()) {
+    context.balancing = toTensor(tokens.balancing, device_).view({count, -1});
+    context.balancingLoss = context.balancing.new_zeros({});
+  }
   return {toTensor(tokens.ids, device_),
           toTensor(tokens.positions, device_),
           toTensor(tokens.outputs, device_),
-          {kernels_.planAttention(tokens.layout, headFormat()), {}, {}, tokens.cache, ifAny(tokens.dropoutKeys)},
+          std::move(context),
           tokens.kept,
           tokens.kept ? tokens.kept->placesOf(tokens.keptSlots, device_) : KeptActivations::Places(),
           ifAny(tokens.visionTokens),
           ifAny(tokens.visionPositions),
-          joinedFeatures(tokens)};
+          joinedFeatures(tokens),
+          tokens.routes.empty()
+              ? openRoutes(count)
+              : toTensor(decodeRoutes(tokens.routes, routeShape_), device_).view({routeShape_.layers, count, -1})};
+}
+
+BlockPass Decoder::passOf(int64_t layer, const Bucket& weights, const DeviceTokens& tokens) const {
+  BlockPass pass{kernels_, weights, tokens.layerContext, layer, spec_.adapter ? &*spec_.adapter : nullptr};
+  if (std::holds_alternative<ExpertsSpec>(spec_.layers[layer].feedForward)) {
+    pass.routes = tokens.routes[routeShapeOf(std::span(spec_.layers).first(layer)).layers];
+  }
+  return pass;
 }
 
 void Decoder::addRopeTables(DeviceTokens& tokens) const {
@@ -115,7 +157,7 @@ Tensor Decoder::forward(Weights& weights, const DeviceTokens& tokens, Tape* tape
   pass.layerContext.isInference = !tape && !tokens.kept;
 
   const Bucket& root = weights.root();
-  Tensor x = root["embedding"].index_select(0, pass.ids).to(activationType_);
+  Tensor x = root["embedding"].index_select(0, pass.ids);
   if (!spec_.rotary()) x.add_(root["positions"].index_select(0, pass.positions));
   addRopeTables(pass);
   const Tensor features = std::exchange(pass.features, {});
@@ -172,8 +214,7 @@ Tensor Decoder::logits(const Weights& weights, const Tensor& hidden) const {
 Tensor Decoder::logitsBackward(const Weights& weights, const Tensor& hidden, const Tensor& gradLogits,
                                Gradients& gradients) const {
   if (!spec_.adapter) {
-    kernels_.addLinearWeightGradient(headOf(gradients.root()), gradLogits, forHead(hidden, weights),
-                                     weights.head().scalar_type());
+    kernels_.addLinearWeightGradient(headOf(gradients.root()), gradLogits, forHead(hidden, weights));
   }
   return kernels_.linearInputGradient(gradLogits, weights.head());
 }

@@ -4,6 +4,7 @@
 #include "native/model/gradients.h"
 #include "native/model/kept_activations.h"
 #include "native/model/prompt.h"
+#include "native/model/routes.h"
 #include "native/model/weights.h"
 
 namespace cohort {
@@ -14,7 +15,9 @@ struct PackedTokens {
   AttentionLayout layout;
   /// Indexes of the tokens whose hidden states are returned; an index may repeat.
   std::vector<int64_t> outputs;
-  decltype(LayerContext::cache) cache;
+  /// Only in sampling. Otherwise recurrent state follows the trees of `layout`.
+  decltype(LayerContext::cache) cache, state;
+  std::vector<CachedRun> runs;
   /// If not null, `forward` stores each token's activations here at its entry of `keptSlots`, unless that is -1, and
   /// `forwardFromKept` loads them.
   KeptActivations* kept = nullptr;
@@ -26,6 +29,10 @@ struct PackedTokens {
   std::vector<int64_t> visionTokens, visionPositions;
   /// Must include the features of `pictures`. `forwardFromKept` does not need them.
   const Features* features = nullptr;
+  /// For each token or for none, the routes that it must take. With null, the routers choose.
+  std::vector<const uint8_t*> routes;
+  /// [T, experts], or empty. See `LayerContext::balancing`.
+  std::vector<float> balancing;
 
   /// Appends `span` of the prompt and the completion together. A token past their end has not been drawn yet, and gets
   /// id 0.
@@ -43,6 +50,8 @@ struct DeviceTokens {
   KeptActivations::Places keptPlaces = {};
   /// Undefined without pictures. `features` is [levels, vision tokens, D], concatenated over the pictures.
   Tensor visionTokens = {}, visionPositions = {}, features = {};
+  /// [layers with experts, T, k]; undefined for a dense model. The forward pass fills in those that are -1.
+  Tensor routes = {};
 };
 
 /// What a forward pass saves for the backward pass.
@@ -60,10 +69,17 @@ class Decoder {
 
   const ModelSpec& spec() const { return spec_; }
   const Kernels& kernels() const { return kernels_; }
+  const RouteShape& routeShape() const { return routeShape_; }
   at::Device device() const { return device_; }
-  HeadFormat headFormat() const { return headFormatOf(spec_.layers, activationType_); }
+  HeadFormat headFormat() const;
   /// One for the root bucket, and then one for each layer.
   std::vector<Declaration> declare() const;
+
+  /// Null if its decode steps cannot be captured as CUDA graphs.
+  std::unique_ptr<GraphCapturer> graphCapturer() const;
+  DeviceTokens toDevice(const PackedTokens& tokens) const;
+  /// `DeviceTokens::routes` for tokens that are free to take any.
+  Tensor openRoutes(int64_t tokens) const;
 
   /// The hidden states of `tokens.outputs` after the final norm: [outputs, D].
   Tensor forward(Weights& weights, const PackedTokens& tokens, Tape* tape = nullptr) const;
@@ -80,17 +96,15 @@ class Decoder {
                         Gradients& gradients) const;
 
  private:
-  DeviceTokens toDevice(const PackedTokens& tokens) const;
   void addRopeTables(DeviceTokens& tokens) const;
-  BlockPass passOf(int64_t layer, const Bucket& weights, const DeviceTokens& tokens) const {
-    return {kernels_, weights, tokens.layerContext, layer, spec_.adapter ? &*spec_.adapter : nullptr};
-  }
+  BlockPass passOf(int64_t layer, const Bucket& weights, const DeviceTokens& tokens) const;
 
   ModelSpec spec_;
   const Kernels& kernels_;
   at::Device device_;
   at::ScalarType activationType_;
   std::vector<Layer> layers_;
+  RouteShape routeShape_;
   Norm finalNorm_;
   Tensor frequencies_, axes_;
 };

@@ -25,6 +25,7 @@ Layer::Layer(const LayerSpec& spec, int64_t width, const NormSpec& norm)
     append(declaration_.saved, own.saved);
     append(declaration_.parameters, own.parameters);
     append(declaration_.cached, own.cached);
+    append(declaration_.state, own.state);
     // Besides a block's own temporaries there are the output and, going backward, the stream's gradients.
     declaration_.forwardScratch = std::max(declaration_.forwardScratch, own.forwardScratch + width);
     declaration_.backwardScratch = std::max(declaration_.backwardScratch, own.backwardScratch + 6 * width);

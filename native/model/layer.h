@@ -11,6 +11,9 @@ class Layer {
   Layer(const LayerSpec& spec, int64_t width, const NormSpec& norm);
 
   const Declaration& declaration() const { return declaration_; }
+  bool canBeCaptured(const Kernels& kernels) const {
+    return mixer_.block->canBeCaptured(kernels) && feedForward_.block->canBeCaptured(kernels);
+  }
 
   /// The first is the input, which alone is kept under activation checkpointing.
   Activations activations(const BlockPass& pass, const Tensor& input) const;

@@ -25,9 +25,15 @@ std::vector<Declaration> declarationsOf(const ModelSpec& spec) {
   return declarations;
 }
 
-Layouts layoutOf(const ModelSpec& spec, int64_t ranks) {
+Layouts layoutOf(const ModelSpec& spec, int64_t ranks, at::ScalarType dtype) {
   std::vector<BucketLayout> layouts;
-  for (const Declaration& declaration : declarationsOf(spec)) layouts.emplace_back(declaration.parameters);
+  for (Declaration& declaration : declarationsOf(spec)) {
+    for (Parameter& parameter : declaration.parameters) {
+      const auto found = spec.quantized.find({std::ssize(layouts), parameter.slot});
+      if (found != spec.quantized.end()) parameter.quantization = found->second;
+    }
+    layouts.emplace_back(declaration.parameters, at::elementSize(dtype));
+  }
   if (spec.valueHead && !spec.adapter) addValueHead(layouts[0], spec.width);
   return padded(std::move(layouts), ranks);
 }

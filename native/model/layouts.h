@@ -9,7 +9,8 @@ namespace cohort {
 /// What each bucket declares, without any adapter. Throws if `spec` is invalid.
 std::vector<Declaration> declarationsOf(const ModelSpec& spec);
 
-Layouts layoutOf(const ModelSpec& spec, int64_t ranks = 1);
+/// `dtype` matters only if the model is quantised.
+Layouts layoutOf(const ModelSpec& spec, int64_t ranks = 1, at::ScalarType dtype = at::kFloat);
 /// The layout of the trainable parameters: the adapter if there is one, otherwise the model. It omits a frozen vision
 /// tower.
 Layouts trainedLayoutOf(const ModelSpec& spec, int64_t ranks = 1);

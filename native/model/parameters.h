@@ -13,6 +13,8 @@ namespace cohort {
 enum class ParameterKind {
   /// A matrix that LoRA can adapt.
   Projection,
+  /// One such matrix for each expert, stacked.
+  ExpertProjections,
   /// Any other matrix, such as an embedding.
   Matrix,
   LoraA,
@@ -28,13 +30,22 @@ struct Parameter {
   std::vector<int64_t> shape;
   /// If it stacks the parameters of several modules, the rows of each.
   std::vector<int64_t> modules = {};
+  /// How many times those repeat.
+  int64_t experts = 1;
+  Quantization quantization = {};
+
+  bool isProjection() const { return kind == ParameterKind::Projection || kind == ParameterKind::ExpertProjections; }
+  /// For a quantised matrix. Its codes are followed by its scales.
+  int64_t codeBytesPerRow() const { return quantization.format == WeightFormat::Nf4 ? shape[1] / 2 : shape[1]; }
+  int64_t scalesPerRow() const { return shape[1] / quantization.block; }
 };
 
-/// The slots of a projection. LoRA's A and B matrices are stacked like its weight, over the target modules.
+/// The slots of a projection. LoRA's A and B matrices are stacked like its weight, over the target modules or experts.
 struct ProjectionSlots {
-  std::string weight, bias, a, b;
+  std::string weight, scales, bias, a, b;
 
-  explicit ProjectionSlots(const std::string& slot) : weight(slot), bias(slot + "Bias"), a(slot + "A"), b(slot + "B") {}
+  explicit ProjectionSlots(const std::string& slot)
+      : weight(slot), scales(slot + "Scales"), bias(slot + "Bias"), a(slot + "A"), b(slot + "B") {}
 };
 
 /// Views into one flat tensor.
@@ -60,7 +71,8 @@ class BucketLayout {
     int64_t offset = 0;
   };
 
-  explicit BucketLayout(std::vector<Parameter> parameters = {});
+  /// Offsets count elements of `elementSize` bytes, in which a quantised matrix lies as bytes.
+  explicit BucketLayout(std::vector<Parameter> parameters = {}, int64_t elementSize = sizeof(float));
 
   /// The layout of the adapter for this base bucket. It holds a full copy of any bias that it trains, even partly.
   BucketLayout adapted(const AdapterSpec& adapter) const;
@@ -81,6 +93,7 @@ class BucketLayout {
 
  private:
   std::vector<Entry> entries_;
+  int64_t elementSize_;
   int64_t size_ = 0;
   int64_t padding_ = 0;
   int64_t matrixEnd_ = 0;

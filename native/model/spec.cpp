@@ -13,6 +13,8 @@ void validateTower(const ModelSpec& spec) {
   }
   require(attentionOf(tower.layers).headSize == 4 * std::ssize(tower.frequencies),
           "the vision tower needs headSize / 4 RoPE frequencies");
+  require(!isRecurrent(tower.layers) && routeShapeOf(tower.layers).layers == 0,
+          "the vision tower has only attention and dense feed-forwards");
   require(tower.mean.size() == 3 && tower.std.size() == 3, "pixels have three channels");
   require(levels <= spec.depth() && std::ssize(stagesOf(tower)) == depth + levels + 2,
           "deepstack needs distinct blocks, and a decoder layer for each");
@@ -37,11 +39,28 @@ const AttentionSpec& attentionOf(std::span<const LayerSpec> layers) {
   return *first;
 }
 
+bool isRecurrent(std::span<const LayerSpec> layers) {
+  return std::ranges::any_of(layers,
+                             [](const LayerSpec& layer) { return std::holds_alternative<DeltaNetSpec>(layer.mixer); });
+}
+
+RouteShape routeShapeOf(std::span<const LayerSpec> layers) {
+  RouteShape shape;
+  for (const LayerSpec& layer : layers) {
+    const ExpertsSpec* own = std::get_if<ExpertsSpec>(&layer.feedForward);
+    if (!own) continue;
+    require(shape.layers == 0 || (own->perToken == shape.perToken && own->experts == shape.experts),
+            "all layers with experts must have as many");
+    shape = {shape.layers + 1, own->perToken, own->experts};
+  }
+  return shape;
+}
+
 void validate(const ModelSpec& spec) {
   requireSizes({spec.vocabulary, spec.width, spec.depth(), spec.context});
   const int64_t headSize = attentionOf(spec.layers).headSize;
-  require(!spec.rotary() || 2 * std::ssize(spec.frequencies) == headSize,
-          "the decoder needs headSize / 2 RoPE frequencies");
+  require(2 * std::ssize(spec.frequencies) <= headSize, "the decoder has more RoPE frequencies than a head has pairs");
+  routeShapeOf(spec.layers);
   if (spec.tower) validateTower(spec);
 }
 

@@ -7,7 +7,7 @@
 #include <variant>
 #include <vector>
 
-#include "native/kernels/arguments.h"
+#include "native/kernels/delta_rule_tasks.h"
 #include "native/torch.h"
 
 namespace cohort {
@@ -20,7 +20,12 @@ struct AttentionSpec {
   bool queryKeyNorm = false;
   bool qkvBias = false;
   bool outputBias = false;
+  /// The query projection also gives each head a gate, whose sigmoid multiplies the head's output.
+  bool gated = false;
 };
+
+/// Gated DeltaNet, a linear attention with a recurrent state.
+using DeltaNetSpec = DeltaNetSizes;
 
 struct MlpSpec {
   /// `intermediate_size` in transformers.
@@ -30,22 +35,42 @@ struct MlpSpec {
   bool bias = false;
 };
 
+/// A mixture of SwiGLU experts.
+struct ExpertsSpec {
+  int64_t experts = 0, perToken = 0;
+  /// Of each expert.
+  int64_t width = 0;
+  /// Whether a token's weights are scaled to add up to 1.
+  bool renormalizes = false;
+  /// The width of one more expert, which every token uses; 0 for none.
+  int64_t sharedWidth = 0;
+};
+
 /// Each alternative is a block in native/blocks.
 struct LayerSpec {
-  std::variant<AttentionSpec> mixer;
-  std::variant<MlpSpec> feedForward;
+  std::variant<AttentionSpec, DeltaNetSpec> mixer;
+  std::variant<MlpSpec, ExpertsSpec> feedForward;
 };
 
 struct NormSpec {
   double epsilon = 1e-6;
   /// LayerNorm with a bias, in place of RMSNorm.
   bool layerNorm = false;
+  /// See `RmsNormSettings`.
+  bool zeroCentred = false;
+};
+
+/// How a frozen projection is held in memory.
+struct Quantization {
+  WeightFormat format = WeightFormat::Plain;
+  /// The values of a row that share a scale.
+  int64_t block = 0;
 };
 
 /// PEFT's `bias` option. `Adapted` is "lora_only": the biases of the target modules.
 enum class TrainedBiases { None, Adapted, All };
 
-/// A LoRA adapter, the same in every layer.
+/// A LoRA adapter, the same in every layer that has its projections.
 struct AdapterSpec {
   int64_t rank = 0;
   double scale = 1;
@@ -100,7 +125,8 @@ struct ModelSpec {
   /// This token's embedding gets no gradient from lookups, as with transformers' `padding_idx`. -1 for none.
   int64_t paddingToken = -1;
 
-  /// RoPE inverse frequencies, [headSize / 2]; empty for learned position embeddings.
+  /// RoPE inverse frequencies, one for each pair of a head's channels that it turns; empty for learned position
+  /// embeddings.
   std::vector<float> frequencies;
   /// Multiplies RoPE's cos and sin.
   double rotaryScale = 1;
@@ -110,6 +136,8 @@ struct ModelSpec {
   std::optional<TowerSpec> tower = {};
   /// The value head is always trained, so with LoRA it is stored with the adapter and not with the base.
   bool valueHead = false;
+  /// By bucket and slot. A model that has any cannot be trained, except through an adapter.
+  std::map<std::pair<int64_t, std::string>, Quantization> quantized = {};
 
   int64_t depth() const { return std::ssize(layers); }
   bool rotary() const { return !frequencies.empty(); }
@@ -128,6 +156,20 @@ std::vector<TowerStage> stagesOf(const TowerSpec& tower);
 
 /// The heads of the layers that attend. They must all be alike, because a pass plans its attention once.
 const AttentionSpec& attentionOf(std::span<const LayerSpec> layers);
+
+/// Whether a sequence has recurrent state besides its keys and values.
+bool isRecurrent(std::span<const LayerSpec> layers);
+
+/// Which experts a token uses, in each layer that has experts. All zero for a dense model.
+struct RouteShape {
+  int64_t layers = 0, perToken = 0, experts = 0;
+
+  /// Outside the engine a token's routes are [layers, perToken], in one byte each or in two, little-endian.
+  int64_t bytesPerExpert() const { return experts > 256 ? 2 : 1; }
+  int64_t bytesPerToken() const { return layers * perToken * bytesPerExpert(); }
+};
+
+RouteShape routeShapeOf(std::span<const LayerSpec> layers);
 
 /// Throws if the parts of `spec` do not fit each other. Each block checks its own sizes.
 void validate(const ModelSpec& spec);

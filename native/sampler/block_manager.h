@@ -22,6 +22,8 @@ class BlockManager {
   /// The pages that some table holds.
   int64_t used() const { return size() - std::ssize(unused_) - std::ssize(cached_); }
   bool isShared(int32_t page) const { return pages_[page].holders > 1; }
+  /// An id of the tokens up to the end of this page, or 0 if it is not published.
+  int64_t prefixOf(int32_t page) const { return pages_[page].prefix; }
 
   /// A page for the caller alone. Once `size()` has reached `evictFrom`, it takes the cached page that was released
   /// longest ago in place of a new one.

@@ -15,6 +15,9 @@ int64_t paddedSize(int64_t rows) {
   return rows > kStep ? divideUp(rows, kStep) * kStep : std::bit_ceil<uint64_t>(std::max(rows, kSmallest));
 }
 
+/// A run that reads and writes no state.
+CachedRun statelessRun(int64_t row) { return {{row, 1}, 0, -1, -1}; }
+
 /// Padding rows attend to one key, and store theirs in a slot that no page has.
 void pad(PackedTokens& tokens, std::vector<int64_t>& slots, int64_t size, int64_t scratchSlot) {
   AttentionLayout& layout = tokens.layout;
@@ -24,6 +27,7 @@ void pad(PackedTokens& tokens, std::vector<int64_t>& slots, int64_t size, int64_
     tokens.outputs.push_back(row);
     for (auto* values : {&tokens.ids, &tokens.positions}) values->push_back(values->back());
     slots.push_back(scratchSlot);
+    tokens.runs.push_back(statelessRun(row));
   }
 }
 
@@ -37,7 +41,7 @@ bool DecodeGraphs::prepare(Weights& weights, int64_t keys) {
   }
   if (addresses != addresses_ || keys > keys_) {
     clear();
-    capturer_ = decoder_.kernels().graphCapturer(decoder_.headFormat());
+    capturer_ = decoder_.graphCapturer();
     addresses_ = std::move(addresses);
     keys_ = std::bit_ceil<uint64_t>(std::max({keys, keys_, kFewestKeys}));
   }
@@ -50,7 +54,8 @@ void DecodeGraphs::clear() {
   addresses_.clear();
 }
 
-Tensor DecodeGraphs::decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots, const Tensor& drawn) {
+PassResult DecodeGraphs::decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots,
+                                const Tensor& drawn) {
   const int64_t rows = std::ssize(slots), size = paddedSize(rows);
   pad(tokens, slots, size, cache_.scratchSlot());
   std::vector<int64_t> inputs;
@@ -62,24 +67,37 @@ Tensor DecodeGraphs::decode(Weights& weights, PackedTokens tokens, std::vector<i
   if (Tensor ids = graph.inputs[0]; drawn.defined()) at::index_select_out(ids, drawn, 0, graph.inputs[4]);
   graph.attention->update(tokens.layout);
   if (!graph.replay) graph.replay = capture(weights, graph);
+  // Only now, because capturing runs the step, which must not advance the states a second time.
+  if (graph.recurrence) graph.recurrence->assign(Recurrence::ofCached(tokens.runs, at::kCPU));
   graph.replay();
-  return graph.hidden.narrow(0, 0, rows);
+  return {graph.result.hidden.narrow(0, 0, rows), graph.result.routes};
 }
 
 DecodeGraphs::Graph& DecodeGraphs::graphFor(int64_t rows) {
   if (const auto known = graphs_.find(rows); known != graphs_.end()) return known->second;
   const at::TensorOptions onDevice(decoder_.device());
-  return graphs_[rows] = {at::empty({5, rows}, onDevice.dtype(at::kLong)),
-                          capturer_->planDecode({rows, keys_, cache_.pageSize()}),
-                          at::empty({rows, decoder_.spec().width}, onDevice.dtype(decoder_.headFormat().dtype)),
-                          {}};
+  std::vector<CachedRun> runs;
+  for (int64_t row = 0; row < rows; ++row) runs.push_back(statelessRun(row));
+  const bool hasState = isRecurrent(decoder_.spec().layers);
+  return graphs_[rows] = {
+             at::empty({5, rows}, onDevice.dtype(at::kLong)),
+             capturer_->planDecode({rows, keys_, cache_.pageSize()}),
+             hasState ? std::make_shared<Recurrence>(Recurrence::ofCached(runs, decoder_.device())) : nullptr,
+             {at::empty({rows, decoder_.spec().width}, onDevice.dtype(decoder_.headFormat().dtype)),
+              decoder_.openRoutes(rows)},
+             {}};
 }
 
 GraphReplay DecodeGraphs::capture(Weights& weights, const Graph& graph) {
   const auto cache = [this, slots = graph.inputs[3]](int64_t layer) { return cache_.poolsOf(layer, slots); };
-  const DeviceTokens tokens{graph.inputs[0], graph.inputs[1], graph.inputs[2], {graph.attention, {}, {}, cache}};
-  return capturer_->capture(
-      [this, &weights, tokens, hidden = graph.hidden] { hidden.copy_(decoder_.forward(weights, tokens)); });
+  DeviceTokens tokens{graph.inputs[0], graph.inputs[1], graph.inputs[2], {graph.attention, {}, {}, cache}};
+  tokens.layerContext.isInGraph = true, tokens.layerContext.recurrence = graph.recurrence;
+  tokens.layerContext.state = [this](int64_t layer) { return cache_.stateOf(layer); };
+  tokens.routes = graph.result.routes;
+  return capturer_->capture([this, &weights, tokens, hidden = graph.result.hidden] {
+    if (tokens.routes.defined()) tokens.routes.fill_(-1);
+    hidden.copy_(decoder_.forward(weights, tokens));
+  });
 }
 
 }  // namespace cohort

@@ -9,6 +9,14 @@
 
 namespace cohort {
 
+/// What a pass gives the sampler.
+struct PassResult {
+  /// [chunks, D]
+  Tensor hidden;
+  /// See `DeviceTokens::routes`. It may have more tokens than the pass.
+  Tensor routes;
+};
+
 class DecodeGraphs {
  public:
   DecodeGraphs(const Decoder& decoder, const KvCache& cache) : decoder_(decoder), cache_(cache) {}
@@ -17,8 +25,8 @@ class DecodeGraphs {
   /// if they were captured for shorter rows. They outlive the KV cache, and so last from one rollout to the next.
   bool prepare(Weights& weights, int64_t keys);
   /// Decodes one token per row, and writes its keys and values to `slots`. If `drawn` is defined, `tokens.ids` are
-  /// indexes into it. The result, [rows, D], is valid until the next step.
-  Tensor decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots, const Tensor& drawn);
+  /// indexes into it. No row may read a state that another writes. The result is valid until the next step.
+  PassResult decode(Weights& weights, PackedTokens tokens, std::vector<int64_t> slots, const Tensor& drawn);
   void clear();
 
  private:
@@ -26,7 +34,9 @@ class DecodeGraphs {
     /// Ids, positions, outputs, slots, and the ids again as indexes: [5, rows].
     Tensor inputs;
     std::shared_ptr<DecodeAttention> attention;
-    Tensor hidden;
+    /// Null unless the model is recurrent.
+    std::shared_ptr<Recurrence> recurrence;
+    PassResult result;
     GraphReplay replay;
   };
 

@@ -1,9 +1,5 @@
 #include "native/sampler/kv_cache.h"
 
-#include <ranges>
-
-#include "native/memory/out_of_memory.h"
-
 namespace cohort {
 namespace {
 
@@ -11,43 +7,29 @@ constexpr int64_t kFewestTokens = 512;
 
 }  // namespace
 
-KvCache::KvCache(const Decoder& decoder, int64_t pageSize) : decoder_(decoder), pageSize_(pageSize) {
-  std::vector<int64_t> counts;
-  for (const auto declared = decoder.declare(); const Declaration& layer : declared | std::views::drop(1)) {
-    counts.push_back(2 * std::ssize(cached_.emplace_back(layer.cached)));
-  }
-  allLocations_ = at::empty({c10::sum_integers(counts)}, at::dtype(at::kLong).device(decoder.device()));
-  locations_ = allLocations_.split_with_sizes(counts);
-}
+// Keys are stored head-major, so that attention reads a page of them as contiguous memory.
+KvCache::KvCache(const Decoder& decoder, int64_t pageSize)
+    : decoder_(decoder),
+      pageSize_(pageSize),
+      tokens_(decoder, &Declaration::cached, true),
+      states_(decoder, &Declaration::state, false) {}
 
 void KvCache::reserve(int64_t pages, int64_t expected, int64_t useful) {
   needed_ = std::max(needed_, pages);
   if (pages <= pages_) return;
   // Growing copies the pools, so it starts from what the last rollout needed.
   const int64_t ahead = std::max({pages * 3 / 2, std::max(expected, neededBefore_) * 9 / 8, kFewestTokens / pageSize_});
-  const int64_t wanted = std::max(pages, std::min(ahead, useful)), slots = (wanted + 1) * pageSize_;
-  std::vector<int64_t> locations;
-  const auto options = at::dtype(decoder_.headFormat().dtype).device(decoder_.device());
-  pools_.resize(decoder_.spec().depth());
-  for (size_t layer = 0; layer < pools_.size(); ++layer) {
-    const std::vector<PerToken>& cached = cached_[layer];
-    pools_[layer].resize(cached.size());
-    for (size_t i = 0; i < cached.size(); ++i) {
-      // Stored head-major, so that attention reads a page of keys as contiguous memory.
-      const Tensor larger = at::empty({cached[i].shape[0], slots, cached[i].shape[1]}, options).transpose(0, 1);
-      Tensor& pool = pools_[layer][i];
-      if (pool.defined()) larger.narrow(0, 0, pool.size(0)).copy_(pool);
-      pool = larger;
-    }
-    std::ranges::copy(locationsOf(pools_[layer]), std::back_inserter(locations));
-  }
-  upload(locations, allLocations_);
-  // The old pools are too small to be used again.
-  if (std::exchange(pages_, wanted) > 0 && decoder_.device().is_cuda()) releaseCachedMemory(decoder_.device());
+  const int64_t wanted = std::max(pages, std::min(ahead, useful));
+  tokens_.growTo((wanted + 1) * pageSize_);
+  pages_ = wanted;
+}
+
+void KvCache::reserveStates(int64_t slots, int64_t useful) {
+  if (slots > states_.slots()) states_.growTo(std::max(slots, useful));
 }
 
 void KvCache::clear() {
-  pools_.clear();
+  tokens_.clear(), states_.clear();
   pages_ = 0;
   if (needed_ > 0) neededBefore_ = std::exchange(needed_, 0);
 }
@@ -65,7 +47,7 @@ void KvCache::copy(const BlockTable& from, const BlockTable& to) const {
   const Tensor sources = slotsOf(from), targets = slotsOf(to);
   // If a page is both read and written, all must be read first.
   const bool overlaps = std::ranges::find_first_of(from, to) != from.end();
-  for (const std::vector<Tensor>& layer : pools_) {
+  for (const std::vector<Tensor>& layer : tokens_.all()) {
     for (const Tensor& pool : layer) {
       overlaps ? decoder_.kernels().scatterRows(pool, targets, pool.index_select(0, sources))
                : decoder_.kernels().scatterRows(pool, targets, pool, sources);

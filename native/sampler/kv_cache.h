@@ -1,11 +1,11 @@
 #pragma once
 
-#include "native/model/decoder.h"
 #include "native/sampler/block_manager.h"
+#include "native/sampler/layer_pools.h"
 
 namespace cohort {
 
-/// The memory of the KV cache: a pool for each tensor that a layer caches, with one slot for each token of each page.
+/// The memory of the KV cache: a slot for each token of each page, and for each recurrent state.
 class KvCache {
  public:
   KvCache(const Decoder& decoder, int64_t pageSize);
@@ -18,11 +18,15 @@ class KvCache {
   /// Makes room for at least `pages`, with their contents. If it has to grow, it leaves room for more than `expected`,
   /// but not past `useful`.
   void reserve(int64_t pages, int64_t expected, int64_t useful);
+  /// The same for slots of state. If it has to grow, it does so to `useful`.
+  void reserveStates(int64_t slots, int64_t useful);
   void clear();
 
   void copy(const BlockTable& from, const BlockTable& to) const;
   /// See `LayerContext::cache`.
-  CachePools poolsOf(int64_t layer, const Tensor& slots) const { return {pools_[layer], slots, locations_[layer]}; }
+  CachePools poolsOf(int64_t layer, const Tensor& slots) const { return tokens_.of(layer, slots); }
+  /// See `LayerContext::state`.
+  CachePools stateOf(int64_t layer) const { return states_.of(layer); }
 
  private:
   Tensor slotsOf(const BlockTable& pages) const;
@@ -31,12 +35,7 @@ class KvCache {
   int64_t pageSize_, pages_ = 0;
   /// The most pages asked for since `clear`, and before it.
   int64_t needed_ = 0, neededBefore_ = 0;
-  /// By layer: what it caches, a pool [slots, heads, size] for each of those, and the pools' locations.
-  std::vector<std::vector<PerToken>> cached_;
-  std::vector<std::vector<Tensor>> pools_;
-  std::vector<Tensor> locations_;
-  /// All the locations, which stay where they are.
-  Tensor allLocations_;
+  LayerPools tokens_, states_;
 };
 
 }  // namespace cohort

@@ -1,6 +1,7 @@
 #include "native/sampler/model_runner.h"
 
 #include <numeric>
+#include <unordered_set>
 
 #include "native/device.h"
 #include "native/model/value_head.h"
@@ -52,6 +53,14 @@ class LayoutBuilder {
   AttentionLayout layout;
 };
 
+/// Whether none of the runs continues from a snapshot that another takes.
+bool areIndependent(std::span<const CachedRun> runs) {
+  std::unordered_set<int32_t> written;
+  for (const CachedRun& run : runs) written.insert(run.to);
+  return std::ranges::none_of(runs,
+                              [&](const CachedRun& run) { return run.from != run.to && written.contains(run.from); });
+}
+
 /// The rows of `tensor` at `indexes`.
 Tensor rowsAt(const Tensor& tensor, const std::vector<int64_t>& indexes) {
   const bool isAll = std::ssize(indexes) == tensor.size(0) &&
@@ -67,10 +76,16 @@ AttentionLayout pagedLayoutOf(Pass& pass, int64_t pageSize) {
 }
 
 ModelRunner::ModelRunner(const Decoder& decoder, FeatureCache& features, KeptActivations& kept, int64_t pageSize)
-    : decoder_(decoder), features_(features), kept_(kept), cache_(decoder, pageSize), graphs_(decoder, cache_) {}
+    : decoder_(decoder),
+      features_(features),
+      kept_(kept),
+      cache_(decoder, pageSize),
+      routes_(decoder.routeShape(), pageSize),
+      graphs_(decoder, cache_) {}
 
 PendingStep ModelRunner::run(Weights& weights, Step& step, const Tensor& drawn) {
   cache_.copy(step.from, step.to);
+  const int64_t number = routes_.beginStep(step.from, step.to);
   std::vector<Tensor> parts;
   std::unordered_map<Sequence*, int64_t> rowOf;
   int64_t rows = 0;
@@ -90,12 +105,16 @@ PendingStep ModelRunner::run(Weights& weights, Step& step, const Tensor& drawn) 
   for (const auto& [sequence, row] : rowOf) {
     if (sequence->pending() == 0) sequence->hidden = hidden.narrow(0, row, 1).clone();
   }
-  if (picks.empty()) {
-    // It waits all the same. Otherwise the host would queue chunk after chunk, and a new request or an abort would wait
-    // for all of them.
-    return {[device = decoder_.device()] { return waitForDevice(device), std::vector<Draw>(); }};
-  }
-  PendingStep pending = draw(weights, step, rowsAt(hidden, picks));
+  // A step with no draws waits all the same. Otherwise the host would queue chunk after chunk, and a new request or an
+  // abort would wait for all of them.
+  PendingStep pending =
+      picks.empty() ? PendingStep{[device = decoder_.device()] { return waitForDevice(device), std::vector<Draw>(); }}
+                    : draw(weights, step, rowsAt(hidden, picks));
+  pending.wait = [this, number, wait = std::move(pending.wait)] {
+    std::vector<Draw> draws = wait();
+    routes_.settle(number);
+    return draws;
+  };
   if (pending.tokens.defined() && !graphs_.prepare(weights, 1)) pending.tokens.reset();
   return pending;
 }
@@ -119,7 +138,11 @@ Tensor ModelRunner::forward(Weights& weights, Pass& pass, const Tensor& drawn) {
   std::vector<std::pair<Sequence*, const Picture*>> unfinishedPictures;
   int64_t longest = 0;
   bool decodes = false;
-  for (const auto& [sequence, span, kept, drawnAt] : pass) {
+  for (const auto& [sequence, span, kept, drawnAt, runs] : pass) {
+    for (CachedRun run : runs) {
+      run.tokens.start += std::ssize(tokens.ids) - span.start;
+      tokens.runs.push_back(run);
+    }
     const Prompt& prompt = sequence->group->prompt;
     const size_t picturesBefore = tokens.pictures.size();
     tokens.append(prompt, sequence->rows.front().tokens(), span);
@@ -137,8 +160,12 @@ Tensor ModelRunner::forward(Weights& weights, Pass& pass, const Tensor& drawn) {
     decodes |= span.length == 1;
   }
   const Phase phase(decodes ? "decode" : "prefill");
-  if (!tokens.kept && tokens.pictures.empty() && slots.size() == pass.size() && graphs_.prepare(weights, longest)) {
-    return graphs_.decode(weights, std::move(tokens), std::move(slots), drawn);
+  const bool suitsGraph =
+      !tokens.kept && tokens.pictures.empty() && slots.size() == pass.size() && areIndependent(tokens.runs);
+  if (suitsGraph && graphs_.prepare(weights, longest)) {
+    const auto [hidden, routes] = graphs_.decode(weights, std::move(tokens), slots, drawn);
+    routes_.record(std::move(slots), routes);
+    return hidden;
   }
   TORCH_INTERNAL_ASSERT(!drawn.defined());
   const Features features = featuresOf(weights, pass, tokens.pictures);
@@ -146,7 +173,11 @@ Tensor ModelRunner::forward(Weights& weights, Pass& pass, const Tensor& drawn) {
   tokens.features = &features;
   const Tensor index = toTensor(slots, decoder_.device());
   tokens.cache = [&](int64_t layer) { return cache_.poolsOf(layer, index); };
-  return decoder_.forward(weights, tokens);
+  tokens.state = [&](int64_t layer) { return cache_.stateOf(layer); };
+  const DeviceTokens onDevice = decoder_.toDevice(tokens);
+  const Tensor hidden = decoder_.forward(weights, onDevice);
+  routes_.record(std::move(slots), onDevice.routes);
+  return hidden;
 }
 
 PendingStep ModelRunner::draw(const Weights& weights, const Step& step, const Tensor& hidden) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "native/sampler/decode_graphs.h"
+#include "native/sampler/route_log.h"
 #include "native/sampler/sequence.h"
 #include "native/vision/feature_cache.h"
 
@@ -24,6 +25,8 @@ class ModelRunner {
   ModelRunner(const Decoder& decoder, FeatureCache& features, KeptActivations& kept, int64_t pageSize);
 
   KvCache& cache() { return cache_; }
+  /// It has a step's routes once the step has been waited for.
+  RouteLog& routes() { return routes_; }
   /// The cache must have the step's pages. `drawn` has the tokens of the step before, for one that is scheduled ahead.
   PendingStep run(Weights& weights, Step& step, const Tensor& drawn = {});
   void freeGraphs() { graphs_.clear(); }
@@ -39,6 +42,7 @@ class ModelRunner {
   FeatureCache& features_;
   KeptActivations& kept_;
   KvCache cache_;
+  RouteLog routes_;
   DecodeGraphs graphs_;
 };
 

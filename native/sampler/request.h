@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "native/model/routes.h"
 #include "native/vision/picture.h"
 
 namespace cohort {
@@ -34,6 +35,8 @@ struct SampleRequest {
   /// Whether it may use the cached prefixes of other calls that say so too. Otherwise it starts cold, so that its
   /// rounding does not depend on what came before it.
   bool sharesCache = false;
+  /// Whether to report the experts that each token has used. A turn's last token then goes through the model too.
+  bool recordsRoutes = false;
 };
 
 /// Tokens to insert after a row's turn, such as a tool result. An empty reply ends the row.
@@ -55,6 +58,8 @@ struct Completion {
   std::vector<float> values = {};
   /// Marks a streamed update, which has only the newest token and no scores.
   bool isPartial = false;
+  /// Those of the tokens since the row's last turn, replies included. Only a request's first turn has the prompt's.
+  RouteBytes routes = {}, promptRoutes = {};
 };
 
 /// The bytes that each token adds to decoded text: token i has bytes[offsets[i], offsets[i + 1]).

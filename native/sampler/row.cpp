@@ -18,6 +18,7 @@ TokenRequest SampledRow::nextTokenRequest(int64_t unknown) const {
 }
 
 bool SampledRow::append(const SampledToken& sampled, std::optional<float> value, const TokenBytes& tokenBytes) {
+  if (std::exchange(awaitsRoutes_, false)) return true;
   const bool isLast = hasOneTokenLeft();
   tokens_.push_back(sampled.token);
   turn_.tokens.push_back(sampled.token);
@@ -27,7 +28,13 @@ bool SampledRow::append(const SampledToken& sampled, std::optional<float> value,
   markSeen(sampled.token);
   turn_.stopped =
       std::ranges::count(request_->stopTokens, sampled.token) > 0 || completesStopString(sampled.token, tokenBytes);
-  return turn_.stopped || isLast;
+  awaitsRoutes_ = request_->recordsRoutes && (turn_.stopped || isLast);
+  return !request_->recordsRoutes && (turn_.stopped || isLast);
+}
+
+Span SampledRow::takeUnrouted() {
+  const int64_t start = std::exchange(routed_, std::ssize(tokens_));
+  return {std::ssize(request_->prompt) + start, routed_ - start};
 }
 
 bool SampledRow::hasOneTokenLeft() const {

@@ -45,6 +45,7 @@ void Sampler::submit(std::vector<SampleRequest> requests) {
   for (const SampleRequest& request : requests) validate(request);
   for (SampleRequest& request : requests) {
     request.keepsActivations &= limits_.keptTokens > 0;
+    request.recordsRoutes &= decoder_.routeShape().layers > 0;
     submittedRows_ += request.members.length;
   }
   scheduler_.submit(std::move(requests));
@@ -74,6 +75,7 @@ PendingStep Sampler::start(Weights& weights, Step& step, const Tensor& drawn) {
   const int64_t pages = scheduler_.blocks().size();
   requestedPages_ = std::max({requestedPages_, pages, runner_.cache().pages()});
   runner_.cache().reserve(pages, scheduler_.expectedPages(), scheduler_.usefulPages());
+  runner_.cache().reserveStates(scheduler_.states().size(), scheduler_.usefulStates());
   return runner_.run(weights, step, drawn);
 }
 
@@ -95,13 +97,14 @@ std::vector<Completion> Sampler::advance(Weights& weights) {
 
   ++counts_.steps;
   for (const Pass& pass : step.passes) {
-    for (const auto& [sequence, tokens, kept, drawnAt] : pass) {
+    for (const auto& [sequence, tokens, kept, drawnAt, runs] : pass) {
       const int64_t inPrompt = std::clamp<int64_t>(sequence->group->prompt.length() - tokens.start, 0, tokens.length);
       counts_.promptTokens += inPrompt, counts_.completionTokens += tokens.length - inPrompt;
     }
   }
   owed_ = step.hasLongPrefill ? Clock::now() - began : owed_ - (Clock::now() - began);
-  std::vector<Completion> finished = scheduler_.commit(step, draws, tokenBytes_);
+  std::vector<Completion> finished =
+      scheduler_.commit(step, draws, tokenBytes_, std::bind_front(&RouteLog::read, &runner_.routes()));
   endIfIdle();
   return finished;
 }
@@ -109,6 +112,7 @@ std::vector<Completion> Sampler::advance(Weights& weights) {
 void Sampler::freeCache() {
   scheduler_.clearCache();
   runner_.cache().clear();
+  runner_.routes().clear();
 }
 
 void Sampler::endIfIdle() {

@@ -11,6 +11,8 @@ namespace {
 constexpr int64_t kHeadroomTokens = 128;
 /// How far cached pages may grow the cache beyond its peak use: within a call, and when later calls can use them.
 constexpr double kSlack = 1.25, kSharedSlack = 4;
+/// The same for snapshots of recurrent state, each of which is as large as hundreds of pages.
+constexpr int64_t kSharedSnapshots = 8;
 
 int64_t tokensIn(const Pass& pass) {
   int64_t tokens = 0;
@@ -29,7 +31,21 @@ void merge(Pass& pass, Pass later) {
     earlier->kept.resize(earlier->tokens.length);
     earlier->kept.insert(earlier->kept.end(), chunk.kept.begin(), chunk.kept.end());
     earlier->tokens.length += chunk.tokens.length;
+    for (const CachedRun& run : chunk.runs) {
+      // A pass writes each slot once.
+      run.from == run.to ? void(earlier->runs.back().tokens.length += run.tokens.length) : earlier->runs.push_back(run);
+    }
   }
+}
+
+Completion turnOf(const Sequence& sequence, SampledRow& row, const RoutesOf& routesOf) {
+  Completion turn = row.takeTurn();
+  const SequenceGroup& group = *sequence.group;
+  if (!group.request.recordsRoutes) return turn;
+  turn.routes = routesOf(sequence.pages, row.takeUnrouted());
+  if (!std::exchange(group.hasReportedRoutes, true))
+    turn.promptRoutes = routesOf(sequence.pages, {0, group.prompt.length()});
+  return turn;
 }
 
 }  // namespace
@@ -39,7 +55,8 @@ struct Scheduler::Draft {
   Pass prefill;
   /// The first has the decode tokens. Short chunks join it, or further passes that are batch-invariant too.
   std::vector<Pass> small{1};
-  int64_t budget, evictFrom;
+  int64_t budget;
+  Room room;
   std::unordered_set<const Sequence*> scheduled, preempted;
   /// The calls whose prefill goes on after this step.
   std::unordered_set<int64_t> prefilling;
@@ -52,13 +69,13 @@ Scheduler::Scheduler(const ModelSpec& spec, const SamplerLimits& limits, KeptInd
       kept_(kept),
       invariantTokens_(invariantTokens),
       mergesRows_(mergesRows),
-      store_(limits.pageSize, mergesRows, kept) {}
+      store_(limits.pageSize, mergesRows, isRecurrent(spec.layers), kept) {}
 
 void Scheduler::submit(std::vector<SampleRequest> requests) {
   if (idle()) dependsOnTiming_ = false;
   ++calls_;
   const int64_t rowsBefore = rows_;
-  int64_t pages = 0;
+  int64_t pages = 0, states = 0;
   bool hasEpisodes = false;
   for (SampleRequest& given : requests) {
     const auto group = std::make_shared<const SequenceGroup>(std::move(given), spec_, calls_, rows_ + 1);
@@ -66,10 +83,14 @@ void Scheduler::submit(std::vector<SampleRequest> requests) {
     store_.waiting.push_back(std::make_unique<Sequence>(Sequence{group}));
     rows_ += request.members.length;
     pages += blocks().pagesFor(group->prompt.length()) + pagesToGrow(request.members.length, request.maxTokens);
+    states += store_.hasState() ? request.members.length + 1 : 0;
+    // A later call is likely to start with this prompt.
+    if (request.sharesCache) store_.expectBranch(*store_.waiting.back(), group->prompt.length() - 1);
     hasEpisodes |= request.turnTokens > 0;
     sharesCache_ |= request.sharesCache;
   }
-  dependsOnTiming_ |= hasEpisodes && invariantTokens_ > 0 && (rows_ - rowsBefore > limits_.rows || pages > capacity());
+  dependsOnTiming_ |= hasEpisodes && invariantTokens_ > 0 &&
+                      (rows_ - rowsBefore > limits_.rows || pages > capacity() || states > stateCapacity());
   reconsider();
 }
 
@@ -88,8 +109,9 @@ void Scheduler::reply(const Reply& reply) {
     const auto row = std::ranges::find(paused->rows, reply.member, &SampledRow::member);
     if (row == paused->rows.end()) continue;
     requireTokenIds(reply.tokens, spec_);
-    require(reply.tokens.empty() || paused->length() + std::ssize(reply.tokens) <= paused->group->longest(),
-            "a reply leaves no room for another turn");
+    require(
+        reply.tokens.empty() || std::ssize(row->tokens()) + std::ssize(reply.tokens) < paused->group->request.maxTokens,
+        "a reply leaves no room for another turn");
     row->insert(reply.tokens);
     std::vector rows{std::move(*row)};
     paused->rows.erase(row);
@@ -145,6 +167,12 @@ int64_t Scheduler::pagesPromisedTo(const Sequence& sequence) const {
          pagesToGrow(std::min(std::ssize(sequence.rows), limits_.rows), std::max<int64_t>(0, headroom));
 }
 
+int64_t Scheduler::statesPromisedTo(const Sequence& sequence) const {
+  if (!store_.hasState() || (sequence.isPaused && sequence.pages.empty())) return 0;
+  const int64_t rows = std::min(std::ssize(sequence.rows), limits_.rows);
+  return rows > 1 ? rows + sequence.state.empty() : store_.statesToExtend(sequence);
+}
+
 int64_t Scheduler::expectedPages() const {
   int64_t pages = blocks().size();
   for (const auto& sequence : store_.running) pages += store_.pagesToReach(*sequence, sequence->length());
@@ -158,13 +186,20 @@ int64_t Scheduler::usefulPages() const {
   for (const auto& sequence : store_.running) {
     const SequenceGroup* group = sequence->group.get();
     if (std::exchange(previous, group) != group) pages += blocks().pagesFor(group->prompt.length());
-    pages += pagesToGrow(std::ssize(sequence->rows), group->request.maxTokens - 1);
+    pages += pagesToGrow(std::ssize(sequence->rows), group->longest() - group->prompt.length());
   }
   return std::min(pages, capacity());
 }
 
-int64_t Scheduler::evictFrom() const {
-  return std::min<int64_t>(usefulPages(), store_.peak() * (sharesCache_ ? kSharedSlack : kSlack));
+int64_t Scheduler::usefulStates() const {
+  if (!store_.hasState()) return 0;
+  int64_t rows = 0, needed = states().used();
+  for (const auto& sequence : store_.running) rows += std::ssize(sequence->rows), needed += statesPromisedTo(*sequence);
+  return std::min(stateCapacity(), std::max(needed, statesFor(rows)) + (sharesCache_ ? kSharedSnapshots : 0));
+}
+
+Room Scheduler::room() const {
+  return {std::min<int64_t>(usefulPages(), store_.peak() * (sharesCache_ ? kSharedSlack : kSlack)), usefulStates()};
 }
 
 int64_t Scheduler::prefillEnd(const Sequence& sequence) const {
@@ -182,10 +217,10 @@ int64_t Scheduler::prefillEnd(const Sequence& sequence) const {
 
 void Scheduler::admit() {
   if (store_.waiting.empty()) return;
-  int64_t rows = 0, promised = 0;
+  int64_t rows = 0, promised = 0, promisedStates = 0;
   for (const auto& sequence : store_.running) {
     rows += sequence->isPaused ? 0 : std::ssize(sequence->rows);
-    promised += pagesPromisedTo(*sequence);
+    promised += pagesPromisedTo(*sequence), promisedStates += statesPromisedTo(*sequence);
   }
   for (; !store_.waiting.empty() && rows < limits_.rows; store_.waiting.pop_front()) {
     Sequence& sequence = *store_.waiting.front();
@@ -199,8 +234,8 @@ void Scheduler::admit() {
     }
     const bool isAlone = promised == 0;
     store_.reusePrefix(sequence, sequence.length() - 1);
-    promised += pagesPromisedTo(sequence);
-    if (!isAlone && blocks().used() + promised > capacity()) {
+    promised += pagesPromisedTo(sequence), promisedStates += statesPromisedTo(sequence);
+    if (!isAlone && (blocks().used() + promised > capacity() || states().used() + promisedStates > stateCapacity())) {
       store_.preempt(sequence);
       break;
     }
@@ -213,7 +248,8 @@ void Scheduler::admit() {
 bool Scheduler::makeRoom(Draft& draft, const Sequence& sequence, int64_t end) {
   const auto fits = [&] {
     const int64_t pages = store_.pagesToReach(sequence, end);
-    return pages == 0 || blocks().used() + pages <= capacity();
+    return (pages == 0 || blocks().used() + pages <= capacity()) &&
+           (store_.statesToExtend(sequence) == 0 || states().used() < stateCapacity());
   };
   for (auto last = store_.running.rbegin(); !fits() && last->get() != &sequence; ++last) {
     Sequence& victim = **last;
@@ -238,7 +274,7 @@ std::optional<Chunk> Scheduler::takeChunk(Draft& draft, Sequence& sequence, int6
   draft.scheduled.insert(&sequence);
   draft.step.hasLongPrefill |= sequence.isChunked;
   sequence.isChunked &= length < wanted;
-  return store_.extend(sequence, sequence.computed + length, draft.evictFrom, draft.step);
+  return store_.extend(sequence, sequence.computed + length, draft.room, draft.step);
 }
 
 void Scheduler::addPrefills(Draft& draft, bool defersLong) {
@@ -252,7 +288,8 @@ void Scheduler::addPrefills(Draft& draft, bool defersLong) {
   }
   const auto isShort = [&](const Sequence* sequence) { return tokensOfCall[sequence->group->call] <= prefillBudget(); };
   std::ranges::stable_partition(all, isShort);
-  for (Sequence* sequence : all) {
+  for (size_t index = 0; index < all.size(); ++index) {
+    Sequence* sequence = all[index];
     // A short call is not made to share its pass with a long one.
     const bool waits = !isShort(sequence) && (defersLong || (!draft.prefill.empty() && isShort(all.front())));
     if (draft.preempted.contains(sequence)) continue;
@@ -263,6 +300,11 @@ void Scheduler::addPrefills(Draft& draft, bool defersLong) {
     store_.reusePrefix(*sequence, sequence->length() - 1);
     const int64_t end = prefillEnd(*sequence);
     if (end <= sequence->computed) continue;
+    if (store_.hasState() && index + 1 < all.size()) {
+      // The next one can then start after what they have in common, such as a system prompt.
+      const std::span next(all[index + 1]->symbols.begin(), all[index + 1]->symbols.end() - 1);
+      store_.expectBranch(*sequence, std::ranges::mismatch(next, sequence->symbols).in1 - next.begin());
+    }
     if (std::optional<Chunk> chunk = takeChunk(draft, *sequence, end)) {
       draft.prefill.push_back(std::move(*chunk));
       draft.step.hasLongPrefill |= !isShort(sequence);
@@ -275,8 +317,8 @@ void Scheduler::addPrefills(Draft& draft, bool defersLong) {
 void Scheduler::addDecodes(Draft& draft) {
   // Leaves room for every decode token in the first pass.
   std::vector<int64_t> loads{std::min(std::ssize(store_.running), limits_.rows)};
-  int64_t room = limits_.rows;
-  for (auto next = store_.running.begin(); next != store_.running.end() && room > 0; ++next) {
+  int64_t left = limits_.rows;
+  for (auto next = store_.running.begin(); next != store_.running.end() && left > 0; ++next) {
     Sequence& sequence = **next;
     if (sequence.isPaused || draft.prefilling.contains(sequence.group->call) || draft.preempted.contains(&sequence) ||
         prefillEnd(sequence) > sequence.computed) {
@@ -295,16 +337,17 @@ void Scheduler::addDecodes(Draft& draft) {
     }
     if (sequence.pending() > 0) continue;
     draft.scheduled.insert(&sequence);
-    draft.step.draws.emplace_back(&sequence, std::min(room, std::ssize(sequence.rows)));
-    room -= draft.step.draws.back().second;
+    draft.step.draws.emplace_back(&sequence, std::min(left, std::ssize(sequence.rows)));
+    left -= draft.step.draws.back().second;
   }
 }
 
 Step Scheduler::fill(bool defersLongPrefill) {
+  store_.beginStep();
   admit();
   Draft draft;
   draft.budget = prefillBudget();
-  draft.evictFrom = evictFrom();
+  draft.room = room();
   addPrefills(draft, defersLongPrefill);
   addDecodes(draft);
   store_.requeue([&](const Sequence& sequence) { return !sequence.isPaused && draft.preempted.contains(&sequence); });
@@ -357,67 +400,11 @@ Step Scheduler::schedule(bool defersLongPrefill) {
   return step;
 }
 
-bool Scheduler::canScheduleAhead(const Step& current) const {
-  const int64_t rows = std::ssize(current.places), sequences = std::ssize(current.draws);
-  // Rows with equal tokens have to part before it is known whether they would. A few cost less than waiting does.
-  if (mergesRows_ && rows > sequences + sequences / 8) return false;
-  int64_t pages = 0, unpaused = 0, goingOn = 0;
-  for (const auto& [sequence, count] : current.draws) {
-    const bool needsToken = sequence->kept || sequence->group->request.filters.repetitionPenalty != 1;
-    if (needsToken || count < std::ssize(sequence->rows)) return false;
-    goingOn += std::ranges::count(sequence->rows, false, &SampledRow::hasOneTokenLeft);
-    pages += count > 1 ? count : store_.pagesToReach(*sequence, sequence->length() + 1);
-  }
-  for (const auto& sequence : store_.running) {
-    if (sequence->isPaused) continue;
-    if (sequence->pending() > 1 || prefillEnd(*sequence) > sequence->computed) return false;
-    ++unpaused;
-  }
-  const bool othersWait = !store_.waiting.empty() || unpaused > sequences;
-  return blocks().used() + pages <= capacity() && !(othersWait && goingOn < fullBatch_);
-}
-
-Step Scheduler::scheduleAhead(Step& current) {
-  if (!canScheduleAhead(current)) return {};
-  for (const auto& [sequence, count] : std::exchange(current.draws, {})) {
-    std::vector<SampledRow>& rows = sequence->rows;
-    current.draws.emplace_back(sequence, 1);
-    for (SampledRow& row : std::span(rows).subspan(1))
-      current.draws.emplace_back(&store_.fork(*sequence, {std::move(row)}), 1);
-    rows.erase(rows.begin() + 1, rows.end());
-  }
-  store_.tidy();
-  Step step;
-  Pass pass;
-  const int64_t evictFrom = this->evictFrom();
-  for (size_t row = 0; row < current.draws.size(); ++row) {
-    Sequence& sequence = *current.draws[row].first;
-    if (sequence.rows.front().hasOneTokenLeft()) continue;
-    sequence.placeAhead = step.places.emplace_back(std::ssize(pass));
-    pass.emplace_back(store_.extend(sequence, sequence.length() + 1, evictFrom, step)).drawnAt = current.places[row];
-    step.draws.emplace_back(&sequence, 1);
-  }
-  if (!pass.empty()) step.passes.push_back(std::move(pass));
-  return step;
-}
-
-Step Scheduler::takeAhead() {
-  Step step;
-  Pass pass;
-  for (const auto& sequence : store_.running) {
-    const std::optional<int64_t> place = std::exchange(sequence->placeAhead, {});
-    if (!place || sequence->isPaused) continue;
-    pass.push_back({sequence.get(), {sequence->length() - 1, 1}});
-    step.draws.emplace_back(sequence.get(), 1);
-    step.places.push_back(*place);
-  }
-  if (!pass.empty()) step.passes.push_back(std::move(pass));
-  return step;
-}
-
-std::vector<Completion> Scheduler::commit(const Step& step, std::span<const Draw> draws, const TokenBytes& tokenBytes) {
+std::vector<Completion> Scheduler::commit(const Step& step, std::span<const Draw> draws, const TokenBytes& tokenBytes,
+                                          const RoutesOf& routesOf) {
   struct Branch {
-    int32_t token;
+    /// Empty if the draw was dropped.
+    std::optional<int32_t> token;
     bool isPaused;
     std::vector<SampledRow> rows = {};
   };
@@ -428,13 +415,15 @@ std::vector<Completion> Scheduler::commit(const Step& step, std::span<const Draw
     std::vector<Branch> branches;
     for (SampledRow& row : std::span(sequence->rows).first(count)) {
       const auto& [sampled, value] = draws[*place++];
+      const std::optional<int32_t> token = row.awaitsRoutes() ? std::nullopt : std::optional(sampled.token);
       const bool isOver = row.append(sampled, value, tokenBytes);
-      if (isOver || request.streams) finished.push_back(isOver ? row.takeTurn() : row.newestToken());
+      if (isOver) finished.push_back(turnOf(*sequence, row, routesOf));
+      if (!isOver && request.streams && !row.awaitsRoutes()) finished.push_back(row.newestToken());
       if (isOver && request.turnTokens == 0) continue;
-      auto branch = std::ranges::find_if(branches, [&, token = sampled.token](const Branch& other) {
+      auto branch = std::ranges::find_if(branches, [&](const Branch& other) {
         return mergesRows_ && other.token == token && other.isPaused == isOver;
       });
-      if (branch == branches.end()) branch = branches.insert(branch, {sampled.token, isOver});
+      if (branch == branches.end()) branch = branches.insert(branch, {token, isOver});
       branch->rows.push_back(std::move(row));
     }
     sequence->rows.erase(sequence->rows.begin(), sequence->rows.begin() + count);
@@ -442,7 +431,7 @@ std::vector<Completion> Scheduler::commit(const Step& step, std::span<const Draw
       const bool takesOver = &branch == &branches.back() && sequence->rows.empty();
       Sequence& next = takesOver ? *sequence : store_.fork(*sequence, {});
       next.rows = std::move(branch.rows), next.isPaused = branch.isPaused;
-      next.symbols.push_back(next.group->prompt.symbolAfter(branch.token));
+      if (branch.token) next.symbols.push_back(next.group->prompt.symbolAfter(*branch.token));
       next.hidden.reset();
       if (next.placeAhead) store_.publish(next);
     }

@@ -24,6 +24,9 @@ struct SamplerLimits {
   int64_t pageSize = 16;
 };
 
+/// The routes of some computed tokens of a sequence with these pages.
+using RoutesOf = std::function<RouteBytes(const BlockTable& pages, Span tokens)>;
+
 class Scheduler {
  public:
   /// A pass of up to `invariantTokens` gives each token a result that does not depend on the others; see
@@ -50,7 +53,8 @@ class Scheduler {
   /// before another is scheduled.
   Step takeAhead();
   /// Takes the results of the step's draws. Returns the finished turns and the streamed tokens.
-  std::vector<Completion> commit(const Step& step, std::span<const Draw> draws, const TokenBytes& tokenBytes);
+  std::vector<Completion> commit(const Step& step, std::span<const Draw> draws, const TokenBytes& tokenBytes,
+                                 const RoutesOf& routesOf = nullptr);
 
   /// Preempts every sequence, and forgets the cached pages.
   void clearCache();
@@ -61,21 +65,25 @@ class Scheduler {
   int64_t expectedPages() const;
   /// The most pages that can be of use to the admitted requests.
   int64_t usefulPages() const;
+  const StateManager& states() const { return store_.states(); }
+  /// The same for slots of recurrent state.
+  int64_t usefulStates() const;
 
  private:
   /// A step while it is being filled.
   struct Draft;
 
   int64_t capacity() const { return std::max<int64_t>(1, limits_.cacheTokens / limits_.pageSize); }
+  int64_t stateCapacity() const { return statesFor(limits_.rows); }
   int64_t prefillBudget() const;
   /// The pages that `rows` rows take for `tokens` more tokens each.
   int64_t pagesToGrow(int64_t rows, int64_t tokens) const;
   int64_t pagesPromisedTo(const Sequence& sequence) const;
+  int64_t statesPromisedTo(const Sequence& sequence) const;
   /// Its tokens up to here go into a prefill pass, in which results may depend on the other tokens.
   int64_t prefillEnd(const Sequence& sequence) const;
 
-  /// See `BlockManager::allocate`.
-  int64_t evictFrom() const;
+  Room room() const;
   bool canScheduleAhead(const Step& current) const;
 
   /// After an event that may let other sequences run.
@@ -86,7 +94,7 @@ class Scheduler {
   void addDecodes(Draft& draft);
   /// Takes the next chunk of the tokens up to `end`, if the step's budget and the cache have room for it.
   std::optional<Chunk> takeChunk(Draft& draft, Sequence& sequence, int64_t end);
-  /// Preempts later sequences until this one can have pages for its tokens up to `end`.
+  /// Preempts later sequences until this one can have pages and state for its tokens up to `end`.
   bool makeRoom(Draft& draft, const Sequence& sequence, int64_t end);
   bool preemptForOtherCall();
   void mergeWithSibling(Sequence& replied);

@@ -1,6 +1,9 @@
 // What the scheduler works on, and the steps that it hands to the model runner.
 #pragma once
 
+#include <set>
+
+#include "native/kernels/recurrence.h"
 #include "native/model/kept_index.h"
 #include "native/sampler/block_manager.h"
 #include "native/sampler/row.h"
@@ -21,8 +24,10 @@ struct SequenceGroup {
   /// Both count over all submissions, from 1.
   const int64_t call, firstRow;
 
-  /// The most tokens that a row can have in the KV cache. Its last token is never fed back.
-  int64_t longest() const { return prompt.length() + request.maxTokens - 1; }
+  mutable bool hasReportedRoutes = false;
+
+  /// The most tokens that a row can have in the KV cache. Its last token is fed back only for its routes.
+  int64_t longest() const { return prompt.length() + request.maxTokens - !request.recordsRoutes; }
   /// Where its pages can be found: by all calls that share the cache, or by its own alone.
   int64_t scope() const { return request.sharesCache ? 0 : call; }
 };
@@ -38,6 +43,10 @@ struct Sequence {
   BlockTable pages = {};
   /// The tokens that are in the KV cache, or will be after the current step.
   int64_t computed = 0;
+  /// For a recurrent model, the one slot that has its state after those tokens. Empty whenever `pages` is.
+  BlockTable state = {};
+  /// The lengths at which another sequence is likely to want a snapshot of that state. They are whole pages.
+  std::set<int64_t> branches = {};
   /// Whether it is an episode that waits for its reply.
   bool isPaused = false;
   /// Whether its pending tokens were too many for one pass.
@@ -71,6 +80,8 @@ struct Chunk {
   std::vector<KeptIndex::Node> kept = {};
   /// In a step that is scheduled ahead, the place of its one token among the draws of the step before.
   std::optional<int64_t> drawnAt = {};
+  /// For a recurrent model. They cover the tokens, which they count from the sequence's first.
+  std::vector<CachedRun> runs = {};
 };
 
 /// One forward pass.

@@ -8,7 +8,9 @@ int64_t numberOf(const std::unique_ptr<Sequence>& sequence) { return sequence->n
 }  // namespace
 
 void SequenceStore::clearPages() {
-  TORCH_INTERNAL_ASSERT(blocks_.used() == 0);
+  beginStep();
+  TORCH_INTERNAL_ASSERT(blocks_.used() == 0 && states_.used() == 0);
+  states_ = {};
   blocks_ = BlockManager(pageSize_);
   peak_ = 0;
 }
@@ -28,8 +30,52 @@ void SequenceStore::reusePrefix(Sequence& sequence, int64_t limit) {
   followKept(sequence, limit);
   // A token whose activations are wanted but missing has to be computed, even if its keys are cached.
   if (sequence.kept) limit = std::min(limit, sequence.keptLength);
+  const size_t own = sequence.pages.size();
   blocks_.match(sequence.pages, std::span(sequence.symbols).first(limit), sequence.group->scope());
+  if (hasState_) backToSnapshot(sequence, own);
   sequence.computed = std::ssize(sequence.pages) * pageSize_;
+}
+
+void SequenceStore::backToSnapshot(Sequence& sequence, size_t own) {
+  BlockTable& pages = sequence.pages;
+  // Two sequences have now had this prefix, so a third may come.
+  if (pages.size() > own) expectBranch(sequence, std::ssize(pages) * pageSize_);
+  for (; pages.size() > own; blocks_.release(pages, pages.size() - 1)) {
+    BlockTable snapshot = states_.find(blocks_.prefixOf(pages.back()));
+    if (snapshot.empty()) continue;
+    states_.release(sequence.state);
+    sequence.state = std::move(snapshot);
+    return;
+  }
+}
+
+void SequenceStore::expectBranch(Sequence& sequence, int64_t length) const {
+  if (hasState_) sequence.branches.insert(length / pageSize_ * pageSize_);
+}
+
+std::vector<CachedRun> SequenceStore::advanceState(Sequence& sequence, Span tokens, const Room& room) {
+  std::vector<CachedRun> runs;
+  const auto runTo = [&](int64_t end) {
+    const int64_t start = runs.empty() ? tokens.start : runs.back().tokens.end();
+    if (start == end) return;
+    const int32_t from = states_.advance(sequence.state, room.states);
+    runs.push_back({{start, end - start}, start, from, sequence.state[0]});
+  };
+  std::set<int64_t>& branches = sequence.branches;
+  for (; !branches.empty() && *branches.begin() <= tokens.end(); branches.erase(branches.begin())) {
+    const int64_t length = *branches.begin();
+    if (length <= tokens.start || states_.used() + statesToExtend(sequence) >= room.states) continue;
+    const int64_t prefix = blocks_.prefixOf(sequence.pages[length / pageSize_ - 1]);
+    if (prefix == 0) continue;
+    if (BlockTable known = states_.find(prefix); !known.empty()) {
+      states_.release(known);
+      continue;
+    }
+    runTo(length);
+    states_.publish(sequence.state, prefix);
+  }
+  runTo(tokens.end());
+  return runs;
 }
 
 int64_t SequenceStore::pagesToReach(const Sequence& sequence, int64_t end) const {
@@ -37,19 +83,20 @@ int64_t SequenceStore::pagesToReach(const Sequence& sequence, int64_t end) const
   return blocks_.pagesFor(end) - std::ssize(sequence.pages) + copies;
 }
 
-Chunk SequenceStore::extend(Sequence& sequence, int64_t end, int64_t evictFrom, Step& step) {
+Chunk SequenceStore::extend(Sequence& sequence, int64_t end, const Room& room, Step& step) {
   BlockTable& pages = sequence.pages;
   if (pagesToReach(sequence, sequence.computed) > 0) {
     step.from.push_back(pages.back());
     blocks_.release(pages, pages.size() - 1);
-    step.to.push_back(pages.emplace_back(blocks_.allocate(evictFrom)));
+    step.to.push_back(pages.emplace_back(blocks_.allocate(room.pages)));
   }
-  while (std::ssize(pages) < blocks_.pagesFor(end)) pages.push_back(blocks_.allocate(evictFrom));
+  while (std::ssize(pages) < blocks_.pagesFor(end)) pages.push_back(blocks_.allocate(room.pages));
   peak_ = std::max(peak_, blocks_.used());
   Chunk chunk{&sequence, {sequence.computed, end - sequence.computed}};
   sequence.computed = end;
   // Each layer stores its keys before it attends, so another chunk of the same pass can already use these pages.
   publish(sequence);
+  if (hasState_) chunk.runs = advanceState(sequence, chunk.tokens, room);
   for (followKept(sequence, end); sequence.kept && sequence.keptLength < end; ++sequence.keptLength) {
     sequence.kept = kept_.add(*sequence.kept, sequence.symbols[sequence.keptLength], sequence.number());
     chunk.kept.resize(sequence.keptLength - chunk.tokens.start);
@@ -65,7 +112,7 @@ void SequenceStore::publish(const Sequence& sequence) {
 }
 
 void SequenceStore::preempt(Sequence& sequence) {
-  blocks_.release(sequence.pages);
+  blocks_.release(sequence.pages), states_.release(sequence.state);
   sequence.computed = 0, sequence.isChunked = false;
   sequence.placeAhead.reset(), sequence.hidden.reset(), sequence.features.clear();
 }
@@ -76,13 +123,14 @@ Sequence& SequenceStore::fork(const Sequence& parent, std::vector<SampledRow> ro
                                                                    .symbols = parent.symbols,
                                                                    .pages = blocks_.share(parent.pages),
                                                                    .computed = parent.computed,
+                                                                   .state = states_.share(parent.state),
                                                                    .kept = parent.kept,
                                                                    .keptLength = parent.keptLength}));
 }
 
 void SequenceStore::tidy() {
   std::erase_if(running, [&](const std::unique_ptr<Sequence>& sequence) {
-    if (sequence->rows.empty()) blocks_.release(sequence->pages);
+    if (sequence->rows.empty()) blocks_.release(sequence->pages), states_.release(sequence->state);
     return sequence->rows.empty();
   });
   if (!std::ranges::is_sorted(running, {}, numberOf)) std::ranges::sort(running, {}, numberOf);

@@ -6,12 +6,12 @@ import { loadPolicy } from "../../lib/index.js";
 import { resolveModel } from "../../lib/models/hub/resolve.js";
 import { saveModel } from "../../lib/models/save.js";
 import { gradientOf, rowsOf } from "../support/expected.js";
-import { changedModel, fixture, GREEDY, openEngine, readJson } from "../support/models.js";
+import { changedModel, FAMILIES, fixture, GREEDY, openEngine, readJson } from "../support/models.js";
 import { needHub } from "../support/needs.js";
 import { scratchFolder } from "../support/scratch.js";
 import { distance, largestGap, readTensors } from "../support/tensors.js";
 
-describe.for(["qwen2", "qwen3", "llama", "llama-bf16", "gpt2"])("%s", (name) => {
+describe.for([...FAMILIES, "llama-bf16"])("%s", (name) => {
   const folder = fixture("models", name);
   const expected = readJson(folder, "expected.json");
   const rows = rowsOf(expected);
@@ -40,7 +40,7 @@ describe.for(["qwen2", "qwen3", "llama", "llama-bf16", "gpt2"])("%s", (name) => 
     }
   });
 
-  it.for(expected.variants ?? [])("gives the same log-probs with $name positions", async ({ config, logprobs }) => {
+  it.for(expected.variants ?? [])("gives the same log-probs with the $name config", async ({ config, logprobs }) => {
     const scores = await (await openEngine(await changedModel(name, config))).score(rows, expected.temperature);
     expect(
       largestGap(

@@ -77,7 +77,7 @@ std::unique_ptr<Engine> engineWith(const ModelSpec& spec, SamplerLimits limits, 
 
 DEVICE_TEST(
     "an episode has the log-probs and the gradient of a plain pass over its tokens, and its prompt is computed once") {
-  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec())}) {
+  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec()), hybridSpec()}) {
     // A budget of 1 gives every row its own micro-batch and copy of the prompt.
     const auto engine = engineWith(spec, {.rows = 16, .keptTokens = 2000}), plain = engineWith(spec, {}, 1);
     const Episodes episodes = play(*engine, 0.3);
@@ -106,11 +106,12 @@ DEVICE_TEST(
 }
 
 TEST("late replies, a small batch and a full cache change no episode, bit for bit") {
-  const ModelSpec spec = adapted(rotarySpec());
-  const Episodes expected = play(*randomEngine(spec));
-  for (const SamplerLimits limits : {SamplerLimits{}, {.rows = 3}, {.cacheTokens = 400}, {.cacheTokens = 1}}) {
-    const Context context(limits.rows, " rows, ", limits.cacheTokens, " slots");
-    EXPECT(play(*engineWith(spec, limits), 0.1) == expected);
+  for (const ModelSpec& spec : {adapted(rotarySpec()), adapted(hybridSpec())}) {
+    const Episodes expected = play(*randomEngine(spec));
+    for (const SamplerLimits limits : {SamplerLimits{}, {.rows = 3}, {.cacheTokens = 400}, {.cacheTokens = 1}}) {
+      const Context context(limits.rows, " rows, ", limits.cacheTokens, " slots");
+      EXPECT(play(*engineWith(spec, limits), 0.1) == expected);
+    }
   }
 }
 

@@ -59,10 +59,11 @@ TEST("fuzz: regions of a tensor file") {
   const auto engine = randomEngine(rotarySpec());
   fuzz([&](Mutator& mutator) {
     const std::array slots{"qkv", "down", "feedForwardNorm", mutator.below(2) ? "keyNorm" : "embedding"};
-    Region region{
-        1, slots[mutator.below(4)], {2, 20}, mutator.below(2) == 0, mutator.below(2) ? at::kFloat : at::kHalf, file,
-        16};
-    for (int64_t* number : {&region.bucket, &region.rows.start, &region.rows.length, &region.offset})
+    Region region{{{mutator.below(2) ? at::kFloat : at::kHalf, file, 16}, mutator.below(2) == 0},
+                  1,
+                  slots[mutator.below(4)],
+                  {2, 20}};
+    for (int64_t* number : {&region.bucket, &region.rows.start, &region.rows.length, &region.offset, &region.matrices})
       mutator.mutate(*number);
     engine->read(Part::Weights, {&region, 1});
   });

@@ -4,6 +4,7 @@
 
 #include "native/kernels/cpu/cpu_kernels.h"
 #include "native/kernels/cpu/thread_governor.h"
+#include "native/kernels/trial.h"
 #include "native/loss/prefix_tree.h"
 #include "test/native/check.h"
 
@@ -117,8 +118,8 @@ void checkLargeGemms(const Kernels& tuned, const Trial& trial, int roundings) {
     trial.check(tuned.linear(x, w, bias, grad), plain.linear(wide(x), wide(w), wide(bias), wide(grad)), 1 + roundings);
     trial.check(tuned.linearInputGradient(grad, w), plain.linearInputGradient(wide(grad), wide(w)));
     const Tensor gradW = at::randn({outputs, depth}), expected = gradW.clone();
-    tuned.addLinearWeightGradient(gradW, grad, x, trial.type);
-    plain.addLinearWeightGradient(expected, wide(grad), wide(x), at::kFloat);
+    tuned.addLinearWeightGradient(gradW, grad, x);
+    plain.addLinearWeightGradient(expected, wide(grad), wide(x));
     trial.check(gradW, expected, roundings);
 
     // LoRA's backward pass gives some columns of wider tensors, and a transposed matrix.
@@ -128,8 +129,8 @@ void checkLargeGemms(const Kernels& tuned, const Trial& trial, int roundings) {
     trial.check(tuned.linearInputGradient(someGrad, w), gradX);
     tuned.addLinear(sum, someGrad, w.t());
     trial.check(sum, gradX + x, 1 + roundings);
-    tuned.addLinearWeightGradient(gradW, someGrad, someX, trial.type);
-    plain.addLinearWeightGradient(expected, wide(someGrad), wide(someX), at::kFloat);
+    tuned.addLinearWeightGradient(gradW, someGrad, someX);
+    plain.addLinearWeightGradient(expected, wide(someGrad), wide(someX));
     trial.check(gradW, expected, roundings);
   }
 }
@@ -187,11 +188,11 @@ TEST("RMSNorm, RoPE, SwiGLU and GELU match, forward and backward") {
     for (const auto& [rows, width] : {std::pair{1, 6}, {5, 64}, {700, 102}}) {
       const Context context(rows, " x ", width);
       const Tensor x = trial.random({rows, width}, 3), w = trial.random({width}), grad = trial.random({rows, width});
-      trial.check(tuned.rmsNorm(x, w, 1e-2), plain.rmsNorm(wide(x), wide(w), 1e-2));
+      trial.check(tuned.rmsNorm(x, w, {1e-2}), plain.rmsNorm(wide(x), wide(w), {1e-2}));
       for (const Tensor& residual : {Tensor(), trial.random({rows, width})}) {
         const Tensor gradW = at::randn({width}), expected = gradW.clone();
-        trial.check(tuned.rmsNormBackward(grad, x, w, 1e-2, gradW, residual),
-                    plain.rmsNormBackward(wide(grad), wide(x), wide(w), 1e-2, expected, wide(residual)));
+        trial.check(tuned.rmsNormBackward(grad, x, w, {1e-2}, gradW, residual),
+                    plain.rmsNormBackward(wide(grad), wide(x), wide(w), {1e-2}, expected, wide(residual)));
         checkClose(gradW, expected);
       }
 
@@ -209,6 +210,60 @@ TEST("RMSNorm, RoPE, SwiGLU and GELU match, forward and backward") {
         plain.applyRope(expected.narrow(1, 0, 3), angles.cos(), angles.sin(), backward);
         trial.check(heads, expected);
       }
+    }
+  });
+}
+
+TEST("gates, DeltaNet, quantised weights and experts match") {
+  forEachTrial([](const Kernels& tuned, const Trial& trial) {
+    for (int which = 0;
+         const auto run : {trials::gates, trials::deltaNet, trials::quantized, trials::groupedGemm, trials::experts}) {
+      trials::Trial own(tuned, at::kCPU, trial.type, trial.type), other(plain, at::kCPU, at::kFloat, trial.type);
+      const trials::Results actual = run(own), expected = run(other);
+      for (size_t i = 0; i < actual.size(); ++i) {
+        const Context context("case ", which, ", result ", i);
+        trial.check(actual[i], expected[i], 4);
+      }
+      ++which;
+    }
+  });
+}
+
+TEST("the delta rule's sweeps match its chunked form on long trees, from slow decay to fast") {
+  const DeltaNetSizes sizes{2, 4, 32, 72};
+  std::vector<int64_t> parents(450);
+  std::iota(parents.begin(), parents.end(), -1);
+  parents[199] = parents[320] = 127, parents[385] = -1;
+  const Recurrence plan = Recurrence::ofTrees(treeLayoutOf(parents), at::kCPU);
+  const ConvolutionInputs raw{sizes,
+                              at::randn({450, 416}),
+                              at::randn({kTaps, 416}),
+                              at::randn({450, 8}) * 2,
+                              at::tensor({-7.0f, -2.0f, 1.0f, 4.0f}),
+                              at::randn({4})};
+  const DeltaRuleInputs inputs = plain.convolve(raw, plan, nullptr);
+  const Tensor grad = at::randn({450, 4, 72});
+  const auto resultsOf = [&](const Kernels& kernels) {
+    const auto [output, residual] = kernels.deltaRule(inputs, plan, nullptr, true);
+    const auto [qkv, logBeta, logDecay] = kernels.deltaRuleBackward(grad, inputs, residual, plan);
+    return std::array{output, residual, qkv, logBeta, logDecay};
+  };
+  const auto expected = resultsOf(plain);
+  forEachTuned([&](const Kernels& tuned) {
+    const auto actual = resultsOf(tuned);
+    for (size_t i = 0; i < actual.size(); ++i) checkClose(actual[i], expected[i], 2e-4);
+  });
+}
+
+TEST("NF4's codes and scales, and every code's value, are the same to the bit") {
+  const Tensor values = at::cat({at::randn({300, kNf4Block}) * at::rand({300, 1}), at::zeros({1, kNf4Block})});
+  const Tensor bytes = at::arange(256).to(at::kByte).view({2, 128});
+  forEachTrial([&](const Kernels& tuned, const Trial& trial) {
+    const WeightMatrix actual = tuned.quantizeNf4(values.to(trial.type)),
+                       expected = plain.quantizeNf4(values.to(trial.type));
+    EXPECT(actual.values.equal(expected.values) && actual.scales.equal(expected.scales));
+    for (const WeightMatrix& w : {WeightMatrix{bytes, at::rand({2, 4}), 256}, {bytes, at::rand({2, 1}), 128}}) {
+      EXPECT(tuned.dequantize(w, trial.type).allclose(plain.dequantize(w, trial.type), 0, 0, /*equal_nan=*/true));
     }
   });
 }

@@ -33,13 +33,22 @@ Tensor statisticsOf(Engine& engine, const Problem& problem, const LossSettings& 
 }
 
 TEST("the gradient of every parameter agrees with finite differences") {
-  for (const ModelSpec& spec :
-       {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec(), 0.3), adapted(learnedPositionSpec())}) {
+  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec(), 0.3),
+                                adapted(learnedPositionSpec()), hybridSpec(), adapted(hybridSpec())}) {
     const auto engine = randomEngine(spec);
-    const Problem problem = randomProblem(*engine);
+    Problem problem = randomProblem(*engine);
+    if (const int64_t experts = routeShapeOf(spec.layers).experts; experts > 0) {
+      // Fixed routes, because the loss jumps where a token changes its experts.
+      const BatchRoutes routes = engine->route(problem.batch);
+      problem.batch.promptRoutes = routes.ofPrompts, problem.batch.routes = routes.ofRows;
+      problem.targets.balancing = toVector<float>(at::rand({problem.batch.rows(), experts}) * 0.2);
+    }
     // Smooth, unlike the clipped surrogate.
     const LossSettings settings{.surrogate = Surrogate::Sapo, .beta = 0.3};
-    const auto loss = [&] { return statisticsOf(*engine, problem, settings).select(1, 0).sum().item<double>(); };
+    const auto loss = [&] {
+      const Tensor sums = statisticsOf(*engine, problem, settings).sum(0);
+      return (sums[0] + sums[static_cast<int>(RowStatistic::Balancing)]).item<double>();
+    };
     loss();
     const std::vector<BucketLayout> layouts = *trainedLayoutOf(spec);
     Parameters gradients;
@@ -50,7 +59,7 @@ TEST("the gradient of every parameter agrees with finite differences") {
       for (const Parameter& parameter : layouts[bucket].entries()) {
         const Tensor& weight = engine->part(Part::Weights).views()[bucket][parameter.slot];
         const Tensor& gradient = gradients[bucket][parameter.slot];
-        const double slope = gradient.norm().item<double>(), step = 2e-3;
+        const double slope = gradient.norm().item<double>(), step = std::min(2e-3, 1.5e-3 / std::sqrt(slope));
         const Tensor start = weight.clone();
         weight.copy_(start + gradient * (step / slope));
         const double above = loss();
@@ -65,15 +74,15 @@ TEST("the gradient of every parameter agrees with finite differences") {
 }
 
 TEST("a layer saves and caches exactly what its blocks declare") {
-  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec()}) {
+  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), hybridSpec()}) {
     const Kernels portable;
     const Decoder decoder(spec, portable, at::kCPU, at::kBFloat16);
     const Buckets stored(layoutOf(spec), nullptr, at::kBFloat16, at::kCPU, false);
     const std::vector<Declaration> declared = decoder.declare();
     const auto matches = [](const Tensor& actual, const PerToken& expected) {
-      return actual.sizes().slice(1) == expected.shape && (actual.scalar_type() == at::kFloat) == expected.isFloat32;
+      return actual.sizes().slice(1) == expected.shape && (actual.element_size() == 4) == expected.isFloat32;
     };
-    std::vector<std::vector<Tensor>> pools(2);
+    std::vector<std::vector<Tensor>> pools(spec.depth());
     PackedTokens tokens = PackedTokens::dummy();
     tokens.cache = [&](int64_t layer) {
       for (const PerToken& cached : declared[layer + 1].cached) {
@@ -81,11 +90,23 @@ TEST("a layer saves and caches exactly what its blocks declare") {
       }
       return CachePools{pools[layer], at::zeros({1}, at::kLong)};
     };
+    tokens.runs = {{{0, 1}, 0, -1, 0}};
+    std::vector<Tensor> state;
+    tokens.state = [&](int64_t layer) {
+      state.clear();
+      for (const auto& [shape, isFloat32] : declared[layer + 1].state)
+        state.push_back(at::full(shape, NAN, isFloat32 ? at::kFloat : at::kBFloat16).unsqueeze(0));
+      // A first token leaves the older rows of the history alone.
+      pools[layer] = {state[0][0][0], state[1]};
+      return CachePools{state, {}};
+    };
     Weights weights(stored, nullptr, false);
     Tape tape;
     decoder.forward(weights, tokens, &tape);
-    for (const auto& written : pools) EXPECT(!at::cat(written).isnan().any().item<bool>());
-    for (const int layer : {0, 1}) EXPECT(std::ranges::equal(tape.layers[layer], declared[layer + 1].saved, matches));
+    for (int64_t layer = 0; layer < spec.depth(); ++layer) {
+      EXPECT(pools[layer].size() == 2 && std::ranges::equal(tape.layers[layer], declared[layer + 1].saved, matches));
+      for (const Tensor& written : pools[layer]) EXPECT(!written.isnan().any().item<bool>());
+    }
   }
 }
 

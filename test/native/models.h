@@ -28,13 +28,33 @@ inline ModelSpec learnedPositionSpec() {
   return spec;
 }
 
+/// Qwen3.5's features, in a layer with DeltaNet and experts, one with gated attention, and one with both again.
+inline ModelSpec hybridSpec() {
+  ModelSpec spec = rotarySpec();
+  const DeltaNetSpec deltaNet{1, 2, 16, 8};
+  const ExpertsSpec experts{5, 2, 8, true, 12};
+  spec.layers = {{deltaNet, experts},
+                 {AttentionSpec{4, 2, 16, true, false, false, true}, MlpSpec{40}},
+                 {deltaNet, ExpertsSpec{5, 2, 16}}};
+  spec.frequencies.resize(2);
+  spec.norm.zeroCentred = true;
+  return spec;
+}
+
 /// Adapts queries and values but not keys, part of the up projection, and all of the down one.
 inline ModelSpec adapted(ModelSpec spec, double dropout = 0, TrainedBiases biases = TrainedBiases::All) {
   const AttentionSpec& heads = attentionOf(spec.layers);
   const int64_t queries = heads.heads * heads.headSize, keys = heads.keyHeads * heads.headSize;
   spec.adapter = {3, 0.7, dropout, biases};
-  spec.adapter->outputs = {
-      {"qkv", {{0, queries}, {queries + keys, keys}}}, {"up", {{20, 20}}}, {"down", {{0, spec.width}}}};
+  spec.adapter->outputs = {{"qkv", {{0, queries}, {queries + keys, keys}}},
+                           {"up", {{20, 20}}},
+                           {"down", {{0, spec.width}}},
+                           {"deltaInput", {{0, 48}}},
+                           {"deltaGates", {{2, 2}}},
+                           {"sharedGate", {{0, 1}}}};
+  for (const char* slot : {"expertsUp", "expertsDown"}) {
+    if (dropout == 0) spec.adapter->outputs[slot] = {{0, 1}};
+  }
   return spec;
 }
 

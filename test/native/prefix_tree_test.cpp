@@ -66,14 +66,15 @@ std::pair<Batch, LossTargets> rowOf(const Batch& batch, LossTargets targets, int
 
 DEVICE_TEST("a tree's gradient is that of its rows taken one by one, on random trees") {
   std::mt19937 random(2);
-  for (int trial = 0; trial < (testDevice().is_cpu() ? 36 : 6); ++trial) {
+  for (int trial = 0; trial < (testDevice().is_cpu() ? 60 : 8); ++trial) {
     const Context context("trial ", trial);
-    ModelSpec spec = std::array{rotarySpec(), learnedPositionSpec(), adapted(rotarySpec(), 0.3)}[trial % 3];
+    ModelSpec spec = std::array{rotarySpec(), learnedPositionSpec(), adapted(rotarySpec(), 0.3), hybridSpec(),
+                                adapted(hybridSpec())}[trial % 5];
     spec.valueHead = true;
     const LossSettings settings{
         .ratioLevel = trial % 2 ? RatioLevel::RowMean : RatioLevel::Token, .beta = 0.2, .valueWeight = 0.5};
     EngineOptions options;
-    options.microBatch.tokens = trial % 4 < 2 ? 4096 : 70, options.microBatch.headSlice = trial % 5 < 2 ? 512 : 20;
+    options.microBatch.tokens = trial % 4 < 2 ? 4096 : 70, options.microBatch.headSlice = trial % 3 < 1 ? 512 : 20;
     const auto tree = randomEngine(spec, options), rows = randomEngine(spec);
     const Batch batch = randomForest(random);
     const LossTargets targets = randomTargets(batch);

@@ -58,7 +58,7 @@ double checkAgainstPlain(Engine& engine, const ModelSpec& spec, const Batch& bat
 }
 
 DEVICE_TEST("kept activations give the gradient of a forward pass, whole or as inputs, in micro-batches of any size") {
-  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec())}) {
+  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec()), hybridSpec()}) {
     for (const auto& [rows, passTokens, onlyInputs] : {std::tuple{256, 4096, false}, {3, 50, false}, {7, 1, true}}) {
       const Context context(rows, " rows, micro-batches of ", passTokens);
       const auto engine = keepingEngine(spec, {.rows = rows, .keptTokens = 800}, passTokens, onlyInputs);

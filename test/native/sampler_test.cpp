@@ -41,7 +41,8 @@ Completions sample(std::vector<SampleRequest> requests, SamplerLimits limits = {
 }
 
 DEVICE_TEST("sampled log-probs and entropies are those of the training pass") {
-  for (const ModelSpec& spec : {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec(), 0.5)}) {
+  for (const ModelSpec& spec :
+       {rotarySpec(), learnedPositionSpec(), adapted(rotarySpec(), 0.5), adapted(hybridSpec())}) {
     const auto engine = randomEngine(spec);
     const auto requests = someRequests();
     engine->submit(requests);
@@ -56,6 +57,61 @@ DEVICE_TEST("sampled log-probs and entropies are those of the training pass") {
       checkClose(toTensor(completion.entropies, at::kCPU), toTensor(scores.entropies, at::kCPU));
     }
   }
+}
+
+DEVICE_TEST("a recurrent model's samples and routes do not depend on pages, chunks, preemption or snapshots") {
+  std::vector<SampleRequest> requests = someRequests();
+  const std::vector<int32_t> system = randomTokens(35);
+  for (SampleRequest& request : requests) {
+    request.prompt.insert(request.prompt.begin(), system.begin(), system.end());
+    request.members.length = 3, request.maxTokens = std::min<int64_t>(request.maxTokens, 9);
+    request.sharesCache = request.recordsRoutes = true;
+  }
+  const auto scorer = randomEngine(hybridSpec());
+  for (const SamplerLimits limits :
+       {SamplerLimits{}, {.rows = 2, .cacheTokens = 130, .prefillTokens = 40, .pageSize = 4}}) {
+    EngineOptions options;
+    options.sampler = limits;
+    const auto engine = randomEngine(hybridSpec(), options);
+    for (int round = 0; round < 2; ++round) {
+      const Context context(limits.rows, " rows, round ", round);
+      engine->submit(requests);
+      Batch batch;
+      std::vector<float> logprobs;
+      BatchRoutes routes;
+      for (const auto& [key, completion] : drain(*engine)) {
+        addPrompt(batch, requests[key.first].prompt, {completion.tokens});
+        std::ranges::copy(completion.logprobs, std::back_inserter(logprobs));
+        routes.ofRows.push_back(completion.routes), routes.ofPrompts.push_back(completion.promptRoutes);
+      }
+      checkClose(toTensor(logprobs, at::kCPU), toTensor(scorer->score(batch, 1.5, false).logprobs, at::kCPU), 1e-4);
+      const BatchRoutes expected = scorer->route(batch);
+      EXPECT(routes.ofRows == expected.ofRows);
+      int prompts = 0;
+      for (size_t row = 0; row < routes.ofPrompts.size(); ++row)
+        prompts += routes.ofPrompts[row] == expected.ofPrompts[row];
+      EXPECT(prompts == 4);
+    }
+  }
+}
+
+DEVICE_TEST("a row takes the routes that it is given, except under the reference") {
+  const auto engine = randomEngine(adapted(hybridSpec()));
+  Batch batch;
+  addPrompt(batch, randomTokens(5), {randomTokens(6)});
+  const BatchRoutes own = engine->route(batch);
+  const std::vector<float> free = engine->score(batch, 1, false).logprobs,
+                           reference = engine->score(batch, 1, true).logprobs;
+  batch.promptRoutes = own.ofPrompts, batch.routes = own.ofRows;
+  EXPECT(engine->score(batch, 1, false).logprobs == free);
+  for (uint8_t& expert : batch.routes[0]) expert = (expert + 1) % 5;
+  const std::vector<float> forced = engine->score(batch, 1, false).logprobs;
+  EXPECT(forced[0] == free[0] && std::abs(forced[1] - free[1]) > 1e-3);
+  EXPECT(engine->route(batch).ofRows == batch.routes && engine->score(batch, 1, true).logprobs == reference);
+  batch.routes[0][1] = batch.routes[0][0];
+  checkRefused([&] { engine->score(batch, 1, false); }, "distinct experts");
+  batch.routes[0].pop_back();
+  checkRefused([&] { engine->score(batch, 1, false); }, "cover their tokens");
 }
 
 DEVICE_TEST("a completion ends at its first stop token, or keeps its tokens at the limit") {

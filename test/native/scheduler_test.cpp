@@ -1,5 +1,5 @@
-// The scheduler over a model that only hashes: a token's "keys" are a hash of its whole prefix, so any wrong page,
-// missed copy or stale slot shows at once.
+// The scheduler over a model that only hashes: a token's "keys" are a hash of its whole prefix, and so are its
+// routes and the recurrent state after it. Any wrong page, missed copy or stale slot shows at once.
 #include <map>
 #include <random>
 #include <set>
@@ -38,10 +38,17 @@ Tokens sampleAlone(const SampleRequest& request, int64_t member) {
   }
 }
 
+/// One expert of 256, in one layer.
+constexpr RouteShape kRoutes{1, 1, 256};
+
 class Rig {
  public:
-  explicit Rig(SamplerLimits given, int64_t invariantTokens = 0, bool mergesRows = true)
-      : limits(given), kept(limits.keptTokens), scheduler(spec_, limits, kept, invariantTokens, mergesRows) {}
+  explicit Rig(SamplerLimits given, int64_t invariantTokens = 0, bool mergesRows = true, ModelSpec spec = rotarySpec())
+      : spec_(std::move(spec)),
+        routes_(kRoutes, given.pageSize),
+        limits(given),
+        kept(limits.keptTokens),
+        scheduler(spec_, limits, kept, invariantTokens, mergesRows) {}
 
   void submit(std::vector<SampleRequest> call) {
     for (SampleRequest& request : call) {
@@ -54,15 +61,21 @@ class Rig {
   Step advance(bool defers = false) {
     Step step = scheduler.takeAhead();
     std::vector<Draw> draws = std::exchange(drawnAhead_, {});
-    stepsAhead += !step.empty();
+    const bool isAhead = !step.empty();
+    stepsAhead += isAhead;
     if (step.empty()) draws = run(step = scheduler.schedule(defers), {});
+    const int64_t number = number_;
     if (runsAhead) {
       Step next = scheduler.scheduleAhead(step);
       drawnAhead_ = run(next, draws);
     }
+    routes_.settle(number);
     EXPECT(std::ssize(draws) <= limits.rows);
     mostPages = std::max(mostPages, scheduler.blocks().size());
-    for (const Completion& turn : scheduler.commit(step, draws, {})) {
+    mostStates = std::max(mostStates, scheduler.states().size());
+    for (const Completion& turn : scheduler.commit(step, draws, {}, std::bind_front(&RouteLog::read, &routes_))) {
+      std::ranges::copy(turn.promptRoutes, std::back_inserter(promptRoutes[turn.request]));
+      std::ranges::copy(turn.routes, std::back_inserter(routes[{turn.request, turn.member}]));
       Tokens& own = rows[{turn.request, turn.member}];
       own.insert(own.end(), turn.tokens.begin(), turn.tokens.end());
       if (requests.at(turn.request).turnTokens == 0) continue;
@@ -109,6 +122,7 @@ class Rig {
 
   /// `drawn` has the results of the step before.
   std::vector<Draw> run(Step& step, const std::vector<Draw>& drawn) {
+    number_ = routes_.beginStep(step.from, step.to);
     const auto before = step.from.empty() ? decltype(keys_)() : keys_;
     for (size_t i = 0; i < step.from.size(); ++i) {
       for (int64_t slot = 0; slot < limits.pageSize; ++slot) {
@@ -135,14 +149,24 @@ class Rig {
       return isDrawn ? drawn.at(*chunk.drawnAt).sampled.token : chunk.sequence->symbols.at(token);
     };
     const AttentionLayout layout = pagedLayoutOf(pass, limits.pageSize);
+    std::vector<int64_t> slots;
+    std::vector<int32_t> experts;
+    std::vector<uint64_t> hashes;
+    std::vector<Symbol> symbols;
+    std::vector<CachedRun> packedRuns;
     for (const Chunk& chunk : pass) {
-      const auto& [sequence, tokens, nodes, drawnAt] = chunk;
+      const auto& [sequence, tokens, nodes, drawnAt, runs] = chunk;
+      for (CachedRun run : runs) run.tokens.start += std::ssize(slots) - tokens.start, packedRuns.push_back(run);
       uint64_t hash = hashOf(std::span(sequence->symbols).first(tokens.start));
       for (int64_t i = 0; i < tokens.length; ++i, ++computed) {
         keys_[slotOf(*sequence, tokens.start + i)] = hash = foldIn(hash, symbolAt(chunk, tokens.start + i));
         if (i < std::ssize(nodes) && nodes[i].slot >= 0) activations_[nodes[i].slot] = hash;
+        slots.push_back(slotOf(*sequence, tokens.start + i)), experts.push_back(hash % 256), hashes.push_back(hash);
+        symbols.push_back(symbolAt(chunk, tokens.start + i));
       }
     }
+    routes_.record(slots, toTensor(experts, at::kCPU));
+    if (isRecurrent(spec_.layers)) advanceStates(Recurrence::ofCached(packedRuns, at::kCPU), symbols, hashes);
     auto chunk = pass.begin();
     layout.forEachLeaf([&](std::span<const AttentionSegment> chain) {
       int64_t token = 0;
@@ -159,8 +183,38 @@ class Rig {
     EXPECT(chunk == pass.end());
   }
 
-  const ModelSpec spec_ = rotarySpec();
-  std::unordered_map<int64_t, uint64_t> keys_, activations_;
+  /// A level's runs go in a random order, as on a GPU. Each row of history is the hash up to its token.
+  void advanceStates(const Recurrence& plan, std::span<const Symbol> symbols, std::span<const uint64_t> hashes) {
+    const std::vector<int32_t> history = toVector<int32_t>(plan.history), stores = toVector<int32_t>(plan.stores);
+    const auto rowAt = [&](int32_t entry) {
+      return entry >= 0 ? hashes[entry] : entry == kNoToken ? 1 : history_.at(COHORT_CACHED_ROW(entry));
+    };
+    bool isRight = std::ssize(history) == kHistory * std::ssize(hashes);
+    for (size_t token = 0; token < hashes.size(); ++token)
+      isRight &= foldIn(rowAt(history[kHistory * (token + 1) - 1]), symbols[token]) == hashes[token];
+    std::vector<size_t> order(stores.size() / 2);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::shuffle(order, random_);
+    for (const size_t i : order) {
+      if (stores[2 * i] >= 0) history_[stores[2 * i]] = rowAt(stores[2 * i + 1]);
+    }
+    for (const Span level : plan.forward.levels) {
+      std::vector runs(plan.forward.runs.begin() + level.start, plan.forward.runs.begin() + level.end());
+      std::ranges::shuffle(runs, random_);
+      for (const auto& [start, length, from, sources, to] : runs) {
+        uint64_t state = from < 0 ? 1 : states_.at(from);
+        for (int64_t token = start; token < start + length; ++token)
+          isRight &= (state = foldIn(state, symbols[token])) == hashes[token];
+        states_[to] = state;
+      }
+    }
+    EXPECT(isRight);
+  }
+
+  const ModelSpec spec_;
+  RouteLog routes_;
+  int64_t number_ = 0;
+  std::unordered_map<int64_t, uint64_t> keys_, activations_, states_, history_;
   std::mt19937 random_{3};
   std::vector<Draw> drawnAhead_;
 
@@ -170,8 +224,10 @@ class Rig {
   Scheduler scheduler;
   std::map<int64_t, SampleRequest> requests;
   std::map<RowId, Tokens> rows;
+  std::map<int64_t, RouteBytes> promptRoutes;
+  std::map<RowId, RouteBytes> routes;
   std::vector<Reply> replies;
-  int64_t computed = 0, mostPages = 0, stepsAhead = 0;
+  int64_t computed = 0, mostPages = 0, mostStates = 0, stepsAhead = 0;
   bool runsAhead = false;
 };
 
@@ -185,12 +241,12 @@ SampleRequest requestOf(int64_t id, Tokens prompt, int64_t rows, int64_t maxToke
 /// Prompts of up to 100 tokens, which often start alike.
 std::vector<SampleRequest> randomCall(std::mt19937& random, int64_t firstId, bool hasEpisodes) {
   std::vector<SampleRequest> call;
-  const bool sharesCache = random() % 2;
+  const bool sharesCache = random() % 2, recordsRoutes = random() % 3 == 0;
   for (int count = 1 + random() % 4; count > 0; --count) {
     Tokens prompt(random() % 3 * 40, 7);
     for (int added = 1 + random() % 20; added > 0; --added) prompt.push_back(random() % 2);
     call.push_back(requestOf(firstId++, prompt, 1 + random() % 6, 1 + random() % 90, hasEpisodes ? 12 : 0));
-    call.back().stopTokens = {0}, call.back().sharesCache = sharesCache;
+    call.back().stopTokens = {0}, call.back().sharesCache = sharesCache, call.back().recordsRoutes = recordsRoutes;
   }
   return call;
 }
@@ -206,7 +262,7 @@ TEST("under any limits, preemption and timing, every row gets the tokens that it
                                .prefillTokens = pick(1, 30, 64, 2048),
                                .keptTokens = trial < 400 ? pick(0, 90, 300, 5000) : 0,
                                .pageSize = pick(1, 4, 16, 32)};
-    Rig rig(limits, pick(0, 24, 256), trial % 8 != 0);
+    Rig rig(limits, pick(0, 24, 256), trial % 8 != 0, trial % 3 ? hybridSpec() : rotarySpec());
     rig.runsAhead = trial >= 350;
     int64_t aborted = -1;
     for (int64_t call = 0; call < 3; ++call) {
@@ -220,15 +276,40 @@ TEST("under any limits, preemption and timing, every row gets the tokens that it
     for (const auto& [id, request] : rig.requests) {
       for (int64_t member = 2; id != aborted && member < request.members.end(); ++member) {
         EXPECT(rig.rows.at({id, member}) == sampleAlone(request, member));
+        if (!request.recordsRoutes) continue;
+        RouteBytes expected, actual = rig.promptRoutes.at(id);
+        uint64_t hash = 1;
+        for (const Tokens& tokens : {request.prompt, rig.rows.at({id, member})}) {
+          for (const int32_t token : tokens) expected.push_back(hash = foldIn(hash, token));
+        }
+        std::ranges::copy(rig.routes.at({id, member}), std::back_inserter(actual));
+        EXPECT(actual == expected);
       }
     }
     rig.keptRows();
-    EXPECT(rig.scheduler.blocks().used() == 0);
+    EXPECT(rig.scheduler.blocks().used() == 0 && rig.mostStates <= statesFor(limits.rows));
     // No row has more than 190 tokens.
     EXPECT(rig.mostPages <= std::max(limits.cacheTokens / limits.pageSize, rig.scheduler.blocks().pagesFor(190)));
     stepsAhead += rig.stepsAhead;
   }
   EXPECT(stepsAhead > 10'000);
+}
+
+TEST("a recurrent model computes a system prompt once, and a later call continues from the end of a prompt") {
+  Rig rig({}, 0, true, hybridSpec());
+  std::vector<SampleRequest> call;
+  for (int32_t id = 0; id < 5; ++id) {
+    Tokens prompt(64, 7);
+    prompt.resize(64 + 20, id + 8);
+    call.emplace_back(requestOf(id, prompt, 3, 1)).sharesCache = true;
+  }
+  rig.submit(call);
+  rig.drain();
+  EXPECT(rig.computed == 64 + 5 * 20);
+  call[2].id = 9, call[2].prompt.resize(100, 1);
+  rig.submit({call[2]});
+  rig.drain();
+  EXPECT(rig.computed == 64 + 5 * 20 + (100 - 80));
 }
 
 TEST("scheduling ahead does not keep a waiting request from the room that a row leaves") {

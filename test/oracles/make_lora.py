@@ -6,11 +6,20 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 ADAPTERS = {
     "qwen2": {"r": 3, "lora_alpha": 5, "bias": "lora_only"},
     "qwen3": {"r": 4, "lora_alpha": 3, "target_modules": "all-linear", "use_rslora": True},
     "llama": {"r": 2, "lora_alpha": 2, "target_modules": ["k_proj", "o_proj", "up_proj"], "bias": "all"},
     "gpt2": {"r": 5, "target_modules": ["c_attn", "mlp.c_proj"], "bias": "all", "fan_in_fan_out": True},
+    "qwen3_moe": {"r": 2, "lora_alpha": 3, "target_modules": ["q_proj"], "target_parameters": EXPERTS},
+    "qwen3_5_text": {"r": 3, "lora_alpha": 3, "target_modules": "all-linear", "bias": "all"},
+    "qwen3_5_moe_text": {
+        "r": 2,
+        "lora_alpha": 1,
+        "target_modules": r".*\.(shared_expert\.\w+_proj|shared_expert_gate|in_proj_[az])",
+        "target_parameters": EXPERTS[:1],
+    },
 }
 
 
@@ -29,7 +38,8 @@ def write(family, settings):
     (folder / "README.md").unlink()
     config = tiny.read_json(folder / "adapter_config.json")
     config["base_model_name_or_path"] = f"test/fixtures/models/{family}"
-    config["target_modules"].sort()
+    if isinstance(config["target_modules"], list):
+        config["target_modules"].sort()
     tiny.write_json(folder / "adapter_config.json", config, indent=2)
     assert load_file(folder / "adapter_model.safetensors").keys() == trained.keys()
 

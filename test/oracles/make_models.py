@@ -8,7 +8,17 @@ from pathlib import Path
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoTokenizer, GenerationConfig, GPT2Config, LlamaConfig, Qwen2Config, Qwen3Config
+from transformers import (
+    AutoTokenizer,
+    GenerationConfig,
+    GPT2Config,
+    LlamaConfig,
+    Qwen2Config,
+    Qwen3Config,
+    Qwen3MoeConfig,
+    Qwen3_5TextConfig,
+    Qwen3_5MoeTextConfig,
+)
 
 TEMPERATURE = 0.7
 GROUP_LENGTHS = [(1, [6, 1, 17]), (75, [9, 73]), (13, [4, 21, 2, 11])]  # The prompt, then its completions.
@@ -42,6 +52,31 @@ LLAMA = LlamaConfig(
     mlp_bias=True,
 )
 GPT2 = GPT2Config(**TOKENS, n_embd=32, n_layer=2, n_head=2, n_positions=192, layer_norm_epsilon=4e-3)
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 12}
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+QWEN3_MOE = Qwen3MoeConfig(
+    **DECODER | {"num_hidden_layers": 3}, **rope("default", 5000.0), **HEADS, **EXPERTS, mlp_only_layers=[1]
+)
+HYBRID = (
+    DECODER
+    | HEADS
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 8,
+    }
+)
+HYBRID_MOE = {name: value for name, value in HYBRID.items() if name != "intermediate_size"}
+HYBRID_MOE |= EXPERTS | {"shared_expert_intermediate_size": 20}
+QWEN3_5 = Qwen3_5TextConfig(
+    **HYBRID, **rope("default", 300.0, partial_rotary_factor=0.25, mrope_section=[1, 1, 0]), tie_word_embeddings=True
+)
+QWEN3_5_MOE = Qwen3_5MoeTextConfig(
+    **HYBRID_MOE, **rope("default", 300.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1])
+)
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 256}
 QWEN2_VARIANTS = {
@@ -104,7 +139,7 @@ def variant(folder, name, changes, groups):
         copy = shutil.copytree(folder, Path(scratch) / "model")
         tiny.write_json(copy / "config.json", tiny.read_json(folder / "config.json") | changes)
         model = tiny.load_model(copy)
-        assert name.startswith(model.config.rope_parameters["rope_type"])
+        assert name == "renormalised" or name.startswith(model.config.rope_parameters["rope_type"])
         logprobs = [
             [tiny.rounded(tiny.score(model, g["prompt"], c["tokens"], TEMPERATURE)[0]) for c in g["completions"]]
             for g in groups
@@ -133,8 +168,15 @@ def write_expected(folder, variants=None, gradients=True):
     }
     tiny.write_json(folder / "expected.json", expected)
     if gradients:
-        stored = [name for file in folder.glob("model*.safetensors") for name in load_file(file)]
-        save_file({name: model.get_parameter(name).grad for name in stored}, folder / "gradients.safetensors")
+        save_file(tiny.stored_gradients(model, folder), folder / "gradients.safetensors")
+
+
+def add_drafting_head(folder):
+    """Published Qwen3.5 files have such tensors, which transformers skips."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = {"fc.weight": (32, 64), "norm.weight": (32,), "layers.0.mlp.experts.0.up_proj.weight": (12, 32)}
+    head = {f"mtp.{name}": torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    save_file(load_file(folder / "model.safetensors") | head, folder / "model.safetensors", {"format": "pt"})
 
 
 def main():
@@ -153,6 +195,13 @@ def main():
     write_expected(save("llama-bf16", llama.to(torch.bfloat16)), gradients=False)
 
     write_expected(save("gpt2", tiny.random_model(GPT2, seed=3)))
+
+    renormalised = {"renormalised": {"norm_topk_prob": True}}
+    write_expected(save("qwen3_moe", tiny.random_model(QWEN3_MOE, seed=2)), renormalised)
+    folder = save("qwen3_5_text", tiny.random_model(QWEN3_5, seed=1))
+    add_drafting_head(folder)
+    write_expected(folder, {"yarn": rope("yarn", 300.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1], **YARN)})
+    write_expected(save("qwen3_5_moe_text", tiny.random_model(QWEN3_5_MOE, seed=4), save_original_format=False))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from PIL import Image, ImageOps
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText, Qwen2_5_VLConfig, Qwen3VLConfig
+from transformers import (
+    AutoModelForImageTextToText,
+    Qwen2_5_VLConfig,
+    Qwen3VLConfig,
+    Qwen3VLMoeConfig,
+    Qwen3_5Config,
+    Qwen3_5MoeConfig,
+)
 from transformers.video_utils import VideoMetadata
 
 FOLDER = tiny.FIXTURES / "vision"
@@ -28,6 +35,9 @@ def text_config(sections, **more):
 
 
 TOWER = {"depth": 3, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32, "patch_size": 4}
+TOWER_3 = TOWER | {"hidden_size": 16, "num_position_embeddings": 25}
+PARTIAL_ROPE = make_models.rope("default", 300.0, partial_rotary_factor=0.5, mrope_section=[2, 1, 1])
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 CONFIGS = {
     "qwen2_5_vl": Qwen2_5_VLConfig(
         text_config=text_config([2, 3, 3]),
@@ -37,11 +47,26 @@ CONFIGS = {
     ),
     "qwen3_vl": Qwen3VLConfig(
         text_config=text_config([4, 2, 2], head_dim=16, num_hidden_layers=3),
-        vision_config=TOWER | {"hidden_size": 16, "num_position_embeddings": 25, "deepstack_visual_indexes": [0, 1]},
+        vision_config=TOWER_3 | {"deepstack_visual_indexes": [0, 1]},
+        **tiny_vision.TOKEN_IDS,
+    ),
+    "qwen3_vl_moe": Qwen3VLMoeConfig(
+        text_config=text_config([4, 2, 2], head_dim=16, **make_models.EXPERTS),
+        vision_config=TOWER_3 | {"depth": 2, "deepstack_visual_indexes": [0]},
+        **tiny_vision.TOKEN_IDS,
+    ),
+    "qwen3_5": Qwen3_5Config(
+        text_config=make_models.HYBRID | TWO_LAYERS | PARTIAL_ROPE,
+        vision_config=TOWER_3 | {"depth": 2},
+        **tiny_vision.TOKEN_IDS,
+    ),
+    "qwen3_5_moe": Qwen3_5MoeConfig(
+        text_config=make_models.HYBRID_MOE | TWO_LAYERS | PARTIAL_ROPE,
+        vision_config=TOWER_3 | {"depth": 1},
         **tiny_vision.TOKEN_IDS,
     ),
 }
-AREAS = {"qwen2_5_vl": ((500, 2600), (64, 900)), "qwen3_vl": ((500, 2600), (64, 5000))}
+AREAS = dict.fromkeys(CONFIGS, ((500, 2600), (64, 5000))) | {"qwen2_5_vl": ((500, 2600), (64, 900))}
 
 # Pictures by their file names, and text.
 PROMPTS = {
@@ -153,6 +178,8 @@ def positions_of(model, inputs):
 def write_adapter(family, model, all_inputs):
     """On the decoder and on the tower's blocks."""
     targets = r".*\.(layers|blocks)\.\d+\..*(q_proj|up_proj|qkv|linear_fc2)"
+    if "moe" in family:
+        targets = r".*\.(layers|blocks)\.\d+\..*\.(q_proj|qkv|linear_fc2)"
     model.zero_grad()
     model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=2, lora_alpha=3, target_modules=targets))
     trained = {name.replace(".default", ""): value for name, value in model.named_parameters() if value.requires_grad}
@@ -168,11 +195,27 @@ def write_adapter(family, model, all_inputs):
     save_file({name: value.grad for name, value in trained.items()}, folder / "gradients.safetensors")
 
 
+def transpose_experts(file):
+    """Into the published layout, [experts, in, out], unless transformers has saved them so."""
+    tensors = load_file(file)
+    for name, value in tensors.items():
+        if (
+            name.endswith("experts.gate_up_proj")
+            and value.shape[1] != 32
+            or name.endswith("experts.down_proj")
+            and value.shape[2] != 32
+        ):
+            tensors[name] = value.mT.contiguous()
+    save_file(tensors, file, {"format": "pt"})
+
+
 def write_family(family, frames):
     folder = FOLDER / family
     processor = tiny_vision.make_processor(family, TOWER["patch_size"], *AREAS[family])
     processor.save_pretrained(folder)
     tiny.random_model(CONFIGS[family], seed=1, auto=AutoModelForImageTextToText).save_pretrained(folder)
+    if family == "qwen3_vl_moe":
+        transpose_experts(folder / "model.safetensors")
     model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     rng, groups, all_inputs = random.Random(0), [], []
     for name, parts in PROMPTS.items():
@@ -200,8 +243,7 @@ def write_family(family, frames):
             else name
         )
 
-    gradients = {name: model.get_parameter(in_model(name)).grad for name in load_file(folder / "model.safetensors")}
-    save_file(gradients, folder / "gradients.safetensors")
+    save_file(tiny.stored_gradients(model, folder, in_model), folder / "gradients.safetensors")
     write_adapter(family, model, all_inputs)
 
 

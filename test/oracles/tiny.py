@@ -1,11 +1,13 @@
 """What the oracle scripts share: a character tokenizer, small random models, and plain scoring with transformers."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -19,6 +21,8 @@ CHARACTERS = [chr(code) for code in range(ord("!"), ord("~") + 1)] + ["Ġ", "Ċ"
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|bos|>"]
 PAD, TURN_START, EOS, BOS = range(len(CHARACTERS), len(CHARACTERS) + len(SPECIALS))
 VOCAB_SIZE = 107  # Wider than the tokenizer, as in real checkpoints, and not a whole number of vectors.
+
+ZERO_CENTRED = ("Qwen3_5RMSNorm", "Qwen3_5MoeRMSNorm")
 
 CHAT_TEMPLATE = (
     "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' + turn.content + '<|im_end|>\\n' }}{% endfor %}"
@@ -53,8 +57,14 @@ def random_model(config, seed, auto=AutoModelForCausalLM):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("bias"):
             parameter.copy_(0.2 * noise)
+        elif name.endswith("A_log"):
+            # From heads that remember a whole row to heads that forget at once.
+            parameter.copy_(torch.linspace(-4, 2.5, len(noise)))
+        elif "conv1d" in name:
+            parameter.copy_(0.6 * noise)
         elif parameter.ndim == 1:
-            parameter.copy_(1 + 0.3 * noise)
+            is_zero_centred = type(model.get_submodule(name.rpartition(".")[0])).__name__ in ZERO_CENTRED
+            parameter.copy_((not is_zero_centred) + 0.3 * noise)
         else:
             parameter.copy_(1.3 * width**-0.5 * noise)
     return model
@@ -80,6 +90,22 @@ def greedy(model, prompt, count, stop=None):
         tokens.append(best.indices[0].item())
         margin = min(margin, (best.values[0] - best.values[1]).item())
     return tokens, margin
+
+
+def stored_gradients(model, folder, in_model=lambda name: name):
+    """Under the names of the folder's tensors, which may be parts of the experts' fused ones, or their transposes."""
+    gradients = {}
+    for name, stored in (item for file in folder.glob("model*.safetensors") for item in load_file(file).items()):
+        if name.startswith("mtp."):
+            continue
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
+            path, expert, kind = match.groups()
+            fused = model.get_parameter(f"{path}.{'down' if kind == 'down' else 'gate_up'}_proj").grad[int(expert)]
+            gradient = fused if kind == "down" else fused.chunk(2)[kind == "up"]
+        else:
+            gradient = model.get_parameter(in_model(name)).grad
+        gradients[name] = (gradient if gradient.shape == stored.shape else gradient.mT).clone().contiguous()
+    return gradients
 
 
 def rounded(values):

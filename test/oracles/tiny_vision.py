@@ -24,6 +24,7 @@ def make_processor(family, patch, image_areas, video_areas):
     tokenizer.chat_template = CHAT_TEMPLATE
     assert tokenizer.convert_tokens_to_ids(VISION_TOKENS) == PLACEHOLDERS
     shared = {"patch_size": patch}
+    family = family if family == "qwen2_5_vl" else "qwen3_vl"
     if family == "qwen3_vl":
         shared |= {"image_mean": [0.5, 0.4, 0.6], "image_std": [0.5, 0.3, 0.4]}
     image, video = ({"shortest_edge": least, "longest_edge": most} for least, most in [image_areas, video_areas])

@@ -17,7 +17,7 @@ export const readLines = (...path) =>
     .filter(Boolean)
     .map((line) => JSON.parse(line));
 
-export const FAMILIES = ["qwen2", "qwen3", "llama", "gpt2"];
+export const FAMILIES = ["qwen2", "qwen3", "llama", "gpt2", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"];
 
 export const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, stopStrings: [] };
 

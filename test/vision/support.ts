@@ -11,7 +11,7 @@ import { fixture } from "../support/models.js";
 import { needTool } from "../support/needs.js";
 import { scratchFolder } from "../support/scratch.js";
 
-export const VISION_FAMILIES = ["qwen2_5_vl", "qwen3_vl"];
+export const VISION_FAMILIES = ["qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"];
 export const picture = (name) => fixture("vision", name);
 
 const { video: noFfmpeg } = await checkParts();

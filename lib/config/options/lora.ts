@@ -31,7 +31,12 @@ export const loraOptions = {
   lora_target_modules: mathsOption(
     nullable(list(nonEmptyText, "names of modules")),
     null,
-    "Ends of the paths of the modules to adapt, or all-linear. Unset, q_proj and v_proj (GPT-2: c_attn).",
+    "Ends of the paths of the modules to adapt, or all-linear. Unset, q_proj, v_proj and DeltaNet's in_proj_qkv (GPT-2: c_attn).",
+  ),
+  lora_target_parameters: mathsOption(
+    nullable(list(nonEmptyText, "names of parameters")),
+    null,
+    "Adapt the experts: mlp.experts.gate_up_proj, mlp.experts.down_proj or both. Modules are then adapted only if they are named.",
   ),
   lora_bias: mathsOption(
     nullable(choice("none", "all", "lora_only")),
@@ -54,6 +59,8 @@ export const loraOptions = {
     null,
     "A saved PEFT adapter to put on model, whatever base it names.",
   ),
+  load_in_4bit: mathsOption(boolean, false, "Hold the frozen base's linear layers in NF4, made as the model loads."),
+  use_bnb_nested_quant: mathsOption(boolean, true, "With load_in_4bit, quantize the scales too, as QLoRA does."),
   merge_lora: option(
     boolean,
     false,

@@ -6,9 +6,24 @@ import type { Family } from "./family.js";
 import { gpt2 } from "./gpt2.js";
 import { llama } from "./llama.js";
 import { qwen2, qwen3, qwen3Vl, qwen25Vl } from "./qwen.js";
+import { qwen3Moe, qwen3VlMoe } from "./qwen-moe.js";
+import { qwen35, qwen35Moe, qwen35MoeText, qwen35Text } from "./qwen3-5.js";
 
 /** By `model_type`. */
-const FAMILIES: Record<string, Family> = { qwen2, qwen3, qwen2_5_vl: qwen25Vl, qwen3_vl: qwen3Vl, llama, gpt2 };
+const FAMILIES: Record<string, Family> = {
+  qwen2,
+  qwen3,
+  qwen3_moe: qwen3Moe,
+  qwen2_5_vl: qwen25Vl,
+  qwen3_vl: qwen3Vl,
+  qwen3_vl_moe: qwen3VlMoe,
+  qwen3_5: qwen35,
+  qwen3_5_text: qwen35Text,
+  qwen3_5_moe: qwen35Moe,
+  qwen3_5_moe_text: qwen35MoeText,
+  llama,
+  gpt2,
+};
 
 interface Architecture {
   family: string;
@@ -23,7 +38,6 @@ export function readArchitecture(config: ConfigFields): Architecture {
   if (!found) {
     throw config.refusal(`model_type ${JSON.stringify(family)} is not one of ${Object.keys(FAMILIES).join(", ")}`);
   }
-  if (config.raw("quantization_config")) throw config.refusal("the model is quantized; use its unquantized weights");
   const text = found.textDefaults ? (config.section("text_config") ?? config).over(found.textDefaults) : config;
   const spec = found.readSpec(text);
   if (!found.readVision) return { family, spec, names: found.names };

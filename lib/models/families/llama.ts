@@ -1,4 +1,4 @@
-import type { AttentionSpec, ModelSpec } from "../../../bindings/model.js";
+import type { AttentionSpec, LayerSpec, ModelSpec } from "../../../bindings/model.js";
 import type { ConfigFields } from "../config-fields.js";
 import type { TensorNames } from "../tensor-names.js";
 import type { Family } from "./family.js";
@@ -40,9 +40,16 @@ function paddingTokenOf(config: ConfigFields, vocabulary: number): number {
 }
 
 /** What a family changes in Llama's blocks. `context` and `headSize` are defaults for config.json. */
-interface Variation extends Partial<Pick<AttentionSpec, "headSize" | "queryKeyNorm" | "qkvBias" | "outputBias">> {
+interface Variation
+  extends Partial<Pick<AttentionSpec, "headSize" | "queryKeyNorm" | "qkvBias" | "outputBias" | "gated">> {
   context: number;
   mlpBias?: boolean;
+  zeroCentred?: boolean;
+  /** The default `partial_rotary_factor`, if the family has one. */
+  rotaryShare?: number;
+  /** A layer's block, where it is not attention or not the dense feed-forward. */
+  mixerAt?(layer: number): LayerSpec["mixer"] | undefined;
+  feedForwardAt?(layer: number): LayerSpec["feedForward"] | undefined;
 }
 
 export function llamaLike(config: ConfigFields, own: Variation): ModelSpec {
@@ -53,23 +60,40 @@ export function llamaLike(config: ConfigFields, own: Variation): ModelSpec {
   const keyHeads = config.size("num_key_value_heads", heads);
   const headSize = config.size("head_dim", own.headSize ?? Math.floor(width / heads));
   const context = config.size("max_position_embeddings", own.context);
-  refuseSlidingWindows(config, config.size("num_hidden_layers"));
+  if (!own.mixerAt) refuseSlidingWindows(config, config.size("num_hidden_layers"));
   if (heads % keyHeads !== 0)
     throw config.refusal(`${heads} attention heads are not a multiple of ${keyHeads} key-value heads`);
   const bias = config.flag("attention_bias", false);
-  const { queryKeyNorm = false, qkvBias = bias, outputBias = bias, mlpBias = false } = own;
+  const { queryKeyNorm = false, qkvBias = bias, outputBias = bias, mlpBias = false, gated, zeroCentred } = own;
+  const attention: AttentionSpec = {
+    kind: "attention",
+    heads,
+    keyHeads,
+    headSize,
+    queryKeyNorm,
+    qkvBias,
+    outputBias,
+    ...(gated && { gated }),
+  };
   return {
     vocabulary,
     width,
-    layers: config.layers("num_hidden_layers", undefined, {
-      mixer: { kind: "attention", heads, keyHeads, headSize, queryKeyNorm, qkvBias, outputBias },
-      feedForward: { kind: "mlp", width: config.size("intermediate_size"), gated: true, bias: mlpBias },
-    }),
+    layers: config.layers("num_hidden_layers", undefined, 0).map(
+      (_, layer): LayerSpec => ({
+        mixer: own.mixerAt?.(layer) ?? attention,
+        feedForward: own.feedForwardAt?.(layer) ?? {
+          kind: "mlp",
+          width: config.size("intermediate_size"),
+          gated: true,
+          bias: mlpBias,
+        },
+      }),
+    ),
     context,
-    norm: { epsilon: config.number("rms_norm_eps", 1e-6), layerNorm: false },
+    norm: { epsilon: config.number("rms_norm_eps", 1e-6), layerNorm: false, ...(zeroCentred && { zeroCentred }) },
     tiedHead: config.flag("tie_word_embeddings", false),
     paddingToken: paddingTokenOf(config, vocabulary),
-    ...rotaryOf(config, headSize, context),
+    ...rotaryOf(config, headSize, context, own.rotaryShare),
   };
 }
 

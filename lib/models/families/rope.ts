@@ -7,6 +7,7 @@ type Rotary = Pick<ModelSpec, "frequencies" | "rotaryScale">;
 interface RopeSettings {
   rope: ConfigFields;
   theta: number;
+  /** The channels of a head that RoPE turns. */
   headSize: number;
   context: number;
 }
@@ -60,16 +61,23 @@ const SCALINGS = new Map<unknown, Scaling>([
   ["yarn", yarn],
 ]);
 
-/** Reads both layouts: transformers 4's `rope_theta` with `rope_scaling`, and 5's `rope_parameters`. */
-export function rotaryOf(config: ConfigFields, headSize: number, context: number): Rotary {
+/**
+ * Reads both layouts: transformers 4's `rope_theta` with `rope_scaling`, and 5's `rope_parameters`. A family with
+ * partial RoPE gives its default `share` of each head.
+ */
+export function rotaryOf(config: ConfigFields, wholeHead: number, context: number, share?: number): Rotary {
   const section = config.section("rope_scaling") ?? config.section("rope_parameters");
   const rope = section ?? config;
   const kind = section?.raw("rope_type") ?? section?.raw("type") ?? "default";
   const scaling = SCALINGS.get(kind);
   if (!scaling)
     throw rope.refusal(`rope_type ${JSON.stringify(kind)} is not one of ${[...SCALINGS.keys()].join(", ")}`);
-  if (headSize % 2 !== 0) throw config.refusal(`the head size ${headSize} is not even`);
-  for (const fields of [config, rope]) fields.allowOnly("partial_rotary_factor", 1);
+  const factor = "partial_rotary_factor";
+  if (share === undefined) for (const fields of [config, rope]) fields.allowOnly(factor, 1);
+  const headSize = Math.floor(wholeHead * rope.number(factor, config.number(factor, share ?? 1)));
+  if (wholeHead % 2 !== 0) throw config.refusal(`the head size ${wholeHead} is not even`);
+  if (headSize % 2 !== 0 || headSize === 0 || headSize > wholeHead)
+    throw rope.refusal(`${factor} must give an even number of a head's ${wholeHead} channels, not ${headSize}`);
   const theta = rope.number("rope_theta", config.number("rope_theta", 10_000));
   const { adjust, scale = 1 } = scaling({ rope, theta, headSize, context });
   return {

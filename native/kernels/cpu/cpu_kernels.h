@@ -43,19 +43,45 @@ class CpuKernels final : public Kernels {
   Tensor linear(const Tensor& x, const Tensor& w, const Tensor& bias, const Tensor& residual) const override;
   void addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const override;
   Tensor linearInputGradient(const Tensor& gradOutput, const Tensor& w) const override;
-  void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
-                               at::ScalarType precision) const override;
+  void addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const override;
 
-  Tensor rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const override;
-  Tensor rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
+  Tensor dequantize(const WeightMatrix& w, at::ScalarType dtype) const override;
+  WeightMatrix quantizeNf4(const Tensor& values) const override;
+  Tensor quantizedLinear(const Tensor& x, const WeightMatrix& w, const Tensor& bias,
+                         const Tensor& residual) const override;
+
+  Tensor rmsNorm(const Tensor& x, const Tensor& w, RmsNormSettings settings) const override;
+  Tensor rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, RmsNormSettings settings,
                          const Tensor& gradW, const Tensor& gradResidual) const override;
   void applyRope(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const override;
   Tensor swiglu(const Tensor& gateUp) const override;
   Tensor swigluBackward(const Tensor& gradOutput, const Tensor& gateUp) const override;
   Tensor gelu(const Tensor& x) const override;
   Tensor geluBackward(const Tensor& gradOutput, const Tensor& x) const override;
+  Tensor gate(const Tensor& x, const Tensor& gates, GateKind kind) const override;
+  Tensor gateBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& gates, GateKind kind,
+                      const Tensor& gradGates) const override;
   Tensor dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const override;
   void scatterRows(const Tensor& pool, const Tensor& slots, const Tensor& rows, const Tensor& picks) const override;
+
+  DeltaRuleInputs convolve(const ConvolutionInputs& inputs, const Recurrence& plan,
+                           const CachePools* cache) const override;
+  void convolveBackward(const Tensor& gradOutput, const ConvolutionInputs& inputs, const Recurrence& plan,
+                        const Tensor& gradQkv, const Tensor& gradWeight) const override;
+  DeltaRuleResult deltaRule(const DeltaRuleInputs& inputs, const Recurrence& plan, const CachePools* cache,
+                            bool savesResidual) const override;
+  DeltaRuleGradients deltaRuleBackward(const Tensor& gradOutput, const DeltaRuleInputs& inputs, const Tensor& residual,
+                                       const Recurrence& plan) const override;
+
+  Tensor route(const Tensor& logits, const Tensor& routes, bool renormalizes) const override;
+  ExpertGroups groupByExpert(const Tensor& routes, int64_t experts) const override;
+  Tensor groupedLinear(const Tensor& x, const WeightMatrix& w, const ExpertGroups& groups) const override;
+  Tensor groupedInputGradient(const Tensor& gradOutput, const WeightMatrix& w,
+                              const ExpertGroups& groups) const override;
+  void addGroupedWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
+                                const ExpertGroups& groups) const override;
+  Tensor combineExperts(const Tensor& x, const ExpertGroups& groups, const Tensor& weights,
+                        const Tensor& residual) const override;
 
   AttentionResult attend(const Qkv& inputs, const AttentionLayout& layout) const override;
   void attendBackward(const Tensor& gradOutput, const Qkv& inputs, const AttentionResult& attended,
@@ -78,6 +104,10 @@ class CpuKernels final : public Kernels {
   /// output = a b + bias + residual, by the small-M or the packed GEMM. `residual` has the strides of `output`.
   void multiply(const Tensor& output, const Tensor& a, const Tensor& b, const Tensor& bias,
                 const Tensor& residual) const;
+  /// `linear`, into `output`.
+  void linearInto(const Tensor& output, const Tensor& x, const WeightMatrix& w, const Tensor& bias,
+                  const Tensor& residual) const;
+  void runSweep(const Sweep& sweep, const Tensor& like) const;
   GemmBackend backendFor(const Tensor& operand) const {
     return operand.scalar_type() == at::kBFloat16 ? backends_.bfloat16 : backends_.float32;
   }

@@ -44,10 +44,27 @@ int64_t wordsOf(int64_t elements) {
   return divideUp(elements * sizeof(T), sizeof(float));
 }
 
-/// Gives each thread one range of the weights, so that it reads one stream.
+/// Decodes a few rows of a quantised weight at a time, so that their values never leave the cache.
 template <typename T>
-void runSmallM(const TypedRoutines<T>& routines, const MatrixProduct<T>& product, at::IntArrayRef shape,
-               int64_t lanes) {
+void multiplyQuantized(const TypedRoutines<T>& routines, const MatrixProduct<T>& product, const WeightData& w,
+                       int64_t rows, Span columns, const float* panels) {
+  const Tensor scratch = at::empty({wordsOf<T>(kSmallMBlock * product.depth)}, at::kFloat);
+  T* const values = static_cast<T*>(scratch.data_ptr());
+  for (int64_t first = columns.start; first < columns.end(); first += kSmallMBlock) {
+    const int64_t count = std::min(kSmallMBlock, columns.end() - first);
+    routines.dequantize(w, {first, count}, values);
+    MatrixProduct<T> part = product;
+    part.b.data = values, part.output.data += first;
+    if (part.bias) part.bias += first;
+    if (part.residual) part.residual += first;
+    routines.smallMGemm(part, rows, {0, count}, panels);
+  }
+}
+
+/// Gives each thread one range of the weights, so that it reads one stream. `quantized` replaces the product's b.
+template <typename T>
+void runSmallM(const TypedRoutines<T>& routines, const MatrixProduct<T>& product, at::IntArrayRef shape, int64_t lanes,
+               const WeightData* quantized = nullptr) {
   constexpr int64_t kPiece = 64;
   const int64_t rows = shape[0], columns = shape[1], depth = product.depth;
   const Tensor packed =
@@ -58,7 +75,10 @@ void runSmallM(const TypedRoutines<T>& routines, const MatrixProduct<T>& product
                       [&](Span range) { routines.packInput(product, rows, range, panels); });
   }
   forEachBlockRange(columns, kSmallMBlock, divideUp(kWorkPerThread, std::max(rows, kReadCost) * depth),
-                    [&](Span range) { routines.smallMGemm(product, rows, range, panels); });
+                    [&](Span range) {
+                      quantized ? multiplyQuantized(routines, product, *quantized, rows, range, panels)
+                                : routines.smallMGemm(product, rows, range, panels);
+                    });
 }
 
 /// Divides the output into tasks for `gemm`, each with a range of rows and some panels of columns.
@@ -124,6 +144,29 @@ Tensor CpuKernels::linear(const Tensor& x, const Tensor& w, const Tensor& bias, 
   return output;
 }
 
+void CpuKernels::linearInto(const Tensor& output, const Tensor& x, const WeightMatrix& w, const Tensor& bias,
+                            const Tensor& residual) const {
+  const bool isSmall = x.size(0) <= kMaxSmallM;
+  if (!isSmall || w.format() == WeightFormat::Plain) {
+    const Tensor values = dequantize(w, x.scalar_type());
+    if (isSmall || backendFor(x) == GemmBackend::Packed) return multiply(output, x, values.t(), bias, residual);
+    return void(output.copy_(linear(x, values, bias, residual)));
+  }
+  withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const MatrixProduct<T> product{matrixOf<const T>(x), {nullptr, w.columns}, true, w.columns, matrixOf<T>(output),
+                                   elements<T>(bias),    elements<T>(residual)};
+    const WeightData data = w.data();
+    runSmallM(routines, product, output.sizes(), routines_.lanes, &data);
+  });
+}
+
+Tensor CpuKernels::quantizedLinear(const Tensor& x, const WeightMatrix& w, const Tensor& bias,
+                                   const Tensor& residual) const {
+  const Tensor output = x.new_empty({x.size(0), w.rows()});
+  linearInto(output, x, w, bias, residual);
+  return output;
+}
+
 void CpuKernels::addLinear(const Tensor& output, const Tensor& x, const Tensor& w) const {
   if (x.size(0) > kMaxSmallM && backendFor(w) != GemmBackend::Packed) return Kernels::addLinear(output, x, w);
   multiply(output, x, w.t(), {}, output);
@@ -137,8 +180,7 @@ Tensor CpuKernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w
   return gradInput;
 }
 
-void CpuKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
-                                         at::ScalarType precision) const {
+void CpuKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const {
   const GemmBackend backend = backendFor(x);
   const int64_t tokens = x.size(0), outputs = gradW.size(0);
   if (tokens == 0) return;
@@ -149,7 +191,7 @@ void CpuKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& grad
     const int64_t band = std::min(kBand, outputs - first);
     const Tensor sums = gradW.narrow(0, first, band), grad = gradOutput.narrow(1, first, band);
     if (backend == GemmBackend::Blas) {
-      Kernels::addLinearWeightGradient(sums, grad, x, precision);
+      Kernels::addLinearWeightGradient(sums, grad, x);
       continue;
     }
     withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {

@@ -19,7 +19,8 @@ double now() { return 1e-9 * nanoseconds(CLOCK_MONOTONIC); }
 
 void forEachRange(int64_t count, int64_t grain, c10::function_ref<void(Span)> body) {
   thread_local ThreadGovernor governor;
-  const int64_t threads = count < 2 * grain ? 1 : std::min<int64_t>(at::get_num_threads(), count / grain);
+  const int64_t threads =
+      count < 2 * grain || at::in_parallel_region() ? 1 : std::min<int64_t>(at::get_num_threads(), count / grain);
   const double start = threads > 1 ? now() : 0;
   if (threads == 1 || !governor.allowsThreads(start)) return body({0, count});
 

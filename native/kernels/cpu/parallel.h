@@ -40,6 +40,13 @@ void forEachRow(int64_t rows, int64_t width, Body body) {
   });
 }
 
+/// Calls `body(index, range)` for pieces of a fixed size, so that their sums do not depend on the number of threads.
+template <typename Body>
+void forEachPiece(int64_t count, int64_t size, int64_t width, Body body) {
+  forEachRow(divideUp(count, size), size * width,
+             [&](int64_t piece) { body(piece, Span{piece * size, std::min(size, count - piece * size)}); });
+}
+
 /// Calls `body(task)` for tasks of unequal size, with dynamic scheduling and at least `grain` tasks for each thread.
 /// Results are deterministic as long as no two tasks write to the same memory.
 template <typename Body>

@@ -2,7 +2,7 @@
 // instruction set. CpuKernels picks a table at run time and divides the work among threads.
 #pragma once
 
-#include "native/kernels/arguments.h"
+#include "native/kernels/delta_rule_tasks.h"
 
 namespace cohort::cpu {
 
@@ -102,15 +102,36 @@ struct TypedRoutines {
   void (*attendBackward)(const AttentionTask<T>& task, const AttentionGradients<T>& gradients, Span queries);
 
   void (*add)(const float* x, int64_t width, T* sum);
-  void (*rmsNorm)(const T* x, const T* w, int64_t width, float epsilon, T* output);
-  void (*rmsNormBackward)(const T* gradOutput, const T* x, const T* w, int64_t width, float epsilon,
+  void (*rmsNorm)(const T* x, const T* w, int64_t width, RmsNormSettings settings, T* output);
+  void (*rmsNormBackward)(const T* gradOutput, const T* x, const T* w, int64_t width, RmsNormSettings settings,
                           const T* gradResidual, float* gradW, T* gradX);
   void (*applyRope)(T* head, const float* cos, const float* sin, int64_t half, float direction);
   void (*swiglu)(const T* gateUp, int64_t width, T* output);
   void (*swigluBackward)(const T* gradOutput, const T* gateUp, int64_t width, T* gradGateUp);
   void (*gelu)(const T* x, int64_t width, T* output);
   void (*geluBackward)(const T* gradOutput, const T* x, int64_t width, T* gradX);
+  void (*gate)(const T* x, const T* gates, int64_t width, GateKind kind, T* output);
+  void (*gateBackward)(const T* gradOutput, const T* x, const T* gates, int64_t width, GateKind kind, T* gradGates,
+                       T* gradX);
   void (*dropout)(const T* x, int64_t width, uint32_t key, Dropout dropout, T* output);
+
+  void (*dequantize)(const WeightData& w, Span rows, T* output);
+  void (*quantizeNf4)(const T* values, Span blocks, uint8_t* codes, float* scales);
+
+  void (*convolve)(const Convolution& task, int64_t token);
+  /// Through a token's norms and SiLU. Once that is done for all of them, the second goes through the taps, and adds to
+  /// `gradWeight`.
+  void (*convolveBackward)(const Convolution& task, int64_t token);
+  void (*tapsBackward)(const Convolution& task, int64_t token, float* gradWeight);
+  void (*sweep)(const Sweep& sweep, const StateRun& run, int64_t head);
+  void (*sumSweeps)(const SweepSums& task, int64_t token);
+
+  /// For one token. `scratch` holds `experts` floats.
+  void (*route)(const T* logits, int64_t experts, int64_t count, bool renormalizes, float* scratch, int32_t* routes,
+                float* weights);
+  /// `weights` and `residual` may be null.
+  void (*combineExperts)(const T* x, int64_t width, const int64_t* rows, const float* weights, int64_t count,
+                         const T* residual, T* output);
 
   TokenScore (*scoreToken)(const T* logits, int64_t count, float scale, int64_t target);
   /// Overwrites the logits with their gradient.

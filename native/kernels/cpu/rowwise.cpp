@@ -7,32 +7,25 @@
 namespace cohort::cpu {
 namespace {
 
-// Reductions use chunks of a fixed size, so that results do not depend on the number of threads.
 constexpr int64_t kRowsPerSum = 64;
 constexpr int64_t kFlatPiece = 1 << 16;
 
-template <typename Body>
-void forEachPiece(int64_t count, int64_t size, int64_t width, Body body) {
-  forEachRow(divideUp(count, size), size * width,
-             [&](int64_t piece) { body(piece, Span{piece * size, std::min(size, count - piece * size)}); });
-}
-
 }  // namespace
 
-Tensor CpuKernels::rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const {
+Tensor CpuKernels::rmsNorm(const Tensor& x, const Tensor& w, RmsNormSettings settings) const {
   const Tensor output = at::empty(x.sizes(), x.options());
   const int64_t width = x.size(1);
   withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
     const T *input = elements<T>(x), *weights = elements<T>(w);
     T* result = elements<T>(output);
     forEachRow(x.size(0), width, [&](int64_t row) {
-      routines.rmsNorm(input + row * width, weights, width, epsilon, result + row * width);
+      routines.rmsNorm(input + row * width, weights, width, settings, result + row * width);
     });
   });
   return output;
 }
 
-Tensor CpuKernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
+Tensor CpuKernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, RmsNormSettings settings,
                                    const Tensor& gradW, const Tensor& gradResidual) const {
   const int64_t rows = x.size(0), width = x.size(1);
   const Tensor gradX = at::empty(x.sizes(), x.options());
@@ -44,7 +37,7 @@ Tensor CpuKernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, co
     T* result = elements<T>(gradX);
     forEachPiece(rows, kRowsPerSum, width, [&](int64_t piece, Span range) {
       for (int64_t at = range.start * width; at < range.end() * width; at += width) {
-        routines.rmsNormBackward(grad + at, input + at, weights, width, epsilon, residual ? residual + at : nullptr,
+        routines.rmsNormBackward(grad + at, input + at, weights, width, settings, residual ? residual + at : nullptr,
                                  partial + piece * width, result + at);
       }
     });
@@ -115,6 +108,59 @@ Tensor CpuKernels::geluBackward(const Tensor& gradOutput, const Tensor& x) const
     });
   });
   return gradX;
+}
+
+Tensor CpuKernels::gate(const Tensor& x, const Tensor& gates, GateKind kind) const {
+  const Tensor output = at::empty(x.sizes(), x.options());
+  const int64_t heads = x.size(1), width = x.size(2), tokenStride = gates.stride(0), headStride = gates.stride(1);
+  withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T *input = elements<T>(x), *logits = firstOf<T>(gates);
+    T* result = elements<T>(output);
+    forEachRow(x.size(0) * heads, 2 * width, [&](int64_t row) {
+      routines.gate(input + row * width, logits + row / heads * tokenStride + row % heads * headStride, width, kind,
+                    result + row * width);
+    });
+  });
+  return output;
+}
+
+Tensor CpuKernels::gateBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& gates, GateKind kind,
+                                const Tensor& gradGates) const {
+  const Tensor gradX = at::empty(x.sizes(), x.options());
+  const int64_t heads = x.size(1), width = x.size(2), tokenStride = gates.stride(0), headStride = gates.stride(1);
+  withRoutinesFor(x, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T *grad = elements<T>(gradOutput), *input = elements<T>(x), *logits = firstOf<T>(gates);
+    T *result = elements<T>(gradX), *gradLogits = firstOf<T>(gradGates);
+    forEachRow(x.size(0) * heads, 2 * width, [&](int64_t row) {
+      const int64_t own = row * width, gate = row / heads * tokenStride + row % heads * headStride;
+      routines.gateBackward(grad + own, input + own, logits + gate, width, kind, gradLogits + gate, result + own);
+    });
+  });
+  return gradX;
+}
+
+Tensor CpuKernels::dequantize(const WeightMatrix& w, at::ScalarType dtype) const {
+  if (w.format() == WeightFormat::Plain) return w.values;
+  const Tensor output = at::empty({w.rows(), w.columns}, dtype);
+  const WeightData data = w.data();
+  withRoutinesFor(output, [&]<typename T>(const TypedRoutines<T>& routines) {
+    T* result = elements<T>(output);
+    forEachRange(w.rows(), divideUp(kFlatPiece, w.columns),
+                 [&](Span rows) { routines.dequantize(data, rows, result + rows.start * w.columns); });
+  });
+  return output;
+}
+
+WeightMatrix CpuKernels::quantizeNf4(const Tensor& values) const {
+  const int64_t blocks = values.size(0);
+  const WeightMatrix w{at::empty({blocks, kNf4Block / 2}, at::kByte), at::empty({blocks, 1}, at::kFloat), kNf4Block};
+  uint8_t* codes = w.values.data_ptr<uint8_t>();
+  float* scales = floats(w.scales);
+  withRoutinesFor(values, [&]<typename T>(const TypedRoutines<T>& routines) {
+    const T* input = elements<T>(values);
+    forEachRange(blocks, kFlatPiece / kNf4Block, [&](Span some) { routines.quantizeNf4(input, some, codes, scales); });
+  });
+  return w;
 }
 
 Tensor CpuKernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const {

@@ -85,7 +85,7 @@ std::shared_ptr<const Attention> CudaKernels::planAttention(AttentionLayout layo
 std::unique_ptr<GraphCapturer> CudaKernels::graphCapturer(const HeadFormat& heads) const {
   // Only our own kernels can follow the KV cache when it moves.
   const std::optional<PagedKernel> kernel = decodeKernel(heads);
-  if (!kernel || !fusesHeads(heads.size) || !uses("graphs")) return nullptr;
+  if (!kernel || !fusesHeads(heads.size, heads.turned) || !uses("graphs")) return nullptr;
   return std::make_unique<CudaGraphCapturer>(runtime_, *kernel, heads);
 }
 

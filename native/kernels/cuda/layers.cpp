@@ -29,8 +29,11 @@ bool addsResidual(const Tensor& x, const Tensor& w, const Tensor& bias, const Te
 }
 
 HeadArguments argumentsOf(const Tensor& heads, const HeadTransform& transform) {
-  const auto& [queryHeads, keyHeads, cos, sin, queryNorm, keyNorm, epsilon, unnormedQueries, unnormedKeys] = transform;
-  const Format format = formatOf({heads, queryNorm, keyNorm, unnormedQueries, unnormedKeys}, heads.size(2) / 2);
+  const auto& [queryHeads, keyHeads, cos, sin, queryNorm, keyNorm, norm, unnormedQueries, unnormedKeys, hasGates] =
+      transform;
+  const int32_t turned = transform.turned();
+  const Format format =
+      formatOf({heads, queryNorm, keyNorm, unnormedQueries, unnormedKeys}, heads.size(2) / 2 | turned);
   TORCH_INTERNAL_ASSERT(format.isAligned || heads.size(2) <= 64);
   return {format,
           address(heads),
@@ -44,7 +47,10 @@ HeadArguments argumentsOf(const Tensor& heads, const HeadTransform& transform) {
           static_cast<int32_t>(queryHeads),
           static_cast<int32_t>(keyHeads),
           sizeOf(heads, 2),
-          static_cast<float>(epsilon)};
+          turned,
+          static_cast<float>(norm.epsilon),
+          norm.isZeroCentred,
+          hasGates};
 }
 
 }  // namespace
@@ -104,21 +110,20 @@ void CudaKernels::addLowRank(const Tensor& output, const Tensor& low, const Tens
   runtime_.launch(task);
 }
 
-void CudaKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
-                                          at::ScalarType precision) const {
-  if (precision != at::kBFloat16 || !runtime_.hasBfloat16 || !uses("weight-gradient")) {
-    return Kernels::addLinearWeightGradient(gradW, gradOutput, x, precision);
+void CudaKernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const {
+  if (x.scalar_type() != at::kBFloat16 || !runtime_.hasBfloat16 || !uses("weight-gradient")) {
+    return Kernels::addLinearWeightGradient(gradW, gradOutput, x);
   }
   // cuBLAS accumulates in float32 directly into the gradient, with no bf16 rounding and no temporary.
   Tensor sum = gradW;
-  at::addmm_out(sum, sum, gradOutput.to(precision).t(), x.to(precision), at::kFloat);
+  at::addmm_out(sum, sum, gradOutput.t(), x, at::kFloat);
 }
 
-Tensor CudaKernels::rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const {
-  if (!launches("norm")) return Kernels::rmsNorm(x, w, epsilon);
+Tensor CudaKernels::rmsNorm(const Tensor& x, const Tensor& w, RmsNormSettings settings) const {
+  if (!launches("norm")) return Kernels::rmsNorm(x, w, settings);
   const Tensor output = at::empty_like(x);
   runtime_.launch(NormTask{formatOf({x, w}, x.size(1)), address(x), address(w), address(output), sizeOf(x, 0),
-                           sizeOf(x, 1), static_cast<float>(epsilon)});
+                           sizeOf(x, 1), static_cast<float>(settings.epsilon), settings.isZeroCentred});
   return output;
 }
 
@@ -127,24 +132,29 @@ void CudaKernels::addColumnSums(const Tensor& target, const Tensor& partialSums)
                                 sizeOf(partialSums, 1)});
 }
 
-Tensor CudaKernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
-                                    const Tensor& gradW, const Tensor& gradResidual) const {
+Tensor CudaKernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w,
+                                    RmsNormSettings settings, const Tensor& gradW, const Tensor& gradResidual) const {
   if (!launches("norm") || x.size(1) > NormBackwardTask::kMaxWidth) {
-    return Kernels::rmsNormBackward(gradOutput, x, w, epsilon, gradW, gradResidual);
+    return Kernels::rmsNormBackward(gradOutput, x, w, settings, gradW, gradResidual);
   }
-  const int64_t parts = std::min(x.size(0), kSummingBlocksPerMultiprocessor * runtime_.multiprocessors);
+  // A block for a narrow row, such as one head, has few threads, so more of them are needed.
+  const int64_t blocks = kSummingBlocksPerMultiprocessor * (x.size(1) <= 256 ? 8 : 1) * runtime_.multiprocessors;
+  const int64_t parts = std::min(x.size(0), blocks);
   const Tensor gradX = at::empty_like(x), sums = emptyFloats({parts, x.size(1)}, x);
   runtime_.launch(NormBackwardTask{formatOf({x, gradOutput, w, gradResidual}, x.size(1)), address(gradOutput),
                                    address(x), address(w), address(gradResidual), address(gradX), address<float>(sums),
-                                   sizeOf(x, 0), sizeOf(x, 1), sizeOf(sums, 0), static_cast<float>(epsilon)});
+                                   sizeOf(x, 0), sizeOf(x, 1), sizeOf(sums, 0), static_cast<float>(settings.epsilon),
+                                   settings.isZeroCentred});
   addColumnSums(gradW, sums);
   return gradX;
 }
 
-bool CudaKernels::fusesHeads(int64_t size) const { return launches("rotation") && HeadArguments::handles(size); }
+bool CudaKernels::fusesHeads(int64_t size, int64_t turned) const {
+  return launches("rotation") && HeadArguments::handles(size, turned);
+}
 
 void CudaKernels::transformHeads(const Tensor& heads, const HeadTransform& transform, const CachePools* cache) const {
-  if (!fusesHeads(heads.size(2))) return Kernels::transformHeads(heads, transform, cache);
+  if (!fusesHeads(heads.size(2), transform.turned())) return Kernels::transformHeads(heads, transform, cache);
   if (!cache && !transform.cos.defined() && !transform.queryNorm.defined()) return;
   HeadsTask task{argumentsOf(heads, transform), nullptr, {}, {}};
   if (cache) {
@@ -158,7 +168,7 @@ void CudaKernels::transformHeads(const Tensor& heads, const HeadTransform& trans
 
 void CudaKernels::transformHeadsBackward(const Tensor& gradHeads, const HeadTransform& transform,
                                          const Tensor& gradQueryNorm, const Tensor& gradKeyNorm) const {
-  if (!fusesHeads(gradHeads.size(2)))
+  if (!fusesHeads(gradHeads.size(2), transform.turned()))
     return Kernels::transformHeadsBackward(gradHeads, transform, gradQueryNorm, gradKeyNorm);
   const bool hasNorms = transform.queryNorm.defined();
   if (!hasNorms && !transform.cos.defined()) return;
@@ -185,6 +195,25 @@ Tensor CudaKernels::swigluBackward(const Tensor& gradOutput, const Tensor& gateU
                                      address(gateUp), address(gradGateUp), sizeOf(gradOutput, 0),
                                      sizeOf(gradOutput, 1)});
   return gradGateUp;
+}
+
+Tensor CudaKernels::runGate(const Tensor& gradOutput, const Tensor& x, const Tensor& gates, GateKind kind,
+                            const Tensor& gradGates) const {
+  const Tensor output = at::empty_like(x);
+  runtime_.launch(GateTask{formatOf({x, gradOutput, gates, gradGates}, x.size(2)), address(x), address(gradOutput),
+                           headsOf(gates), address(output), gradGates.defined() ? gradGates.data_ptr() : nullptr,
+                           sizeOf(x, 0), sizeOf(x, 1), sizeOf(x, 2), kind});
+  return output;
+}
+
+Tensor CudaKernels::gate(const Tensor& x, const Tensor& gates, GateKind kind) const {
+  return launches("gate") ? runGate({}, x, gates, kind, {}) : Kernels::gate(x, gates, kind);
+}
+
+Tensor CudaKernels::gateBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& gates, GateKind kind,
+                                 const Tensor& gradGates) const {
+  return launches("gate") ? runGate(gradOutput, x, gates, kind, gradGates)
+                          : Kernels::gateBackward(gradOutput, x, gates, kind, gradGates);
 }
 
 Tensor CudaKernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const {

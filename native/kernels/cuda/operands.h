@@ -41,6 +41,8 @@ inline Format formatOf(std::initializer_list<Tensor> tensors, int64_t width) {
   return {dtype == at::kBFloat16, (bytes | elements * tensors.begin()->element_size()) % 16 == 0};
 }
 
+inline bool isBfloat16(const Tensor& tensor) { return tensor.scalar_type() == at::kBFloat16; }
+
 /// The length of a dimension. Our kernels count rows and columns in 32 bits.
 inline int32_t sizeOf(const Tensor& tensor, int64_t dim) {
   TORCH_INTERNAL_ASSERT(tensor.size(dim) <= INT32_MAX);

@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "native/kernels/cuda/attention_tasks.h"
+#include "native/kernels/delta_rule_tasks.h"
 
 namespace cohort::cuda {
 
@@ -14,6 +15,7 @@ struct NormTask {
   void* output;
   int32_t rows, width;
   float epsilon;
+  bool isZeroCentred;
 };
 
 /// Each of `parts` thread blocks sums the weight's gradient over its rows. Atomic adds would not be deterministic.
@@ -29,6 +31,7 @@ struct NormBackwardTask {
   float* partialSums;
   int32_t rows, width, parts;
   float epsilon;
+  bool isZeroCentred;
 };
 
 /// Adds the column sums of `partialSums` [parts, width] to `target`.
@@ -41,19 +44,22 @@ struct ColumnSumTask {
 /// See `HeadTransform`. Up to a warp works on each head, with one access to each half for each lane.
 struct HeadArguments {
   static constexpr int kThreads = 256;
-  static constexpr bool handles(int64_t size) {
-    return size % 2 == 0 && (size <= 64 || (size % 16 == 0 && size <= 256));
+  static constexpr bool handles(int64_t size, int64_t turned) {
+    return size % 2 == 0 && (size <= 64 || (size % 16 == 0 && turned % 8 == 0 && size <= 256));
   }
 
   Format format;
-  /// [tokens, queryHeads + 2 * keyHeads, size]
+  /// [tokens, (1 + hasGates) * queryHeads + 2 * keyHeads, size]
   void* heads;
   /// Any of these pairs may be null.
   const void *queryNorm, *keyNorm;
   void *unnormedQueries, *unnormedKeys;
   const float *cos, *sin;
   int32_t tokens, queryHeads, keyHeads, size;
+  /// The pairs of channels that RoPE turns.
+  int32_t turned;
   float epsilon;
+  bool isZeroCentred, hasGates;
 };
 
 struct HeadsTask : HeadArguments {
@@ -80,6 +86,16 @@ struct SwigluBackwardTask {
   const void *gradOutput, *gateUp;
   void* gradGateUp;
   int32_t rows, width;
+};
+
+/// See `Kernels::gate`. If `gradOutput` is not null, `output` gets the gradient of x instead.
+struct GateTask {
+  Format format;
+  const void *x, *gradOutput;
+  Heads gates;
+  void *output, *gradGates;
+  int32_t tokens, heads, size;
+  GateKind kind;
 };
 
 struct DropoutTask {
@@ -131,6 +147,86 @@ struct LowRankTask {
   float scale;
 };
 
+struct DequantizeTask {
+  bool bfloat16;
+  WeightData w;
+  void* output;
+  int64_t count;
+};
+
+/// output = x wᵀ + bias + residual, with a matrix of `outputs` rows for each group of x's rows. Reading the weights is
+/// most of the work, and they may be quantised.
+struct GroupedGemmTask {
+  /// With tensor cores: the step along the inputs, and the rows that use one read of the weights.
+  static constexpr int kInputs = 64, kRows = 32;
+
+  bool bfloat16, usesTensorCores;
+  /// The last two may be null.
+  const void *x, *bias, *residual;
+  WeightData w;
+  void* output;
+  /// Null for a single group.
+  const int32_t* ends;
+  int32_t groups, rows, outputs;
+};
+
+struct RouteTask {
+  bool bfloat16, renormalizes;
+  const void* logits;
+  int32_t* routes;
+  float* weights;
+  int32_t tokens, experts, perToken;
+};
+
+/// See `ExpertGroups`.
+struct GroupTask {
+  const int32_t* routes;
+  int64_t *pairs, *tokens, *rows;
+  int32_t* ends;
+  int32_t count, experts, perToken;
+};
+
+struct CombineTask {
+  Format format;
+  /// `residual` and `weights` may be null.
+  const void *x, *residual;
+  const int64_t* rows;
+  const float* weights;
+  void* output;
+  int32_t tokens, width, perToken;
+};
+
+// DeltaNet's tensors are always aligned to 16 bytes.
+
+/// The forward pass, or with `gradInput` the first step of the backward pass.
+struct ConvolveTask : Convolution {
+  bool bfloat16;
+  /// For the history in the KV cache, as in `Pool::current`.
+  const PoolLocation* location;
+};
+
+/// See `Recurrence::stores`.
+struct StoreHistoryTask : ConvolveTask {
+  const int32_t* stores;
+  int32_t count;
+};
+
+/// The second step of the backward pass.
+struct TapsBackwardTask : ConvolveTask {
+  /// [parts, kTaps, channels]
+  float* partialSums;
+  int32_t parts;
+};
+
+struct SweepTask : Sweep {
+  bool bfloat16;
+  const PoolLocation* location;
+};
+
+struct SweepSumsTask : SweepSums {
+  bool bfloat16;
+};
+
 struct ScoreTask {
   Format format;
   const void* logits;
@@ -175,6 +271,8 @@ struct SampleTask {
 using Task = std::variant<NormTask, NormBackwardTask, ColumnSumTask, HeadsTask, HeadsBackwardTask, SwigluTask,
                           SwigluBackwardTask, DropoutTask, AdamwTask, SmallGemmTask, TiledGemmTask, LowRankTask,
                           ScoreTask, ScoreBackwardTask, SampleTask, DecodeTask, PlainDecodeTask, MergeTask,
-                          TreeForwardTask, TreeQueryGradientTask, TreeKeyGradientTask, TreeSumTask>;
+                          TreeForwardTask, TreeQueryGradientTask, TreeKeyGradientTask, TreeSumTask, GateTask,
+                          DequantizeTask, GroupedGemmTask, RouteTask, GroupTask, CombineTask, ConvolveTask,
+                          StoreHistoryTask, TapsBackwardTask, SweepTask, SweepSumsTask>;
 
 }  // namespace cohort::cuda

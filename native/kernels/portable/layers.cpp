@@ -9,8 +9,12 @@ Tensor inverseRms(const Tensor& x, double epsilon) { return (x.square().mean(-1,
 /// A contiguous copy of [T, heads, d] as [T * heads, d].
 Tensor headRows(const Tensor& heads) { return heads.clone(at::MemoryFormat::Contiguous).flatten(0, 1); }
 
-Tensor queriesAndKeys(const Tensor& heads, const HeadTransform& transform) {
-  return heads.narrow(1, 0, transform.queryHeads + transform.keyHeads);
+void turnQueriesAndKeys(const Kernels& kernels, const Tensor& heads, const HeadTransform& transform, bool backward) {
+  if (!transform.cos.defined()) return;
+  const auto turn = [&](const Tensor& part) { kernels.applyRope(part, transform.cos, transform.sin, backward); };
+  if (!transform.hasGates) return turn(heads.narrow(1, 0, transform.queryHeads + transform.keyHeads));
+  const Qkv parts = transform.split(heads);
+  turn(parts.q), turn(parts.k);
 }
 
 }  // namespace
@@ -37,51 +41,47 @@ Tensor Kernels::linearInputGradient(const Tensor& gradOutput, const Tensor& w) c
   return at::mm(gradOutput.to(w.scalar_type()), w).to(gradOutput.scalar_type());
 }
 
-void Kernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x,
-                                      at::ScalarType precision) const {
-  if (precision == at::kFloat) {
-    gradW.addmm_(gradOutput.t(), x);
-  } else {
-    gradW.add_(at::mm(gradOutput.to(precision).t(), x.to(precision)));
-  }
+void Kernels::addLinearWeightGradient(const Tensor& gradW, const Tensor& gradOutput, const Tensor& x) const {
+  x.scalar_type() == at::kFloat ? gradW.addmm_(gradOutput.t(), x) : gradW.add_(at::mm(gradOutput.t(), x));
 }
 
-Tensor Kernels::rmsNorm(const Tensor& x, const Tensor& w, double epsilon) const {
-  const Tensor asFloat = x.to(at::kFloat);
-  return (asFloat * inverseRms(asFloat, epsilon)).to(x.scalar_type()) * w;
+Tensor Kernels::rmsNorm(const Tensor& x, const Tensor& w, RmsNormSettings settings) const {
+  const Tensor asFloat = x.to(at::kFloat), unit = asFloat * inverseRms(asFloat, settings.epsilon);
+  return settings.isZeroCentred ? (unit * (w.to(at::kFloat) + 1)).to(x.scalar_type()) : unit.to(x.scalar_type()) * w;
 }
 
-Tensor Kernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, double epsilon,
+Tensor Kernels::rmsNormBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& w, RmsNormSettings settings,
                                 const Tensor& gradW, const Tensor& gradResidual) const {
   const Tensor asFloat = x.to(at::kFloat);
-  const Tensor scale = inverseRms(asFloat, epsilon);
+  const Tensor scale = inverseRms(asFloat, settings.epsilon);
   const Tensor unit = asFloat * scale;
   const Tensor grad = gradOutput.to(at::kFloat);
   gradW.add_((grad * unit).sum(0));
-  const Tensor gradUnit = grad * w;
+  const Tensor gradUnit = grad * (settings.isZeroCentred ? w.to(at::kFloat) + 1 : w);
   Tensor gradX = (gradUnit - unit * (gradUnit * unit).mean(-1, true)) * scale;
   if (gradResidual.defined()) gradX.add_(gradResidual);
   return gradX.to(x.scalar_type());
 }
 
 void Kernels::applyRope(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool backward) const {
-  const auto halves = heads.chunk(2, -1);
+  const Tensor turned = heads.narrow(2, 0, 2 * cos.size(1));
+  const auto halves = turned.chunk(2, -1);
   const Tensor c = cos.unsqueeze(1);
   const Tensor s = (backward ? -sin : sin).unsqueeze(1);
-  heads.copy_(at::cat({halves[0] * c - halves[1] * s, halves[1] * c + halves[0] * s}, -1));
+  turned.copy_(at::cat({halves[0] * c - halves[1] * s, halves[1] * c + halves[0] * s}, -1));
 }
 
 void Kernels::transformHeads(const Tensor& heads, const HeadTransform& transform, const CachePools* cache) const {
   const auto [q, k, v] = transform.split(heads);
   const auto normalize = [&](const Tensor& part, const Tensor& weight, const Tensor& saved) {
     const Tensor rows = saved.defined() ? saved.copy_(part).flatten(0, 1) : headRows(part);
-    part.copy_(rmsNorm(rows, weight, transform.epsilon).view(part.sizes()));
+    part.copy_(rmsNorm(rows, weight, transform.norm).view(part.sizes()));
   };
   if (transform.queryNorm.defined()) {
     normalize(q, transform.queryNorm, transform.unnormedQueries);
     normalize(k, transform.keyNorm, transform.unnormedKeys);
   }
-  if (transform.cos.defined()) applyRope(queriesAndKeys(heads, transform), transform.cos, transform.sin, false);
+  turnQueriesAndKeys(*this, heads, transform, false);
   if (!cache) return;
   scatterRows(cache->pools[0], cache->slots, k);
   scatterRows(cache->pools[1], cache->slots, v);
@@ -89,12 +89,12 @@ void Kernels::transformHeads(const Tensor& heads, const HeadTransform& transform
 
 void Kernels::transformHeadsBackward(const Tensor& gradHeads, const HeadTransform& transform,
                                      const Tensor& gradQueryNorm, const Tensor& gradKeyNorm) const {
-  if (transform.cos.defined()) applyRope(queriesAndKeys(gradHeads, transform), transform.cos, transform.sin, true);
+  turnQueriesAndKeys(*this, gradHeads, transform, true);
   if (!transform.queryNorm.defined()) return;
   const auto throughNorm = [&](const Tensor& grad, const Tensor& input, const Tensor& weight,
                                const Tensor& gradWeight) {
     grad.copy_(
-        rmsNormBackward(headRows(grad), input.flatten(0, 1), weight, transform.epsilon, gradWeight, {}).view_as(grad));
+        rmsNormBackward(headRows(grad), input.flatten(0, 1), weight, transform.norm, gradWeight, {}).view_as(grad));
   };
   const Qkv gradients = transform.split(gradHeads);
   throughNorm(gradients.q, transform.unnormedQueries, transform.queryNorm, gradQueryNorm);
@@ -115,6 +115,18 @@ Tensor Kernels::gelu(const Tensor& x) const { return at::gelu(x, "tanh"); }
 
 Tensor Kernels::geluBackward(const Tensor& gradOutput, const Tensor& x) const {
   return at::gelu_backward(gradOutput, x, "tanh");
+}
+
+Tensor Kernels::gate(const Tensor& x, const Tensor& gates, GateKind kind) const {
+  return x * (kind == GateKind::Silu ? at::silu(gates) : at::sigmoid(gates));
+}
+
+Tensor Kernels::gateBackward(const Tensor& gradOutput, const Tensor& x, const Tensor& gates, GateKind kind,
+                             const Tensor& gradGates) const {
+  const Tensor gradOpen = gradOutput * x;
+  gradGates.copy_(kind == GateKind::Silu ? at::silu_backward(gradOpen, gates)
+                                         : at::sigmoid_backward(gradOpen, at::sigmoid(gates)));
+  return Kernels::gate(gradOutput, gates, kind);
 }
 
 Tensor Kernels::dropout(const Tensor& x, const Tensor& keys, Dropout dropout) const {

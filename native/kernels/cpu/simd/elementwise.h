@@ -1,4 +1,4 @@
-// RMSNorm, RoPE, SwiGLU, GELU, dropout and AdamW, each fused into one sweep over memory.
+// RMSNorm, RoPE, SwiGLU, GELU, gates, dropout and AdamW, each fused into one sweep over memory.
 #pragma once
 
 #include "native/kernels/cpu/simd/bfloat16.h"
@@ -24,24 +24,25 @@ float inverseRms(const T* x, int64_t width, float epsilon) {
 }
 
 template <typename T>
-void rmsNorm(const T* x, const T* w, int64_t width, float epsilon, T* output) {
-  const float scale = inverseRms(x, width, epsilon);
-  forEachVector(width, [&](int64_t i, int64_t n) { store(output + i, load(x + i, n) * scale * load(w + i, n), n); });
+void rmsNorm(const T* x, const T* w, int64_t width, RmsNormSettings settings, T* output) {
+  const float scale = inverseRms(x, width, settings.epsilon), centre = settings.isZeroCentred;
+  forEachVector(
+      width, [&](int64_t i, int64_t n) { store(output + i, load(x + i, n) * scale * (load(w + i, n) + centre), n); });
 }
 
 template <typename T>
-void rmsNormBackward(const T* gradOutput, const T* x, const T* w, int64_t width, float epsilon, const T* gradResidual,
-                     float* gradW, T* gradX) {
-  const float scale = inverseRms(x, width, epsilon);
+void rmsNormBackward(const T* gradOutput, const T* x, const T* w, int64_t width, RmsNormSettings settings,
+                     const T* gradResidual, float* gradW, T* gradX) {
+  const float scale = inverseRms(x, width, settings.epsilon), centre = settings.isZeroCentred;
   Floats along{};
   forEachVector(width, [&](int64_t i, int64_t n) {
     const Floats product = load(gradOutput + i, n) * load(x + i, n) * scale;
     store(gradW + i, load(gradW + i, n) + product, n);
-    along += product * load(w + i, n);
+    along += product * (load(w + i, n) + centre);
   });
   const float projection = sumOf(along) / width * scale;
   forEachVector(width, [&](int64_t i, int64_t n) {
-    const Floats grad = (load(gradOutput + i, n) * load(w + i, n) - load(x + i, n) * projection) * scale;
+    const Floats grad = (load(gradOutput + i, n) * (load(w + i, n) + centre) - load(x + i, n) * projection) * scale;
     store(gradX + i, gradResidual ? grad + load(gradResidual + i, n) : grad, n);
   });
 }
@@ -72,6 +73,25 @@ void swigluBackward(const T* gradOutput, const T* gateUp, int64_t width, T* grad
     const Floats gate = load(gateUp + i, n), open = sigmoid(gate), grad = load(gradOutput + i, n) * open;
     store(gradGateUp + i, grad * load(gateUp + width + i, n) * (1 + gate * (1 - open)), n);
     store(gradGateUp + width + i, grad * gate, n);
+  });
+}
+
+template <typename T>
+void gate(const T* x, const T* gates, int64_t width, GateKind kind, T* output) {
+  forEachVector(width, [&](int64_t i, int64_t n) {
+    const Floats logit = load(gates + i, n), open = sigmoid(logit);
+    store(output + i, load(x + i, n) * (kind == GateKind::Silu ? logit * open : open), n);
+  });
+}
+
+template <typename T>
+void gateBackward(const T* gradOutput, const T* x, const T* gates, int64_t width, GateKind kind, T* gradGates,
+                  T* gradX) {
+  const bool isSilu = kind == GateKind::Silu;
+  forEachVector(width, [&](int64_t i, int64_t n) {
+    const Floats logit = load(gates + i, n), open = sigmoid(logit), grad = load(gradOutput + i, n) * open;
+    store(gradGates + i, grad * load(x + i, n) * (isSilu ? 1 + logit * (1 - open) : 1 - open), n);
+    store(gradX + i, isSilu ? grad * logit : grad, n);
   });
 }
 

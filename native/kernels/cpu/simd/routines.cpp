@@ -1,8 +1,11 @@
 // Compiled once for each instruction set, which the build names in COHORT_ISA.
 #include "native/kernels/cpu/simd/attention.h"
+#include "native/kernels/cpu/simd/delta_net.h"
 #include "native/kernels/cpu/simd/elementwise.h"
+#include "native/kernels/cpu/simd/experts.h"
 #include "native/kernels/cpu/simd/gemm.h"
 #include "native/kernels/cpu/simd/logits.h"
+#include "native/kernels/cpu/simd/quantization.h"
 
 namespace cohort::cpu::COHORT_ISA {
 namespace {
@@ -24,7 +27,18 @@ constexpr TypedRoutines<T> kTyped{
     .swigluBackward = swigluBackward<T>,
     .gelu = gelu<T>,
     .geluBackward = geluBackward<T>,
+    .gate = gate<T>,
+    .gateBackward = gateBackward<T>,
     .dropout = dropout<T>,
+    .dequantize = dequantize<T>,
+    .quantizeNf4 = quantizeNf4<T>,
+    .convolve = convolve<T>,
+    .convolveBackward = convolveBackward<T>,
+    .tapsBackward = tapsBackward<T>,
+    .sweep = sweep<T>,
+    .sumSweeps = sumSweeps<T>,
+    .route = route<T>,
+    .combineExperts = combineExperts<T>,
     .scoreToken = scoreToken<T>,
     .logitGradient = logitGradient<T>,
     .sampleToken = sampleToken<T>,

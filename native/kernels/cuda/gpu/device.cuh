@@ -127,6 +127,25 @@ cudaError_t withAccess(Format format, Body body) {
   return format.isAligned ? body(Access<false, 4>{}) : body(Access<false, 1>{});
 }
 
+/// The same for tensors that are known to be aligned.
+template <typename Body>
+cudaError_t withWideAccess(bool bfloat16, Body body) {
+  return bfloat16 ? body(Bfloat16x8{}) : body(Access<false, 4>{});
+}
+
+/// The fewest lanes, as a power of two, that have one access each to `size` elements.
+template <typename A>
+__host__ __device__ int lanesOver(int size) {
+  int lanes = 1;
+  while (lanes * A::kWidth < size) lanes *= 2;
+  return lanes;
+}
+
+template <typename A>
+__host__ __device__ int lanesPerHead(const DeltaNetSizes& sizes) {
+  return lanesOver<A>(sizes.keySize > sizes.valueSize ? sizes.keySize : sizes.valueSize);
+}
+
 /// The values `term(0)`, `term(1)`... for one access.
 template <typename A, typename Term>
 __device__ typename A::Values valuesOf(Term term) {
@@ -204,6 +223,14 @@ __device__ inline float fastExp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
 }
+
+/// RMSNorm's last step. With a plain weight it rounds first, to match how those models were trained.
+template <typename A>
+__device__ float timesNormWeight(float unit, float weight, bool isZeroCentred) {
+  return isZeroCentred ? unit * (1 + weight) : A::rounded(unit) * weight;
+}
+
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + fastExp2(-kLog2e * x)); }
 
 __device__ inline uint32_t mixBits(uint32_t bits) {
   bits = kMixFirst * (bits ^ bits >> 16);

@@ -1,4 +1,4 @@
-// SwiGLU, dropout and AdamW, with one access to each tensor for each thread.
+// SwiGLU, gates, the sum over experts, dropout and AdamW, with one access to each tensor for each thread.
 #include "native/kernels/cuda/gpu/device.cuh"
 
 namespace cohort::cuda {
@@ -24,8 +24,6 @@ Grid gridFor(int64_t rows, int width) {
   return {rows * divideUp(width, threads * A::kWidth), threads};
 }
 
-__device__ float sigmoid(float x) { return __fdividef(1, 1 + fastExp2(-kLog2e * x)); }
-
 template <typename A>
 __global__ void swiglu(const SwigluTask task) {
   const Place place = placeIn<A>(task.width);
@@ -49,6 +47,42 @@ __global__ void swigluBackward(const SwigluBackwardTask task) {
   A::store(task.gradGateUp, in,
            valuesOf<A>([&](int j) { return grad[j] * up[j] * open[j] * (1 + gate[j] * (1 - open[j])); }));
   A::store(task.gradGateUp, in + task.width, valuesOf<A>([&](int j) { return grad[j] * gate[j] * open[j]; }));
+}
+
+template <typename A>
+__global__ void gate(const GateTask task) {
+  const int width = task.heads * task.size;
+  const Place place = placeIn<A>(width);
+  waitForInputs();
+  if (place.column >= width) return;
+  const int64_t own = place.row * width + place.column;
+  const int64_t at =
+      place.row * task.gates.tokenStride + place.column / task.size * task.gates.headStride + place.column % task.size;
+  const bool isSilu = task.kind == GateKind::Silu;
+  const auto x = A::load(task.x, own), logit = A::load(task.gates.data, at);
+  const auto open = valuesOf<A>([&](int j) { return sigmoid(logit[j]); });
+  const auto factor = task.gradOutput ? A::load(task.gradOutput, own) : x;
+  A::store(task.output, own, valuesOf<A>([&](int j) { return factor[j] * open[j] * (isSilu ? logit[j] : 1); }));
+  if (!task.gradOutput) return;
+  A::store(task.gradGates, at, valuesOf<A>([&](int j) {
+             return factor[j] * x[j] * open[j] * (isSilu ? 1 + logit[j] * (1 - open[j]) : 1 - open[j]);
+           }));
+}
+
+template <typename A>
+__global__ void combineExperts(const CombineTask task) {
+  const Place place = placeIn<A>(task.width);
+  waitForInputs();
+  if (place.column >= task.width) return;
+  const int64_t own = place.row * task.width + place.column;
+  auto sum = task.residual ? A::load(task.residual, own) : typename A::Values{};
+#pragma unroll 4
+  for (int64_t pair = place.row * task.perToken; pair < (place.row + 1) * task.perToken; ++pair) {
+    const auto x = A::load(task.x, task.rows[pair] * task.width + place.column);
+    const float weight = task.weights ? task.weights[pair] : 1;
+    sum = valuesOf<A>([&](int j) { return sum[j] + weight * x[j]; });
+  }
+  A::store(task.output, own, sum);
 }
 
 template <typename A>
@@ -98,6 +132,20 @@ template <>
 cudaError_t launch(const SwigluBackwardTask& task, const Queue& queue) {
   return withAccess(task.format, [&](auto access) {
     return run(swigluBackward<decltype(access)>, gridFor<decltype(access)>(task.rows, task.width), task, queue);
+  });
+}
+
+template <>
+cudaError_t launch(const GateTask& task, const Queue& queue) {
+  return withAccess(task.format, [&](auto access) {
+    return run(gate<decltype(access)>, gridFor<decltype(access)>(task.tokens, task.heads * task.size), task, queue);
+  });
+}
+
+template <>
+cudaError_t launch(const CombineTask& task, const Queue& queue) {
+  return withAccess(task.format, [&](auto access) {
+    return run(combineExperts<decltype(access)>, gridFor<decltype(access)>(task.tokens, task.width), task, queue);
   });
 }
 

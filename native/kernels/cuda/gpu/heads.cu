@@ -9,12 +9,15 @@ constexpr int kThreads = HeadArguments::kThreads;
 /// The lanes for one head, as a power of two.
 template <typename A>
 __host__ __device__ int lanesFor(const HeadArguments& task) {
-  int lanes = 1;
-  while (2 * lanes * A::kWidth < task.size) lanes *= 2;
-  return lanes;
+  return lanesOver<A>(task.size / 2);
 }
 
-/// A lane's part of one head: the same columns of both halves, which RoPE rotates into each other.
+/// Where a lane's two accesses lie in a head. Within the channels that RoPE turns, they are the ones that it pairs.
+__device__ int channelOf(const HeadArguments& task, int column, int half) {
+  return column + (column < task.turned ? half * task.turned : half ? task.size / 2 : task.turned);
+}
+
+/// A lane's part of one head.
 template <typename A>
 struct Halves {
   typename A::Values halves[2] = {};
@@ -43,10 +46,12 @@ struct Lane {
         isIdle(token >= task.tokens || 2 * column >= task.size) {}
 
   __device__ void advance(int tokens) { isIdle |= (token += tokens) >= task.tokens; }
+  __device__ int channel(int half) const { return channelOf(task, column, half); }
   __device__ bool isQuery() const { return head < task.queryHeads; }
   __device__ const void* weight() const { return isQuery() ? task.queryNorm : task.keyNorm; }
   __device__ void* own() const {
-    return A::at(task.heads, (int64_t{token} * (task.queryHeads + 2 * task.keyHeads) + head) * task.size);
+    const int gates = task.hasGates * task.queryHeads, place = head + min(head, gates);
+    return A::at(task.heads, (int64_t{token} * (gates + task.queryHeads + 2 * task.keyHeads) + place) * task.size);
   }
   __device__ void* unnormed() const {
     return isQuery() ? A::at(task.unnormedQueries, (int64_t{token} * task.queryHeads + head) * task.size)
@@ -55,15 +60,15 @@ struct Lane {
 
   __device__ Halves<A> load(const void* head) const {
     if (isIdle) return {};
-    return {{A::load(head, column), A::load(head, task.size / 2 + column)}};
+    return {{A::load(head, channel(0)), A::load(head, channel(1))}};
   }
   __device__ void prefetchHalves(const void* head) const {
-    if (!isIdle) prefetch(A::at(head, column)), prefetch(A::at(head, task.size / 2 + column));
+    if (!isIdle) prefetch(A::at(head, channel(0))), prefetch(A::at(head, channel(1)));
   }
   __device__ void store(void* head, const Halves<A>& x) const {
     if (isIdle) return;
-    A::store(head, column, x.halves[0]);
-    A::store(head, task.size / 2 + column, x.halves[1]);
+    A::store(head, channel(0), x.halves[0]);
+    A::store(head, channel(1), x.halves[1]);
   }
 
   /// The mean of `term` over the head.
@@ -79,8 +84,8 @@ struct Lane {
 
   /// `direction` is 1 in the forward pass, and -1 in the backward pass.
   __device__ Halves<A> rotated(const Halves<A>& x, float direction) const {
-    if (!task.cos || isIdle) return x;
-    const int64_t angle = int64_t{token} * (task.size / 2) + column;
+    if (column >= task.turned || isIdle) return x;
+    const int64_t angle = int64_t{token} * task.turned + column;
     const auto cos = FloatsLike<A>::load(task.cos, angle), sin = FloatsLike<A>::load(task.sin, angle);
     return Halves<A>::of([&](int half, int j) {
       return x(half, j) * cos[j] + x(1 - half, j) * sin[j] * (half ? direction : -direction);
@@ -109,7 +114,9 @@ __global__ void __launch_bounds__(kThreads) transformHeads(const HeadsTask task)
   if (task.queryNorm) {
     const float scale = lane.inverseRms(input);
     if (task.unnormedQueries && !isValue) lane.store(lane.unnormed(), input);
-    x = Halves<A>::of([&](int half, int j) { return A::rounded(A::rounded(input(half, j) * scale) * w(half, j)); });
+    x = Halves<A>::of([&](int half, int j) {
+      return A::rounded(timesNormWeight<A>(input(half, j) * scale, w(half, j), task.isZeroCentred));
+    });
   }
   x = isValue ? input : lane.rotated(x, 1);
   if (!isValue) lane.store(lane.own(), x);
@@ -128,7 +135,8 @@ __global__ void __launch_bounds__(kThreads) transformHeadsBackward(const HeadsBa
   const unsigned heads = task.queryHeads + task.keyHeads, groups = kThreads / lanesFor<A>(task);
   Halves<A> gradWeight;
   Lane<A> lane(task, blockIdx.x * groups + groupInBlock<A>(task), heads);
-  const Halves<A> w = task.queryNorm ? lane.load(lane.weight()) : Halves<A>();
+  const Halves<A> stored = task.queryNorm ? lane.load(lane.weight()) : Halves<A>();
+  const Halves<A> w = Halves<A>::of([&](int half, int j) { return stored(half, j) + task.isZeroCentred; });
   const int step = gridDim.x * groups / heads;
   for (int first = blockIdx.x * groups / heads; first < task.tokens; first += step, lane.advance(step)) {
     // There are too few threads to keep memory busy with one token each.
@@ -156,7 +164,7 @@ __global__ void __launch_bounds__(kThreads) transformHeadsBackward(const HeadsBa
   const int column = threadIdx.x % lanesFor<A>(task) * A::kWidth;
   for (int j = 0; j < A::kWidth && 2 * column < task.size; ++j) {
     for (int half = 0; half < 2; ++half)
-      ofGroups[groupInBlock<A>(task) * task.size + half * task.size / 2 + column + j] = gradWeight(half, j);
+      ofGroups[groupInBlock<A>(task) * task.size + channelOf(task, column, half) + j] = gradWeight(half, j);
   }
   __syncthreads();
   for (int i = threadIdx.x; i < 2 * task.size; i += kThreads) {

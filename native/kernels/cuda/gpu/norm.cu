@@ -20,8 +20,8 @@ __global__ void __launch_bounds__(kNormThreads) norm(const NormTask task) {
   const float scale = rsqrtf(reduceBlock<Sum>(squares) / task.width + task.epsilon);
   sweep<A, kInFlight>(task.width, read, [&](int i, const auto& x) {
     const auto w = A::load(task.w, i);
-    // Rounds before multiplying by the weight, to match how the models were trained.
-    A::store(task.output, start + i, valuesOf<A>([&](int j) { return A::rounded(x[j] * scale) * w[j]; }));
+    A::store(task.output, start + i,
+             valuesOf<A>([&](int j) { return timesNormWeight<A>(x[j] * scale, w[j], task.isZeroCentred); }));
   });
 }
 
@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kMaxThreads) normBackward(const NormBackwardTa
     forEachAccess([&](int i) {
       if (task.gradResidual) prefetch(A::at(task.gradResidual, start + i));
       const auto x = A::load(task.x, start + i), grad = A::load(task.gradOutput, start + i), w = A::load(task.w, i);
-      for (int j = 0; j < A::kWidth; ++j) sums[0] += x[j] * x[j], sums[1] += grad[j] * w[j] * x[j];
+      for (int j = 0; j < A::kWidth; ++j)
+        sums[0] += x[j] * x[j], sums[1] += grad[j] * (w[j] + task.isZeroCentred) * x[j];
     });
     sums = reduceBlock<Sum>(sums);
     const float scale = rsqrtf(sums[0] / task.width + task.epsilon), along = sums[1] * scale / task.width;
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(kMaxThreads) normBackward(const NormBackwardTa
       const auto x = A::load(task.x, start + i), grad = A::load(task.gradOutput, start + i), w = A::load(task.w, i);
       auto gradX = task.gradResidual ? A::load(task.gradResidual, start + i) : typename A::Values{};
       for (int j = 0; j < A::kWidth; ++j) {
-        gradX[j] += (grad[j] * w[j] - x[j] * scale * along) * scale;
+        gradX[j] += (grad[j] * (w[j] + task.isZeroCentred) - x[j] * scale * along) * scale;
         sumAt(i, j) += grad[j] * x[j] * scale;
       }
       A::store(task.gradX, start + i, gradX);

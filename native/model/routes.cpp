@@ -1,0 +1,49 @@
+#include "native/model/routes.h"
+
+namespace cohort {
+namespace {
+
+int32_t expertAt(const uint8_t* bytes, int64_t index, bool isWide) {
+  return isWide ? bytes[2 * index] | bytes[2 * index + 1] << 8 : bytes[index];
+}
+
+}  // namespace
+
+void requireRoutes(const RouteBytes& bytes, int64_t tokens, const RouteShape& shape) {
+  if (bytes.empty()) return;
+  require(std::ssize(bytes) == tokens * shape.bytesPerToken(), "routes must cover their tokens, in this model's form");
+  std::vector<int64_t> lastUse(shape.experts, -1);
+  const bool isWide = shape.bytesPerExpert() == 2;
+  for (int64_t choice = 0, index = 0; choice < tokens * shape.layers; ++choice) {
+    for (int64_t j = 0; j < shape.perToken; ++j) {
+      const int32_t expert = expertAt(bytes.data(), index++, isWide);
+      require(expert < shape.experts && std::exchange(lastUse[expert], choice) != choice,
+              "a token's routes must be distinct experts of the model");
+    }
+  }
+}
+
+std::vector<int32_t> decodeRoutes(std::span<const uint8_t* const> tokens, const RouteShape& shape) {
+  const int64_t count = std::ssize(tokens), k = shape.perToken;
+  const bool isWide = shape.bytesPerExpert() == 2;
+  std::vector<int32_t> routes(shape.layers * count * k, -1);
+  for (int64_t token = 0; token < count; ++token) {
+    for (int64_t layer = 0; tokens[token] && layer < shape.layers; ++layer) {
+      for (int64_t j = 0; j < k; ++j)
+        routes[(layer * count + token) * k + j] = expertAt(tokens[token], layer * k + j, isWide);
+    }
+  }
+  return routes;
+}
+
+void encodeRoutes(std::span<const int32_t> routes, int64_t token, const RouteShape& shape, uint8_t* bytes) {
+  const int64_t perLayer = std::ssize(routes) / shape.layers;
+  for (int64_t layer = 0; layer < shape.layers; ++layer) {
+    for (const int32_t expert : routes.subspan(layer * perLayer + token * shape.perToken, shape.perToken)) {
+      *bytes++ = expert;
+      if (shape.bytesPerExpert() == 2) *bytes++ = expert >> 8;
+    }
+  }
+}
+
+}  // namespace cohort
