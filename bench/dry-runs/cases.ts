@@ -12,6 +12,7 @@ export const CARDS = {
   H100: { mebibytes: 81079, capability: 90, multiprocessors: 132 },
   "A100 40 GB": { mebibytes: 40339, capability: 80, multiprocessors: 108 },
   "24 GB card": { mebibytes: 22502, capability: 86, multiprocessors: 80 },
+  "16 GB card": { mebibytes: 15952, capability: 89, multiprocessors: 76 },
 };
 
 interface Files {
@@ -136,6 +137,21 @@ export const CASES: Record<string, Case> = {
   "7b-on-8-small": { shape: "qwen2.5-7b", card: "A100 40 GB", gpus: 8, needsLargeHost: true, ...grpoOf(32, 512, 1024) },
   "7b-lora": { shape: "qwen2.5-7b", ...small, ...grpoOf(32, 512, 1024, ", LoRA", LORA) },
   "llama-lora": { shape: "llama-3.1-8b", card: "A100 40 GB", gpus: 1, ...grpoOf(32, 512, 1024, ", LoRA", LORA) },
+  "qwen3.5-on-2": { shape: "qwen3.5-4b", ...h100(2), ...grpoOf(64, 512, 1024) },
+  "experts-lora": {
+    shape: "qwen3-30b-a3b",
+    ...h100(1),
+    ...grpoOf(32, 512, 1024, ", LoRA on attention", {
+      ...LORA,
+      lora_target_modules: ["q_proj", "k_proj", "v_proj", "o_proj"],
+    }),
+  },
+  "8b-4bit": {
+    shape: "qwen3-8b",
+    card: "16 GB card",
+    gpus: 1,
+    ...grpoOf(32, 512, 1024, ", LoRA in 4 bits", { ...LORA, load_in_4bit: true }),
+  },
   "shared-gpu": { ...crowded, ...grpoOf(256, 256, 2048, ", with 20,000 MiB held by another program") },
   "shared-gpu-unplanned": {
     ...crowded,

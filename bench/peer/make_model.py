@@ -16,9 +16,9 @@ def rule_out_eos(model):
     decoder = getattr(model.model, "language_model", model.model)
     embeddings = decoder.embed_tokens.weight
     embeddings[:, 0] = 0.25
-    for layer in decoder.layers:
-        layer.self_attn.o_proj.weight[0] = 0
-        layer.mlp.down_proj.weight[0] = 0
+    for name, weight in decoder.layers.named_parameters():
+        if name.removesuffix(".weight").endswith(("o_proj", "out_proj", "down_proj")):
+            weight[..., 0, :] = 0
     # TRL's training pass fails on a placeholder that it has sampled.
     never = [tiny.EOS, *(tiny_vision.PLACEHOLDERS if decoder is not model.model else [])]
     probe = torch.randint(len(tiny.CHARACTERS), (1, 64))

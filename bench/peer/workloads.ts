@@ -43,6 +43,16 @@ const smolVision = {
   },
 };
 
+/** A third of Qwen3.5-0.8B's layers, and Qwen3-30B-A3B's design at a quarter of its width, with SmolLM2's vocabulary. */
+const hybrid = { ...SHAPES["qwen3.5-0.8b-text"], num_hidden_layers: 8, vocab_size: smol.vocab_size };
+const mixture = {
+  ...SHAPES["qwen3-30b-a3b"],
+  ...decoder("qwen3_moe", 8, 512, 1536, 8, 1),
+  num_experts: 64,
+  moe_intermediate_size: 192,
+  vocab_size: smol.vocab_size,
+};
+
 const forGpu = { promptsPerStep: 32, promptTokens: 256, completionTokens: 256 };
 
 export const workloads = {
@@ -50,6 +60,8 @@ export const workloads = {
   "smol-128-lora": { kind: "fixed", shape: smol, promptTokens: 128, completionTokens: 128, loraRank: 16 },
   "smol-512": { kind: "fixed", shape: smol, promptTokens: 512, completionTokens: 64 },
   "qwen-128": { kind: "fixed", shape: qwen, promptTokens: 128, completionTokens: 64 },
+  "hybrid-128": { kind: "fixed", shape: hybrid, promptTokens: 128, completionTokens: 64 },
+  "experts-128": { kind: "fixed", shape: mixture, promptTokens: 128, completionTokens: 64 },
   "smol-image": {
     kind: "fixed",
     shape: smolVision,

@@ -220,7 +220,7 @@ describe("configs of other trainers", () => {
       dataset_name: "c/d",
       reward_funcs: ["accuracy", "tag_count", "cosine"],
       cosine_max_len: 1000,
-      load_in_4bit: true,
+      load_in_8bit: true,
       optim: "lion_8bit",
       lr_scheduler_type: "polynomial",
       num_generations: 6,
@@ -228,7 +228,7 @@ describe("configs of other trainers", () => {
     };
     const [first, ...lines] = (await refusal(() => alone(values))).split("\n");
     expect(first).toBe("8 problems with the options:");
-    const causes = ["cosine_max_len", "load_in_4bit", "lion_8bit", '"tag_count" or "cosine"', "polynomial", "often"];
+    const causes = ["cosine_max_len", "load_in_8bit", "lion_8bit", '"tag_count" or "cosine"', "polynomial", "often"];
     expect(lines).toEqual(
       [...causes, "missing --model", "num_generations 6"].map((cause) => expect.stringContaining(cause)),
     );

@@ -10,6 +10,11 @@ it.for([
   ["smollm2-135m", "llama", 135],
   ["qwen2.5-0.5b", "qwen2", 494],
   ["qwen3-1.7b", "qwen3", 1721],
+  ["qwen3-30b-a3b", "qwen3_moe", 30532],
+  ["qwen3.5-0.8b-text", "qwen3_5_text", 752],
+  ["qwen3.5-4b", "qwen3_5", 4539],
+  ["qwen3.5-35b-a3b", "qwen3_5_moe", 35107],
+  ["qwen3-vl-30b-a3b", "qwen3_vl_moe", 31071],
   ["qwen2.5-vl-7b", "qwen2_5_vl", 8292],
   ["qwen3-vl-8b", "qwen3_vl", 8767],
 ])("a dummy %s opens as a %s of %i million parameters, and takes no disk", async ([shape, family, millions]) => {
@@ -17,6 +22,6 @@ it.for([
   await writeDummyModel(shape, folder);
   const model = await openModel({ model: folder });
   expect([model.family, Math.round(model.parameters / 1e6)]).toEqual([family, millions]);
-  expect(statSync(join(folder, "model.safetensors")).blocks).toBeLessThan(4096);
+  expect(statSync(join(folder, "model.safetensors")).blocks).toBeLessThan(8192);
   await expect(writeDummyModel(shape, folder)).rejects.toThrow("EEXIST");
 });

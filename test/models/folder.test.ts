@@ -71,7 +71,11 @@ it.for([
   [{ hidden_act: "gelu" }, /hidden_act is "gelu", which is not supported/],
   [{ use_sliding_window: true, max_window_layers: 1 }, /sliding-window/],
   [{ rope_scaling: { type: "longrope" } }, /rope_type "longrope"/],
-  [{ quantization_config: { bits: 4 } }, /quantized/],
+  [{ quantization_config: { quant_method: "gptq", bits: 4 } }, /quantized with quant_method "gptq"/],
+  [{ quantization_config: { quant_method: "bitsandbytes", load_in_8bit: true } }, /load_in_8bit is true/],
+  [{ quantization_config: { quant_method: "bitsandbytes", load_in_4bit: true } }, /bnb_4bit_quant_type is "fp4"/],
+  [{ quantization_config: { quant_method: "fp8", activation_scheme: "static" } }, /activation_scheme is "static"/],
+  [{ quantization_config: { quant_method: "fp8" } }, /weight_block_size must be two sizes/],
 ])("refuses the config %j", async ([config, text]) => {
   await expect(openModelFolder(await changedModel("qwen2", config))).rejects.toThrow(refusal(text));
 });

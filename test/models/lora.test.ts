@@ -7,15 +7,14 @@ import { loadPolicy } from "../../lib/index.js";
 import { writeRandomModel } from "../../lib/models/random-model.js";
 import { saveMerged, saveModel } from "../../lib/models/save.js";
 import { gradientOf, rowsOf } from "../support/expected.js";
-import { FAMILIES, fixture, GREEDY, openEngine, readJson } from "../support/models.js";
+import { ADAPTERS, fixture, GREEDY, openEngine, readJson } from "../support/models.js";
 import { scratchFolder } from "../support/scratch.js";
 import { distance, largestGap, partOf, readTensors } from "../support/tensors.js";
 
 const logprobsOf = (rows) => rows.flatMap(({ logprobs }) => [...logprobs]);
 const STEP = { step: 1, learningRate: 0.01, beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weightDecay: 0.1, maxGradNorm: 1 };
 
-describe.for(FAMILIES)("an adapter of %s", (name) => {
-  const folder = fixture("lora", name);
+describe.for(ADAPTERS)("an adapter of $name", ({ folder, base: baseFolder }) => {
   const expected = readJson(folder, "expected.json");
   const rows = rowsOf(expected);
   const gapFromPeft = async (engine) =>
@@ -53,7 +52,7 @@ describe.for(FAMILIES)("an adapter of %s", (name) => {
 
   it("leaves its base bit-identical, and keeps nothing that it does not save", async () => {
     const engine = await openEngine(folder);
-    const base = await (await openEngine(fixture("models", name))).score(rows, 1);
+    const base = await (await openEngine(baseFolder)).score(rows, 1);
     await gradientOf(engine, expected);
     await engine.step(STEP);
     expect(await gapFromPeft(engine)).toBeGreaterThan(0.01);

@@ -1,34 +1,39 @@
+import { join } from "node:path";
 import { expect, it } from "vitest";
 import { loadPolicy } from "../../lib/index.js";
 import { saveModel } from "../../lib/models/save.js";
-import { FAMILIES, fixture, openEngine } from "../support/models.js";
+import { ADAPTERS, FAMILIES, fixture, openEngine } from "../support/models.js";
 import { askOracle } from "../support/oracle.js";
 import { scratchFolder } from "../support/scratch.js";
 
-/** Python is slow to start, so one call checks every family. */
-async function expectSameLogprobs(kind, save) {
+/** Python is slow to start, so one call checks every source. */
+async function expectSameLogprobs(sources, save) {
   const paths = [];
-  for (const name of FAMILIES) {
+  for (const source of sources) {
     const folder = await scratchFolder();
-    await save(name, folder);
-    paths.push(folder, fixture(kind, name, "expected.json"));
+    await save(source, folder);
+    paths.push(folder, join(source.folder, "expected.json"));
   }
-  expect((await askOracle("check_saved.py", ...paths)).match(/largest/g)).toHaveLength(FAMILIES.length);
+  expect((await askOracle("check_saved.py", ...paths)).match(/largest/g)).toHaveLength(sources.length);
 }
 
 it("transformers loads a saved model of each family and gives the same log-probs", () =>
-  expectSameLogprobs("models", async (name, folder) => {
-    if (name === "qwen3") {
-      const engine = await openEngine(fixture("models", name));
-      await saveModel(engine.model, folder, "float32", (regions) => engine.write("weights", regions), 30_000);
-    } else {
-      await using policy = await loadPolicy(fixture("models", name));
-      await policy.save(folder);
-    }
-  }));
+  expectSameLogprobs(
+    FAMILIES.map((name) => ({ name, folder: fixture("models", name) })),
+    async ({ name, folder }, saved) => {
+      if (name === "qwen3") {
+        const engine = await openEngine(folder);
+        await saveModel(engine.model, saved, "float32", (regions) => engine.write("weights", regions), 30_000);
+      } else {
+        await using policy = await loadPolicy(folder);
+        await policy.save(saved);
+      }
+    },
+  ));
 
-it("PEFT loads a saved adapter of each family and gives the same log-probs", () =>
-  expectSameLogprobs("lora", async (name, folder) => {
-    await using policy = await loadPolicy(fixture("models", name), { adapter: fixture("lora", name) });
-    await policy.save(folder);
+// transformers needs bitsandbytes or a GPU to load a quantised base, so those adapters are merged.
+it("PEFT loads a saved adapter of each family, or transformers the merged model, and gives the same log-probs", () =>
+  expectSameLogprobs(ADAPTERS, async ({ name, folder, base }, saved) => {
+    await using policy = await loadPolicy(base, { adapter: folder, dtype: "float32" });
+    await policy.save(saved, { merged: !FAMILIES.includes(name), dtype: "float32" });
   }));

@@ -14,10 +14,10 @@ from transformers import (
     GPT2Config,
     LlamaConfig,
     Qwen2Config,
+    Qwen3_5MoeTextConfig,
+    Qwen3_5TextConfig,
     Qwen3Config,
     Qwen3MoeConfig,
-    Qwen3_5TextConfig,
-    Qwen3_5MoeTextConfig,
 )
 
 TEMPERATURE = 0.7

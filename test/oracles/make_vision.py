@@ -18,10 +18,10 @@ from safetensors.torch import load_file, save_file
 from transformers import (
     AutoModelForImageTextToText,
     Qwen2_5_VLConfig,
-    Qwen3VLConfig,
-    Qwen3VLMoeConfig,
     Qwen3_5Config,
     Qwen3_5MoeConfig,
+    Qwen3VLConfig,
+    Qwen3VLMoeConfig,
 )
 from transformers.video_utils import VideoMetadata
 

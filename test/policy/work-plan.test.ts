@@ -270,6 +270,10 @@ describe("refusals", () => {
     expect(() => planWork(job({}, { device: "cpu", gibibytes: 8 }))).toThrow("No option makes it fit");
   });
 
+  it("names a 4-bit base for an adapter", () => {
+    expect(remedies(job({ lora_r: 16 }, { gibibytes: 12 }))).toContain("--load-in-4bit");
+  });
+
   it("counts the host's memory when offloading", () => {
     expect(() => planWork(job({ offload: true }, { host: 32 }))).toThrow(
       /host's memory for each process, and 32.0 GiB/,

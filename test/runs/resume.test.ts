@@ -56,6 +56,10 @@ describe.for([
     "RLOO on GPT-2, over an epoch's end",
     { algorithm: "rloo", model: fixture("models/gpt2"), gradient_accumulation_steps: 2 },
   ],
+  [
+    "routes not yet replayed",
+    { model: fixture("models/qwen3_5_moe_text"), steps_per_generation: 2, num_iterations: 2, beta: 0.1 },
+  ],
   ["PPO", { algorithm: "ppo", batch_size: 8, mini_batch_size: 4, ppo_epochs: 1, horizon: 30, use_score_scaling: true }],
 ])("a resumed run with %s", ([, options]) => {
   it.for([

@@ -19,6 +19,15 @@ export const readLines = (...path) =>
 
 export const FAMILIES = ["qwen2", "qwen3", "llama", "gpt2", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"];
 
+export const ADAPTERS = [
+  ...FAMILIES.map((name) => ({ name, folder: fixture("lora", name), base: fixture("models", name) })),
+  ...["nf4", "fp8"].map((name) => ({
+    name,
+    folder: fixture("quantized", name, "adapter"),
+    base: fixture("quantized", name),
+  })),
+];
+
 export const GREEDY = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, stopStrings: [] };
 
 /** A copy of a fixture model with some keys of its config.json replaced. */
@@ -32,9 +41,9 @@ export async function changedModel(name, config = {}) {
 /** Closed when the test ends. */
 export async function openEngine(
   folder,
-  { ignoreEos = false, lora = undefined, dtype = "float32", float32Head = false, trainsTower = false, plan = {} } = {},
+  { ignoreEos = false, dtype = "float32", float32Head = false, trainsTower = false, plan = {}, ...request } = {},
 ) {
-  const model = await openModel({ model: folder, lora, trainsTower });
+  const model = await openModel({ model: folder, trainsTower, ...request });
   const tokenizer = await loadTokenizer(model.path);
   const engine = await Engine.open(
     ignoreEos ? { ...model, eosTokens: [] } : model,

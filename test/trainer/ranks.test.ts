@@ -64,6 +64,16 @@ describe.for([0, 1, 2, 3])("at stage %i", (zero_stage) => {
     }
   });
 
+  it("2 processes train recurrent layers and experts as one does", async () => {
+    const model = fixture("models/qwen3_5_moe_text");
+    const options = { model, beta: 0.1, adam_epsilon: 1e-6, max_steps: 2, router_aux_loss_coef: 0.1 };
+    // As in TRL, the balancing loss is pooled over each process's micro-batch.
+    const expected = await alone({ ...options, per_device_train_batch_size: 6, gradient_accumulation_steps: 2 });
+    const actual = await onRanks({ ...options, processes: 2, zero_stage, ds3_gather_for_generation: false });
+    expect(idsOf(actual)).toEqual(idsOf(expected));
+    expectSameWeights(actual, expected, model);
+  });
+
   it("PPO on 2 processes, or 2 and a sampler, has the weights of one", async () => {
     const ppo = {
       algorithm: "ppo",

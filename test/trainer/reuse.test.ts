@@ -18,6 +18,9 @@ it.for([
   ["qwen3", { gradient_checkpointing: true, max_tokens_per_pass: 30 }, 1],
   ["gpt2", { beta: 0.1, importance_sampling_level: "sequence", max_decode_rows: 3 }, 1],
   ["llama", { gradient_accumulation_steps: 2, eval_data: fixture("trl/rows.jsonl"), eval_on_start: true }, 1],
+  ["qwen3_moe", {}, 1],
+  ["qwen3_5_text", { max_tokens_per_pass: 30 }, 1],
+  ["qwen3_5_moe_text", { gradient_checkpointing: true, max_decode_rows: 3 }, 1],
   // The second use of a batch is under new weights.
   ["qwen2", { num_iterations: 2, max_steps: 4 }, 0.5],
 ])("gives %s the same weights with %j", async ([name, options, share]) => {

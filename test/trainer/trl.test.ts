@@ -1,5 +1,5 @@
 // The whole loop against three steps of TRL's own trainers on the same completions (test/oracles/make_trl.py,
-// and make_correction.py for a sampler whose log-probs are off).
+// make_correction.py for a sampler whose log-probs are off, and make_balancing.py for a mixture of experts).
 import { join } from "node:path";
 import { afterEach, describe, expect, it, vi } from "vitest";
 import { fixture, readJson } from "../support/models.js";
@@ -15,7 +15,7 @@ vi.mock("../../lib/common/random.js", async (original) => ({
 afterEach(() => vi.restoreAllMocks());
 
 const casesIn = (folder) => readJson(fixture(folder, "cases.json")).map((example) => ({ ...example, folder }));
-const start = readTensors(fixture("trl/model/model.safetensors"));
+const modelOf = (folder) => fixture(folder === "balancing" ? folder : "trl", "model");
 
 const residue = ({ completionIds: ids }) => (ids.length === 1 ? null : (ids.reduce((a, b) => a + b) % 8) / 4);
 const brevity = ({ completionIds: ids }) => (ids.length % 4 === 1 ? null : 1 - ids.length / 16);
@@ -24,7 +24,7 @@ const brevity = ({ completionIds: ids }) => (ids.length % 4 === 1 ? null : 1 - i
 async function replay({ algorithm, options, folder: kind }, extra = {}) {
   replayCompletions((token, position) => (kind === "correction" ? 0.1 * (((7 * token + 3 * position) % 11) - 5) : 0));
   const seen = watchGradient();
-  const defaults = { model: fixture("trl/model"), max_steps: -1, num_generations: undefined, save_strategy: "no" };
+  const defaults = { model: modelOf(kind), max_steps: -1, num_generations: undefined, save_strategy: "no" };
   const { folder, metrics } = await run({ ...defaults, reward: [residue, brevity], algorithm, ...options, ...extra });
   return { ...seen, weights: readTensors(join(folder, "model.safetensors")), metrics: metrics() };
 }
@@ -32,11 +32,12 @@ async function replay({ algorithm, options, folder: kind }, extra = {}) {
 function expectSameTensors({ name, folder }, { gradient, weights }) {
   const file = fixture(folder, `${name}.safetensors`);
   const [trlGradient, trlWeights] = [readTensors(file, "gradient."), readTensors(file, "weights.")];
+  const start = readTensors(join(modelOf(folder), "model.safetensors"));
   expect(distance(trlGradient, gradient) / distance(trlGradient)).toBeLessThan(1e-3);
   expect(distance(trlWeights, weights) / distance(trlWeights, start)).toBeLessThan(1e-3);
 }
 
-describe.for([...casesIn("trl"), ...casesIn("correction")])("$folder $name", (example) => {
+describe.for(["trl", "correction", "balancing"].flatMap(casesIn))("$folder $name", (example) => {
   it("has TRL's gradient, weights and metrics", async () => {
     // The correction's metrics cover only rows that are computed, and a trace of an entropy bonus has all computed.
     const actual = await replay(example, example.folder === "correction" ? { entropy_coef: 1e-12 } : {});

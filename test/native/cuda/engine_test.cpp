@@ -66,7 +66,7 @@ void checkSavesAndLoads(Engine& engine, const ModelSpec& spec, const EngineOptio
   int64_t offset = 0;
   for (int64_t bucket = 0; bucket <= spec.depth(); ++bucket) {
     for (const Parameter& entry : engine.part(Part::Weights).layout(bucket).entries()) {
-      regions.push_back({bucket, entry.slot, {0, entry.shape[0]}, entry.slot == "up", at::kFloat, file, offset});
+      regions.push_back({{{at::kFloat, file, offset}, entry.slot == "up"}, bucket, entry.slot, {0, entry.shape[0]}});
       offset += 4 * c10::multiply_integers(entry.shape);
     }
   }
@@ -200,7 +200,15 @@ GPU_TEST("sampling, training, saving and loading match the CPU") { checkEveryPla
 
 GPU_TEST("the portable kernels match the CPU") { checkEveryPlacement(std::make_shared<Kernels>()); }
 
-GPU_TEST("decode CUDA graphs are captured once for each batch size, and outlive the KV cache") {
+GPU_TEST("recurrent layers and experts match the CPU") {
+  // In bfloat16 some tokens pick other experts, so the self-check covers that type.
+  EngineOptions options = optionsIn(at::kFloat);
+  checkAgainstCpu(hybridSpec(), options);
+  options.microBatch.recompute = options.placement.offload = true, options.placement.zeroStage = 3;
+  checkAgainstCpu(adapted(hybridSpec()), options);
+}
+
+void checkGraphs(const ModelSpec& spec) {
   int64_t captures = 0, replays = 0;
   cuda::Runtime runtime = cuda::runtimeOf(testDevice());
   runtime.startCapturing = [&, start = runtime.startCapturing]() -> cuda::Capture {
@@ -210,7 +218,7 @@ GPU_TEST("decode CUDA graphs are captured once for each batch size, and outlive 
     };
   };
   EngineOptions options = optionsOver(runtime);
-  const auto engine = randomEngine(rotarySpec(), options);
+  const auto engine = randomEngine(spec, options);
   const Rollout replayed(*engine);
   // For 16 rows and for 8.
   EXPECT(captures == 2 && replays >= replayed.steps - 1);
@@ -220,10 +228,15 @@ GPU_TEST("decode CUDA graphs are captured once for each batch size, and outlive 
   EXPECT(captures == 2 && again.batch.tokens == replayed.batch.tokens && again.logprobs == replayed.logprobs);
 
   options.placement.zeroStage = 3, options.placement.offload = true, options.gatherForSampling = false;
-  const Rollout direct(*randomEngine(rotarySpec(), options));
+  const Rollout direct(*randomEngine(spec, options));
   EXPECT(captures == 2);
   EXPECT(direct.batch.tokens == replayed.batch.tokens);
   checkClose(toTensor(replayed.logprobs, at::kCPU), toTensor(direct.logprobs, at::kCPU), 1e-2);
+}
+
+GPU_TEST("decode CUDA graphs are captured once for each batch size, and outlive the KV cache") {
+  checkGraphs(rotarySpec());
+  checkGraphs(hybridSpec());
 }
 
 GPU_TEST("a deeper model sends no more to the GPU in a pass") {

@@ -18,10 +18,9 @@ __global__ void __launch_bounds__(kThreads, 3) sweepState(const __grid_constant_
   __shared__ __align__(16) float inner[3][kStaged][kSize], outer[2][kStaged][kColumns];
   __shared__ float betas[kStaged], decays[kStaged];
   waitForInputs();
-  const StateRun run = task.runs[blockIdx.x / task.heads];
+  const StateRun& run = task.runs[blockIdx.x / task.heads];
   const int head = blockIdx.x % task.heads, rowLane = threadIdx.x % kRowLanes;
   const int inBlock = threadIdx.x / kRowLanes * 4, firstColumn = blockIdx.y * kColumns, column = firstColumn + inBlock;
-  float* const states = task.location ? static_cast<float*>(task.location->data) : task.states;
 
   Floats<4> x[kGroups][4] = {};
   const auto forEachRow = [&](auto visit) {
@@ -29,6 +28,7 @@ __global__ void __launch_bounds__(kThreads, 3) sweepState(const __grid_constant_
     for (int i = 0; i < 4 * kGroups; ++i) visit(x[i / 4][i % 4], i / 4 * 4 * kRowLanes + 4 * rowLane + i % 4);
   };
   const auto forEachStored = [&](int slot, auto visit) {
+    float* const states = task.location ? static_cast<float*>(task.location->data) : task.states;
     float* first = states + (int64_t{slot} * task.heads + head) * task.innerSize * task.outerSize + column;
     forEachRow([&](Floats<4>& own, int row) {
       if (row < task.innerSize && column < task.outerSize) visit(own, first + row * task.outerSize);
