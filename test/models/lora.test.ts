@@ -52,7 +52,7 @@ describe.for(ADAPTERS)("an adapter of $name", ({ folder, base: baseFolder }) => 
 
   it("leaves its base bit-identical, and keeps nothing that it does not save", async () => {
     const engine = await openEngine(folder);
-    const base = await (await openEngine(baseFolder)).score(rows, 1);
+    const base = await (await openEngine(baseFolder, { trains: false })).score(rows, 1);
     await gradientOf(engine, expected);
     await engine.step(STEP);
     expect(await gapFromPeft(engine)).toBeGreaterThan(0.01);

@@ -6,7 +6,7 @@ Needs requirements-quantized.txt.
 import make_models
 import tiny
 import torch
-from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes import functional
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, FineGrainedFP8Config, Qwen2Config, Qwen3MoeConfig
@@ -72,7 +72,7 @@ def checksums(model):
     sums = {}
     for name, weight in model.named_parameters():
         if hasattr(weight, "quant_state"):
-            bits = dequantize_4bit(weight.data, weight.quant_state).flatten().view(torch.int32).long()
+            bits = functional.dequantize_4bit(weight.data, weight.quant_state).flatten().view(torch.int32).long()
             sums[name] = str((bits * torch.arange(1, len(bits) + 1)).sum().item())
     return sums
 
@@ -108,5 +108,10 @@ def write_fp8():
 
 
 if __name__ == "__main__":
+    # Its CUDA kernel and its plain PyTorch give a scale the nearest level. Its C++ for CPUs first rounds to 16 bits,
+    # which moves about one scale in 500 by a level, so the plain form takes its place.
+    op = torch.ops.bitsandbytes.quantize_blockwise
+    plain = torch.library.get_kernel(op.default, "XLA")  # A device without a kernel of its own.
+    op.default = lambda *arguments: plain.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *arguments)
     write_nf4()
     write_fp8()

@@ -270,8 +270,10 @@ describe("refusals", () => {
     expect(() => planWork(job({}, { device: "cpu", gibibytes: 8 }))).toThrow("No option makes it fit");
   });
 
-  it("names a 4-bit base for an adapter", () => {
-    expect(remedies(job({ lora_r: 16 }, { gibibytes: 12 }))).toContain("--load-in-4bit");
+  it("names a 4-bit base for an adapter", async () => {
+    const { hardware, options } = job({ lora_r: 16, model: fixture("shapes/qwen2.5-7b") }, { gibibytes: 12 });
+    const work = workloadOf(options, await openShape(modelRequestOf(options)), 512, true);
+    expect(remedies({ work, hardware, options })).toContain("--load-in-4bit");
   });
 
   it("counts the host's memory when offloading", () => {

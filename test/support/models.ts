@@ -41,7 +41,15 @@ export async function changedModel(name, config = {}) {
 /** Closed when the test ends. */
 export async function openEngine(
   folder,
-  { ignoreEos = false, dtype = "float32", float32Head = false, trainsTower = false, plan = {}, ...request } = {},
+  {
+    ignoreEos = false,
+    dtype = "float32",
+    float32Head = false,
+    trainsTower = false,
+    trains = true,
+    plan = {},
+    ...request
+  } = {},
 ) {
   const model = await openModel({ model: folder, trainsTower, ...request });
   const tokenizer = await loadTokenizer(model.path);
@@ -59,7 +67,7 @@ export async function openEngine(
       gatherForSampling: true,
       ...plan,
     },
-    { device: DEVICE, dtype, threads: 2, trains: true, offload: false, float32Head, tf32: false },
+    { device: DEVICE, dtype, threads: 2, trains, offload: false, float32Head, tf32: false },
   );
   onTestFinished(() => engine.close());
   await engine.load();

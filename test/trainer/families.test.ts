@@ -20,9 +20,9 @@ describe("a model with both", () => {
   it.for([
     { algorithm: "grpo", beta: 0.1 },
     { algorithm: "rloo" },
-    { algorithm: "sova" },
+    { algorithm: "grpo", loss_type: "group", token_weight_span: 0.7 },
     { algorithm: "ppo", batch_size: 8, mini_batch_size: 4, ppo_epochs: 1 },
-    { algorithm: "distill", teacher_model: fixture("models/qwen3_5_text"), reward: undefined },
+    { algorithm: "distill", teacher: fixture("models/qwen3_5_text"), reward: undefined },
     { algorithm: "grpo", dtype: "bfloat16" },
   ])("trains all of its layers with %j", async (options) => {
     const { folder, metrics } = await run({ model, max_steps: 2, save_dtype: "float32", ...options });
