@@ -12,7 +12,7 @@ export const CARDS = {
   H100: { mebibytes: 81079, capability: 90, multiprocessors: 132 },
   "A100 40 GB": { mebibytes: 40339, capability: 80, multiprocessors: 108 },
   "24 GB card": { mebibytes: 22502, capability: 86, multiprocessors: 80 },
-  "16 GB card": { mebibytes: 15952, capability: 89, multiprocessors: 76 },
+  "16 GB card": { mebibytes: 15952, capability: 86, multiprocessors: 48 },
 };
 
 interface Files {

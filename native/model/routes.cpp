@@ -12,15 +12,9 @@ int32_t expertAt(const uint8_t* bytes, int64_t index, bool isWide) {
 void requireRoutes(const RouteBytes& bytes, int64_t tokens, const RouteShape& shape) {
   if (bytes.empty()) return;
   require(std::ssize(bytes) == tokens * shape.bytesPerToken(), "routes must cover their tokens, in this model's form");
-  std::vector<int64_t> lastUse(shape.experts, -1);
   const bool isWide = shape.bytesPerExpert() == 2;
-  for (int64_t choice = 0, index = 0; choice < tokens * shape.layers; ++choice) {
-    for (int64_t j = 0; j < shape.perToken; ++j) {
-      const int32_t expert = expertAt(bytes.data(), index++, isWide);
-      require(expert < shape.experts && std::exchange(lastUse[expert], choice) != choice,
-              "a token's routes must be distinct experts of the model");
-    }
-  }
+  for (int64_t index = 0; index < tokens * shape.layers * shape.perToken; ++index)
+    require(expertAt(bytes.data(), index, isWide) < shape.experts, "a token's routes must be experts of the model");
 }
 
 std::vector<int32_t> decodeRoutes(std::span<const uint8_t* const> tokens, const RouteShape& shape) {

@@ -8,7 +8,7 @@ namespace cohort {
 /// The routes of consecutive tokens.
 using RouteBytes = std::vector<uint8_t>;
 
-/// Throws unless `bytes` is empty, or has distinct experts for so many tokens.
+/// Throws unless `bytes` is empty, or has experts for so many tokens.
 void requireRoutes(const RouteBytes& bytes, int64_t tokens, const RouteShape& shape);
 
 /// [layers, T, perToken] as int32, from the address of each token's bytes. A token with null gets -1.

@@ -108,8 +108,8 @@ DEVICE_TEST("a row takes the routes that it is given, except under the reference
   const std::vector<float> forced = engine->score(batch, 1, false).logprobs;
   EXPECT(forced[0] == free[0] && std::abs(forced[1] - free[1]) > 1e-3);
   EXPECT(engine->route(batch).ofRows == batch.routes && engine->score(batch, 1, true).logprobs == reference);
-  batch.routes[0][1] = batch.routes[0][0];
-  checkRefused([&] { engine->score(batch, 1, false); }, "distinct experts");
+  batch.routes[0][1] = 5;
+  checkRefused([&] { engine->score(batch, 1, false); }, "experts of the model");
   batch.routes[0].pop_back();
   checkRefused([&] { engine->score(batch, 1, false); }, "cover their tokens");
 }
