@@ -98,6 +98,7 @@ const USES: Record<string, Use> = {
   "GRPO step": training({ ...rewarded, ...batch }),
   "GRPO step, with a KL term": training({ ...rewarded, ...batch, beta: 0.04 }),
   "GRPO step, LoRA": training({ ...rewarded, ...batch, ...lora }),
+  "GRPO step, LoRA in 4 bits": training({ ...rewarded, ...batch, ...lora, load_in_4bit: true }),
   "PPO step": training({ ...rewarded, algorithm: "ppo", batch_size: ROWS, mini_batch_size: ROWS }),
   "Supervised step": training({ algorithm: "sft", ...batch }),
   "Supervised step, LoRA": training({ algorithm: "sft", ...batch, ...lora }),

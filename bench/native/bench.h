@@ -59,6 +59,7 @@ Limits measureLimits(const Bench& bench);
 void measureGemms(Bench& bench);
 void measureAttention(Bench& bench);
 void measureRowKernels(Bench& bench);
+void measureBlocks(Bench& bench);
 void measureCollectives(Bench& bench);
 void measureDecode(Bench& bench);
 void measureUpdate(Bench& bench);

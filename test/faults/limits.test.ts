@@ -146,6 +146,11 @@ it("takes a tool call that is nested too deep for a malformed one", () => {
   ]);
 });
 
+it("refuses a tool call with a long unclosed string without searching it again and again", () => {
+  const text = `<tool_call>{"name": "a", "arguments": {"b": 1.0, "c": "${'\\"'.repeat(500_000)}}}</tool_call>`;
+  expect(parseTurn(text, "tagged").calls).toEqual([{ name: "", arguments: {}, error: expect.any(String) }]);
+});
+
 it("trains on a file that is larger than its heap", async () => {
   const folder = await scratchFolder();
   const data = join(folder, "rows.jsonl");
