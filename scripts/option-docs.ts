@@ -9,7 +9,7 @@ import { RECIPES } from "../lib/cli/arguments.js";
 import { describeDefault, topicsFor } from "../lib/cli/option-help.js";
 import { packageRoot } from "../lib/common/files.js";
 import { folds } from "../lib/config/folded-options.js";
-import { FORMAT_VERSION } from "../lib/config/layers.js";
+import { FORMAT_VERSION, HAS_CHATS } from "../lib/config/layers.js";
 import type { Option } from "../lib/config/option.js";
 import { COMMAND_DEFAULTS, optionNames, options } from "../lib/config/schema.js";
 import { ignoredGroups, refusedGroups, type TrlOnlyGroup } from "../lib/config/trl-only.js";
@@ -111,6 +111,7 @@ function jsonSchema(): string {
   const shape: Record<string, z.ZodType> = {
     $schema: z.string().optional(),
     format_version: z.literal(FORMAT_VERSION).optional(),
+    [HAS_CHATS]: z.boolean().optional(),
   };
   for (const name of optionNames) {
     const { type, help, aliases = [], default: fallback } = options[name];

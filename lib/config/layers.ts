@@ -38,8 +38,11 @@ export function isDescription(value: unknown): value is string {
   return typeof value === "string" && value.startsWith("<in memory: ");
 }
 
+/** In run_config.json: the rows were chats, although `chat` is off. */
+export const HAS_CHATS = "rows_are_chats";
+
 /** Keys that say what a file is. */
-export const FILE_KEYS = ["format_version", "$schema", DIGESTS];
+export const FILE_KEYS = ["format_version", "$schema", DIGESTS, HAS_CHATS];
 
 function readLayer({ source, values, spellings }: Layer, rank: number, faults: Faults): Map<string, Setting> {
   const replayed = values.format_version !== undefined;

@@ -7,11 +7,13 @@ import { isRecord } from "../common/values.js";
 import { importUserFile, USER_FILE_EXTENSIONS } from "../common/workers/user-file.js";
 import type { Layer } from "../config/layers.js";
 import type { RunConfig } from "../config/schema.js";
+import { PROMPT_OPTIONS } from "../runs/prompt-settings.js";
 import type { resolveConfig } from "./config.js";
 import type { RunHooks } from "./hooks.js";
 import { type RecipeCall, readRecipeOptions } from "./recipe-options.js";
 import { runRecipe } from "./recipe-run.js";
 import type { RecipeDefinition } from "./recipe-types.js";
+import { withRecordedLayer } from "./recorded-layer.js";
 import { evaluateModel, runTraining } from "./run.js";
 
 export interface Job {
@@ -29,6 +31,9 @@ export interface JobRequest {
   notices?: string[];
 }
 
+/** With another length limit, a model could score 0 for being cut off, or for going on past its answer. */
+const TAKEN_BY_EVAL = [...PROMPT_OPTIONS, "max_completion_length"] as const;
+
 type Resolved = ReturnType<typeof resolveConfig>;
 
 export function jobRequest(command: Job["command"], layers: Layer[], recipe?: RecipeDefinition): JobRequest {
@@ -41,7 +46,9 @@ export async function resolveJob(
 ): Promise<Job> {
   // A multi-run recipe checks the training options of each run itself, and gives the notices for them.
   const isMultiRun = recipe?.definition.multiRun !== undefined;
-  const { config, notices: more } = await resolveLayers(isMultiRun ? "eval" : command, layers);
+  // A recipe builds its own prompts.
+  const all = command === "eval" && !recipe ? await withRecordedLayer(layers, TAKEN_BY_EVAL) : layers;
+  const { config, notices: more } = await resolveLayers(isMultiRun ? "eval" : command, all);
   return { command, config, recipe, notices: isMultiRun ? notices : [...notices, ...more] };
 }
 

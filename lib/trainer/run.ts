@@ -5,6 +5,7 @@ import { join } from "node:path";
 import { CohortError } from "../common/errors.js";
 import { jsonText, writeSynced } from "../common/files.js";
 import { Resources } from "../common/resources.js";
+import { HAS_CHATS } from "../config/layers.js";
 import type { RunConfig } from "../config/schema.js";
 import type { World } from "../distributed/world.js";
 import { fitOf } from "../policy/memory-fit.js";
@@ -66,7 +67,8 @@ async function trainAs(world: World, config: RunConfig, hooks: RunHooks): Promis
   const { model: base, dataset, task } = inputs;
   const timeline = new Timeline(config, task.data.length, dataset.name);
   const fingerprints = await fingerprintsOf(config, inputs, world.comm, hooks.signal);
-  const runConfig = runConfigJson(config, hooks.recipe?.settings);
+  const hasChats = !config.chat && task.data.endOfTurn !== undefined;
+  const runConfig = runConfigJson(config, { ...hooks.recipe?.settings, ...(hasChats && { [HAS_CHATS]: true }) });
   const run = { config, runConfig, model: base, fingerprints };
   const notify = (messages: string[]) => {
     for (const message of messages) emit({ type: "notice", message });
