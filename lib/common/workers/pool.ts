@@ -76,6 +76,7 @@ export class DeadlinePool<Input, Output, About> {
   readonly #queue: Call<Input, Output>[] = [];
   #maxWorkers: number;
   #concurrency = DEFAULT_CONCURRENCY;
+  #chosenConcurrency: number | undefined;
   #running = 0;
   #nextId = 0;
   #growth: NodeJS.Timeout | undefined;
@@ -87,6 +88,16 @@ export class DeadlinePool<Input, Output, About> {
     this.#options = options;
     this.#timeoutSeconds = Math.min(options.timeoutSeconds, Math.floor(MAX_TIMER_MS / 1000));
     this.#maxWorkers = options.workers ?? Math.min(availableParallelism(), DEFAULT_MAX_WORKERS);
+  }
+
+  /** The most calls in progress at once. Until it is set, the module decides. */
+  get concurrency(): number {
+    return this.#chosenConcurrency ?? this.#concurrency;
+  }
+
+  set concurrency(calls: number) {
+    this.#chosenConcurrency = calls;
+    this.#dispatch();
   }
 
   /** Starts the first worker, and gives what the module says about itself or why it cannot load. */
@@ -133,7 +144,7 @@ export class DeadlinePool<Input, Output, About> {
   /** Calls start in order, except that a pinned call whose worker is busy does not block the others. */
   #dispatch(): void {
     let needsWorker = false;
-    for (let index = 0; index < this.#queue.length && this.#running < this.#concurrency; ) {
+    for (let index = 0; index < this.#queue.length && this.#running < this.concurrency; ) {
       const call = at(this.#queue, index);
       const own = call.pin?.worker;
       const lost = own?.process.endReason;

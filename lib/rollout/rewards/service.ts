@@ -4,6 +4,7 @@ import type { RewardInput } from "../../common/reward-types.js";
 import { askParent, type Service } from "../../common/workers/protocol.js";
 import { importUserFile } from "../../common/workers/user-file.js";
 import { copyOf, invoke, perCompletion, type RewardCode } from "./invoke.js";
+import { watchNetworkUse } from "./network-limit.js";
 import type { Score } from "./reward.js";
 import { remoteModel } from "./with-model.js";
 
@@ -14,13 +15,25 @@ export interface AboutReward {
   model: string | undefined;
 }
 
-type RewardService = Service<RewardInput[], Score[], AboutReward>;
+export interface RewardReply {
+  scores: Score[];
+  /** The call's duration, if the reward waits on the network and leaves its concurrency to the pool. */
+  networkSeconds: number | undefined;
+}
+
+type RewardService = Service<RewardInput[], RewardReply, AboutReward>;
 
 /** Concurrent calls to a model are batched, so a high limit gives larger batches. */
 const CONCURRENCY_WITH_MODEL = 256;
 
 function serve(code: RewardCode, concurrency?: number, model?: string): RewardService {
-  return { about: { group: code.group, model }, concurrency, handle: (inputs) => invoke(code, inputs) };
+  const usesNetwork = concurrency === undefined ? watchNetworkUse() : undefined;
+  async function handle(inputs: RewardInput[]): Promise<RewardReply> {
+    const started = performance.now();
+    const scores = await invoke(code, inputs);
+    return { scores, networkSeconds: usesNetwork?.() ? (performance.now() - started) / 1000 : undefined };
+  }
+  return { about: { group: code.group, model }, concurrency, handle };
 }
 
 async function serveFile(name: string, path: string): Promise<RewardService> {
