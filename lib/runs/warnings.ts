@@ -5,6 +5,7 @@ import type { Metrics } from "../common/statistics.js";
 import { sum } from "../common/values.js";
 import type { RunConfig } from "../config/schema.js";
 import type { ObserverOpener } from "./observer.js";
+import { type Change, Trend } from "./trend.js";
 
 /** A report reads these from run_config.json, which may lack some. */
 export type WarningSettings = Partial<RunConfig>;
@@ -19,6 +20,8 @@ const CUT_OFF_SHARE = 0.9;
 /** Entropy has collapsed when it is under this share of where it began, and under this many nats. */
 const ENTROPY_SHARE = 0.1;
 const ENTROPY_NATS = 0.08;
+/** A run is checked for a flat loss or reward at its end, and once after this many steps beyond its warmup. */
+const TREND_STEPS = 200;
 
 /** Means over one step or several. */
 interface Span {
@@ -37,6 +40,16 @@ function meanOver(spans: readonly Span[], read: (metrics: Metrics) => number | u
 /** In a run of only a few steps, the threshold is 100%. */
 const isNearlyAll = (share: number, least: number, window: readonly Span[]) =>
   share >= (stepsIn(window) < WINDOW_STEPS ? 1 : least);
+
+function allZero(window: readonly Span[], settings: WarningSettings): string | undefined {
+  const isZero = ({ metrics }: Span) => metrics.reward === 0 && !metrics.reward_std;
+  if (algorithmOf(settings).learnsFrom !== "rewards" || !window.every(isZero)) return undefined;
+  return (
+    `every reward in the last ${counted(stepsIn(window), "step")} was 0, and equal rewards teach nothing. Check the ` +
+    "reward with --dry-run, and read some completions with --log-completions. If the model never succeeds, give it a " +
+    "warm start: train on worked examples with --algorithm sft, and use that run as --model."
+  );
+}
 
 function equalRewards(window: readonly Span[], settings: WarningSettings): string | undefined {
   const algorithm = algorithmOf(settings);
@@ -83,9 +96,27 @@ function collapse(window: readonly Span[], first: readonly Span[], settings: War
   );
 }
 
+function flat(metric: string, { steps, from, to }: Change, settings: WarningSettings): string {
+  const rate = settings.learning_rate ? ` from ${settings.learning_rate.toExponential()}` : "";
+  const isAdapted = Boolean(settings.lora_r || settings.use_peft);
+  const remedies = [
+    `raise --learning-rate${rate}`,
+    ...(isAdapted && !settings.lora_target_modules?.includes("all-linear")
+      ? ["check that --lora-target-modules is all-linear"]
+      : []),
+    metric === "loss" ? "train for more steps" : "put more prompts in a step",
+  ];
+  return (
+    `the ${metric} has stayed flat over ${counted(steps, "step")}, from ${from.toPrecision(3)} to ${to.toPrecision(3)}. ` +
+    `Unless the model could do the task already, ${new Intl.ListFormat("en", { type: "disjunction" }).format(remedies)}.`
+  );
+}
+
 const alwaysNull = (name: string) =>
   `reward ${name} has been null for every completion so far, so it teaches nothing. Null means "does not apply"; ` +
   "check that the rows have the columns that it reads. --dry-run shows what it returns.";
+
+type Finding = [kind: string, message: string | undefined];
 
 /** Gives each warning once. */
 export class WarningMonitor {
@@ -96,13 +127,30 @@ export class WarningMonitor {
   /** For each reward, whether it has ever returned a number or failed. */
   private readonly hasAnswered = new Map<string, boolean>();
 
-  constructor(private readonly settings: WarningSettings) {
+  private readonly trend = new Trend();
+
+  /** A run that was resumed may have done its learning before, so its trend is not judged. */
+  constructor(
+    private readonly settings: WarningSettings,
+    private readonly isResumed = false,
+  ) {
     const groups = Number(settings.generation_batch_size) / Number(settings.num_generations) || 1;
     this.windowSteps = Math.max(WINDOW_STEPS, Math.ceil(WINDOW_GROUPS / groups));
   }
 
-  /** `metrics` are means over `steps` steps, and NaN has no value. Steps that sampled nothing are ignored. */
+  /** `metrics` are means over `steps` steps, and NaN has no value. */
   add(metrics: Metrics, steps = 1): string[] {
+    const { trend, settings } = this;
+    const due = TREND_STEPS + Math.floor(settings.warmup_steps ?? 0);
+    const wasDue = trend.steps >= due;
+    const { learnsFrom } = algorithmOf(settings);
+    if (!this.isResumed && learnsFrom !== "rollouts")
+      trend.add(metrics[learnsFrom === "examples" ? "loss" : "reward"], steps);
+    return [...this.addToWindow(metrics, steps), ...(!wasDue && trend.steps >= due ? this.checkTrend() : [])];
+  }
+
+  /** Steps that sampled nothing are ignored. */
+  private addToWindow(metrics: Metrics, steps: number): string[] {
     if (!("reward" in metrics || "completions/clipped_ratio" in metrics)) return [];
     const span = { steps, metrics };
     if (stepsIn(this.first) < FEWEST_STEPS) this.first.push(span);
@@ -118,17 +166,29 @@ export class WarningMonitor {
 
   /** For the end of a run. */
   finish(): string[] {
-    return stepsIn(this.window) >= FEWEST_STEPS ? this.check() : [];
+    return [...(stepsIn(this.window) >= FEWEST_STEPS ? this.check() : []), ...this.checkTrend()];
+  }
+
+  private checkTrend(): string[] {
+    // Equal rewards explain a flat one, and need other remedies.
+    if (this.given.has("equal")) return [];
+    const metric = algorithmOf(this.settings).learnsFrom === "examples" ? "loss" : "reward";
+    const change = metric === "loss" ? this.trend.flatLoss() : this.trend.flatReward();
+    return this.once([["flat", change && flat(metric, change, this.settings)]]);
   }
 
   private check(): string[] {
     const { window, first, settings } = this;
-    const found: [kind: string, message: string | undefined][] = [
-      ["equal", equalRewards(window, settings)],
+    const found: Finding[] = [
+      ["equal", allZero(window, settings) ?? equalRewards(window, settings)],
       ["cut off", cutOff(window, settings)],
       ["entropy", collapse(window.slice(-WINDOW_STEPS), first, settings)],
     ];
     for (const [name, has] of this.hasAnswered) if (!has) found.push([`null ${name}`, alwaysNull(name)]);
+    return this.once(found);
+  }
+
+  private once(found: readonly Finding[]): string[] {
     return found.flatMap(([kind, message]) => {
       if (message === undefined || this.given.has(kind)) return [];
       this.given.add(kind);
@@ -140,9 +200,10 @@ export class WarningMonitor {
 export const atStep = (step: number, warning: string) => `Step ${step}: ${warning}`;
 
 export const openWarnings: ObserverOpener = async ({ config, warn }) => {
-  const monitor = new WarningMonitor(config);
+  let monitor = new WarningMonitor(config);
   return {
     onEvent(event) {
+      if (event.type === "start" && event.summary.training?.firstStep) monitor = new WarningMonitor(config, true);
       if (event.type !== "step") return;
       const { step, totalSteps, metrics } = event;
       for (const warning of [...monitor.add(metrics), ...(step === totalSteps ? monitor.finish() : [])])
