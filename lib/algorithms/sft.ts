@@ -19,11 +19,8 @@ export const sft: Algorithm<null> = {
   learnsFrom: "examples",
   options: optionNamesIn(supervisedOptions),
   ignores: [
-    ...[rewardOptions, environmentOptions, samplingOptions, objectiveOptions, samplerOptions]
-      .flatMap(optionNamesIn)
-      .filter((name) => name !== "seed" && name !== "algorithm"),
-    "answer_column",
-    "max_prompt_length",
+    ...[objectiveOptions, samplerOptions].flatMap(optionNamesIn).filter((name) => name !== "algorithm"),
+    "num_generations",
     "steps_per_generation",
     "generation_batch_size",
     "num_iterations",
@@ -31,10 +28,18 @@ export const sft: Algorithm<null> = {
     "dynamic_sampling_max_rounds",
     "resample_below",
     "max_resamples",
-    "num_generations_eval",
-    "log_completions",
     "num_completions_to_print",
     "reuse_activations",
+  ],
+  evaluatesWith: [
+    ...[rewardOptions, environmentOptions, samplingOptions]
+      .flatMap(optionNamesIn)
+      .filter((name) => name !== "seed" && name !== "num_generations"),
+    "answer_column",
+    "max_prompt_length",
+    "eval_temperature",
+    "num_generations_eval",
+    "log_completions",
     "max_decode_rows",
     "ds3_gather_for_generation",
   ],

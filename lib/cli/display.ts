@@ -10,6 +10,7 @@ import {
   printable,
   progressBar,
 } from "../common/format.js";
+import { withInterval } from "../common/intervals.js";
 import { withoutSecrets } from "../common/secrets.js";
 import { mean } from "../common/statistics.js";
 import { sum } from "../common/values.js";
@@ -44,7 +45,8 @@ function evaluationText({ step, rows, metrics }: EventOf<"evaluation">, summary:
   const passes = Object.keys(metrics).filter((name) => name.startsWith("pass@"));
   return [
     `evaluation${summary?.training ? ` at step ${step}` : ""}, ${counted(rows, "row")}:`,
-    `${headline(metrics)} ${formatNumber(metrics[headline(metrics)])}${parts.length > 1 ? ` (${parts.join(", ")})` : ""}`,
+    `${headline(metrics)} ${withInterval(metrics, headline(metrics))}${parts.length > 1 ? ` (${parts.join(", ")})` : ""}`,
+    ...("loss" in metrics && "reward" in metrics ? [`loss ${formatNumber(metrics.loss)}`] : []),
     ...passes.map((name) => `${name} ${formatNumber(metrics[name])}`),
   ].join("  ");
 }

@@ -5,7 +5,9 @@ import { dirname, join } from "node:path";
 import { parseArgs } from "node:util";
 import { badOption, messageOf } from "../common/errors.js";
 import { counted } from "../common/format.js";
+import { differenceText, estimateText, evaluationsIn } from "../runs/report/page/scores.js";
 import { findRuns, readRuns } from "../runs/report/runs.js";
+import type { RunData } from "../runs/report/types.js";
 import { REPORT_FILE, writeReport } from "../runs/report/write.js";
 import type { Display } from "./display.js";
 
@@ -16,7 +18,7 @@ const HELP = `${USAGE}
 
 ${REPORT_SUMMARY}
 
-  RUN       A run's output folder, or a folder of runs.
+  RUN       A run's output folder, or a folder of runs. Evaluations are compared with the first, row by row.
   --output  The page to write. Unset, it is ${REPORT_FILE} in RUN or, given several, in the working folder.`;
 
 const isFolder = (path: string) => statSync(path, { throwIfNoEntry: false })?.isDirectory() === true;
@@ -39,6 +41,20 @@ function pageFor([first = ".", ...others]: string[], output: string | undefined)
   throw badOption(`--output ${output} has to end in .html, or be a folder`);
 }
 
+function scoreLines(runs: readonly RunData[]): string[] {
+  const evaluated = evaluationsIn(runs);
+  return [
+    ...evaluated.flatMap(({ name, scores }) =>
+      scores.slice(0, 1).map(([metric, score]) => `${name}: ${metric} ${estimateText(score)}`),
+    ),
+    ...evaluated.flatMap(({ name, differences }) =>
+      differences.map(
+        ([metric, difference]) => `${name} - ${evaluated[0]?.name}: ${metric} ${differenceText(difference)}`,
+      ),
+    ),
+  ];
+}
+
 export async function runReport(args: string[], display: Display): Promise<void> {
   const { values, positionals } = parse(args);
   if (values.help) return display.print(HELP);
@@ -53,5 +69,6 @@ export async function runReport(args: string[], display: Display): Promise<void>
     throw badOption(`${page} cannot be written (${messageOf(error)}); choose another place with --output`);
   }
   for (const { name, notes } of runs) for (const note of notes) display.warn(`note: ${name}: ${note}`);
+  for (const line of scoreLines(runs)) display.print(line);
   display.print(`saved the report of ${counted(runs.length, "run")} in ${page}`);
 }

@@ -1,9 +1,10 @@
 // Options that are each valid, but do not go together.
 
 import { show } from "../common/secrets.js";
+import { hasHeldOutRows, ranksEvaluations } from "./derived.js";
 import { type OptionName, type RunConfig, trainerCount } from "./schema.js";
 import type { Faults, Settings } from "./setting.js";
-import type { AlgorithmOptions, Check, Describe } from "./usage.js";
+import { type AlgorithmOptions, type Check, type Describe, hasRewards } from "./usage.js";
 
 function processFault(config: RunConfig, describe: Describe): string | undefined {
   if (trainerCount(config) < 1) {
@@ -68,8 +69,8 @@ function scheduleFault(config: RunConfig, describe: Describe): string | undefine
   return undefined;
 }
 
-function objectiveFault(config: RunConfig, describe: Describe): string | undefined {
-  if (config.temperature === 0) {
+function objectiveFault(config: RunConfig, describe: Describe, _: Settings, { learnsFrom }: AlgorithmOptions) {
+  if (config.temperature === 0 && learnsFrom !== "examples") {
     return `${describe("temperature")}: training needs a temperature above 0, or a group's completions are all alike`;
   }
   if (config.sync_ref_model && config.beta === 0) {
@@ -85,9 +86,24 @@ function objectiveFault(config: RunConfig, describe: Describe): string | undefin
 function evaluationFault(config: RunConfig, describe: Describe): string | undefined {
   if (config.eval_data !== null && config.test_split_size !== null)
     return `${describe("eval_data")} and ${describe("test_split_size")} both give rows to evaluate on; give only one`;
-  const hasRows = config.eval_data !== null || config.test_split_size !== null;
-  if (hasRows || (config.eval_strategy === "no" && !config.eval_on_start)) return undefined;
+  if (hasHeldOutRows(config) || (config.eval_strategy === "no" && !config.eval_on_start)) return undefined;
   return `${describe(config.eval_on_start ? "eval_on_start" : "eval_strategy")} needs rows to evaluate on; give --eval-data or --test-split-size`;
+}
+
+function rankingFault(config: RunConfig, describe: Describe, _: Settings, { learnsFrom }: AlgorithmOptions) {
+  if (!ranksEvaluations(config)) return undefined;
+  const askers = ["load_best_model_at_end", "early_stopping_patience", "metric_for_best_model"] as const;
+  const asker = askers.find((name) => config[name]) ?? "save_strategy";
+  if (config.eval_strategy === "no")
+    return `${describe(asker)} compares evaluations, but ${describe("eval_strategy")} makes none during the run; set it to steps or epoch`;
+  if (config.load_best_model_at_end && config.save_strategy === "no")
+    return `${describe(asker)} needs checkpoints, and ${describe("save_strategy")} saves none; set it to best`;
+  const metric = config.metric_for_best_model?.replace(/^eval_/, "");
+  if (metric === "loss" && learnsFrom !== "examples")
+    return `${describe("metric_for_best_model")}: only a supervised run's evaluation has a loss; leave it out, or name another metric`;
+  if (metric?.startsWith("reward") && !hasRewards(config))
+    return `${describe("metric_for_best_model")} needs a reward to evaluate with; give --reward`;
+  return undefined;
 }
 
 function weightsFault({ reward, reward_weights, environment }: RunConfig, describe: Describe): string | undefined {
@@ -104,6 +120,7 @@ const TRAINING_CHECKS: [Check, OptionName[]][] = [
   [scheduleFault, ["lr_scheduler_kwargs"]],
   [objectiveFault, []],
   [evaluationFault, ["data", "eval_data", "test_split_size"]],
+  [rankingFault, ["reward"]],
 ];
 
 export function checkCombination(

@@ -14,6 +14,20 @@ export function epsilonHighOf(values: Pick<OptionValues, "epsilon" | "epsilon_hi
   return values.epsilon_high ?? (values.loss_type === "cispo" ? CISPO_RATIO_CAP : values.epsilon);
 }
 
+export const hasHeldOutRows = (values: Pick<OptionValues, "eval_data" | "test_split_size">) =>
+  values.eval_data !== null || values.test_split_size !== null;
+
+export const evalTemperatureOf = (values: Pick<OptionValues, "eval_temperature" | "temperature">) =>
+  values.eval_temperature ?? values.temperature;
+
+/** Whether a run compares its evaluations, to keep the best checkpoint or to stop early. */
+export function ranksEvaluations(values: Partial<OptionValues>): boolean {
+  const { load_best_model_at_end, metric_for_best_model, early_stopping_patience, save_strategy } = values;
+  return Boolean(
+    load_best_model_at_end || metric_for_best_model || early_stopping_patience || save_strategy === "best",
+  );
+}
+
 /** The options that, when unset, follow from others. */
 export function deriveValues(values: OptionValues): DerivedValues {
   const sampler_processes = values.sampler_processes ?? (asksForServer(values) && values.processes > 1 ? 1 : 0);
@@ -28,7 +42,8 @@ export function deriveValues(values: OptionValues): DerivedValues {
       values.vllm_importance_sampling_correction ?? (values.use_vllm || sampler_processes > 0),
     steps_per_generation: steps,
     generation_batch_size: values.generation_batch_size ?? microStep * steps,
-    num_generations_eval: values.num_generations_eval ?? values.num_generations,
+    num_generations_eval: values.num_generations_eval ?? (values.eval_temperature === 0 ? 1 : values.num_generations),
+    eval_on_start: values.eval_on_start ?? hasHeldOutRows(values),
     epsilon_high: epsilonHighOf(values),
     eval_steps: values.eval_steps ?? values.logging_steps,
   };

@@ -7,7 +7,7 @@ import { spellRow } from "../data/row-index.js";
 import { mayHaveSplits } from "../data/source-kind.js";
 import { checkCombination } from "./checks.js";
 import { applyDeepSpeed } from "./deepspeed.js";
-import { asksForServer, deriveValues } from "./derived.js";
+import { asksForServer, deriveValues, evalTemperatureOf, hasHeldOutRows } from "./derived.js";
 import { isDescription, type Layer, mergeLayers } from "./layers.js";
 import { flagOf, squash } from "./names.js";
 import { judgeTrackers } from "./options/tracking.js";
@@ -24,12 +24,18 @@ import {
 } from "./schema.js";
 import { type Faults, label, parseSetting, type Setting, type Settings } from "./setting.js";
 import { judgeTrlOnly } from "./trl-only.js";
-import { type Algorithms, foreignTo, unusedOptions } from "./usage.js";
+import { type Algorithms, foreignTo, hasRewards, unusedOptions } from "./usage.js";
 
 /** What the options can name. The folders above this one have them. */
 export interface Registry {
   algorithms: Algorithms;
   rewards: ReadonlyMap<string, unknown>;
+}
+
+function asksToEvaluate(values: OptionValues, settings: Settings): boolean {
+  const split = settings.get("dataset_test_split");
+  const isNamed = split !== undefined && !split.replayed && values.dataset_test_split !== "test";
+  return values.eval_strategy !== "no" || values.eval_on_start === true || isNamed;
 }
 
 function parseValues(
@@ -47,15 +53,16 @@ function parseValues(
   }
   const defaults = Object.fromEntries(optionNames.map((name) => [name, structuredClone(options[name].default)]));
   // Given something to score with, the eval command samples, whatever trained the model.
-  const { reward, environment, algorithm: named } = { ...defaults, ...given } as OptionValues;
-  const hasRewards = reward.length > 0 || environment !== null;
-  if (command === "eval" && algorithms[named].learnsFrom === "examples" && hasRewards) delete given.algorithm;
+  const asked = { ...defaults, ...given } as OptionValues;
+  if (command === "eval" && algorithms[asked.algorithm].learnsFrom === "examples" && hasRewards(asked))
+    delete given.algorithm;
   // To evaluate against a teacher, --teacher is enough.
   if (command === "eval" && given.algorithm === undefined && given.teacher)
     given.algorithm = Object.entries(algorithms).find(([, { options }]) => options.includes("teacher"))?.[0];
   const algorithm = algorithms[({ ...defaults, ...given } as OptionValues).algorithm];
   // Another algorithm's options keep their defaults, so that no code can act on one that was reported as ignored.
-  for (const name of foreignTo(algorithm, algorithms)) delete given[name];
+  const scoresHeldOut = hasRewards(asked) && (hasHeldOutRows(asked) || asksToEvaluate(asked, settings));
+  for (const name of foreignTo(algorithm, algorithms, scoresHeldOut)) delete given[name];
   return { ...defaults, ...algorithm.defaults, ...COMMAND_DEFAULTS[command], ...given } as OptionValues;
 }
 
@@ -87,12 +94,26 @@ function chooseGenerationSize(values: OptionValues, settings: Map<string, Settin
   }
 }
 
+/** Greedy completions are all alike, so a row gets one, unless their number was chosen along with greedy decoding. */
+function chooseEvalSampling(values: OptionValues, settings: Settings): void {
+  const rank = (name: OptionName) => rankOf(name, values, settings);
+  const source = rank("eval_temperature") <= rank("temperature") ? "eval_temperature" : "temperature";
+  if (source === "eval_temperature") values.temperature = evalTemperatureOf(values);
+  // Beside eval_temperature, num_generations is the size of a group in training.
+  const isChosen =
+    rank("num_generations_eval") <= rank(source) ||
+    rank("num_generations") < rank(source) + Number(source === "temperature");
+  if (values.temperature === 0 && !isChosen) Object.assign(values, { num_generations: 1, num_generations_eval: 1 });
+  values.eval_temperature = null;
+}
+
 /** To the eval command, data and eval_data are one setting, as are the two group sizes and areas. It gets the same in both. */
 function unifyForEval(values: OptionValues, settings: Settings): void {
   // Other rows than those that a config divides are evaluated whole.
   const divided = rankOf("test_split_size", values, settings);
   if (rankOf("data", values, settings) < divided || rankOf("eval_data", values, settings) <= divided)
     values.test_split_size = null;
+  chooseEvalSampling(values, settings);
   const pairs = [
     ["data", "eval_data"],
     ["num_generations", "num_generations_eval"],
@@ -107,10 +128,7 @@ function unifyForEval(values: OptionValues, settings: Settings): void {
 
 /** As in TRL, a run that evaluates and is given no rows for it uses the test split of its data. */
 function useTestSplit(values: OptionValues, settings: Settings): void {
-  const split = settings.get("dataset_test_split");
-  const isNamed = split !== undefined && !split.replayed && values.dataset_test_split !== "test";
-  const evaluates = values.eval_strategy !== "no" || values.eval_on_start || isNamed;
-  if (!evaluates || values.eval_data !== null || values.test_split_size !== null) return;
+  if (!asksToEvaluate(values, settings) || hasHeldOutRows(values)) return;
   if ([values.data].flat().every((source) => typeof source === "string" && mayHaveSplits(source)))
     values.eval_data = values.data;
 }
@@ -126,8 +144,8 @@ function checkInputs(values: OptionValues, needsReward: boolean, settings: Setti
     if (setting.replayed && spellRow({ value: setting.value }).includes(HIDDEN))
       faults.add(`${label(setting)} held a secret, which was not saved; give ${flagOf(name)}`);
   }
-  const { model, data, reward } = values;
-  const lacksReward = reward.length === 0 && values.environment === null && needsReward;
+  const { model, data } = values;
+  const lacksReward = !hasRewards(values) && needsReward;
   const areRead = (...names: OptionName[]) => !names.some((name) => faults.options.has(name));
   const missing = [
     model === null && areRead("model") && "--model (a Hugging Face folder or hub id)",

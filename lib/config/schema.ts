@@ -64,6 +64,7 @@ export type DerivedName =
   | "num_generations_eval"
   | "epsilon_high"
   | "eval_steps"
+  | "eval_on_start"
   | "sampler_processes"
   | "vllm_importance_sampling_correction";
 type Filled = { [Name in RequiredName | DerivedName]: NonNullable<OptionValues[Name]> };

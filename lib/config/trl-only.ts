@@ -150,10 +150,6 @@ const IGNORED = [
     },
   },
   {
-    reason: "the final model is the last one, not the best",
-    options: { load_best_model_at_end: [false], metric_for_best_model: [], greater_is_better: [] },
-  },
-  {
     reason: "a resumed run continues exactly where it stopped, and no other run writes into a used folder",
     options: {
       ignore_data_skip: [false],

@@ -1,5 +1,6 @@
 // Which options a run uses, given its algorithm and its other options.
 
+import { hasHeldOutRows, ranksEvaluations } from "./derived.js";
 import type { OptionName, OptionValues, RunConfig } from "./schema.js";
 import type { Settings } from "./setting.js";
 
@@ -21,6 +22,8 @@ export interface AlgorithmOptions {
   options: readonly OptionName[];
   /** The general options that it has no use for. */
   ignores?: readonly OptionName[];
+  /** Those that it uses only to score held-out rows with rewards, and otherwise ignores. */
+  evaluatesWith?: readonly OptionName[];
   defaults: Partial<OptionValues>;
   /** Values in TRL's configs that only describe what it does anyway. */
   accepts?: Partial<Record<OptionName, unknown>>;
@@ -109,6 +112,9 @@ const RULES: Rule[] = [
   onlyWith("lr_scheduler_type", "cosine_with_min_lr", ["lr_scheduler_kwargs"]),
   unusedWith("lr_scheduler_type", ["constant"], ["warmup_steps"]),
   onlyWith("eval_strategy", "steps", ["eval_steps"]),
+  { names: ["eval_temperature"], decidedBy: "eval_data", unusedIf: (config) => !hasHeldOutRows(config) },
+  { names: ["greater_is_better"], decidedBy: "metric_for_best_model", unusedIf: (config) => !ranksEvaluations(config) },
+  unusedWith("early_stopping_patience", [null], ["early_stopping_threshold"]),
   onlyWith("save_strategy", "steps", ["save_steps"]),
   onlyWith("log_completions", true, ["num_completions_to_print"]),
   onlyForTrackers(["wandb", "mlflow"], ["run_name", "project"]),
@@ -116,17 +122,25 @@ const RULES: Rule[] = [
   onlyForTrackers(["tensorboard"], ["logging_dir"]),
 ];
 
+export const hasRewards = ({ reward, environment }: Pick<OptionValues, "reward" | "environment">) =>
+  reward.length > 0 || environment !== null;
+
 /** The options that mean nothing to an algorithm: those that it ignores, and those that only others take. */
-export function foreignTo(algorithm: AlgorithmOptions, all: Algorithms): OptionName[] {
+export function foreignTo(algorithm: AlgorithmOptions, all: Algorithms, scoresHeldOut = false): OptionName[] {
   const others = Object.values(all).flatMap(({ options }) => options);
-  return [...others.filter((name) => !algorithm.options.includes(name)), ...(algorithm.ignores ?? [])];
+  const { ignores = [], evaluatesWith = [] } = algorithm;
+  return [
+    ...others.filter((name) => !algorithm.options.includes(name)),
+    ...ignores,
+    ...(scoresHeldOut ? [] : evaluatesWith),
+  ];
 }
 
 /** For each option that has no effect in training, the option whose value is the cause. */
 export function unusedOptions(config: RunConfig, all: Algorithms): Map<OptionName, OptionName> {
   const algorithm = all[config.algorithm];
   const causes: [string, readonly OptionName[]][] = [
-    ["algorithm", foreignTo(algorithm, all)],
+    ["algorithm", foreignTo(algorithm, all, hasRewards(config))],
     ...Object.entries(algorithm.unusedOptions?.(config) ?? {}),
     ...RULES.filter((rule) => rule.unusedIf(config)).map((rule): [string, OptionName[]] => [
       rule.decidedBy,

@@ -140,7 +140,7 @@ function cacheFor(job: Job, rows: number): number {
 }
 
 function samplingBytes(job: Job, plan: Plan, isSharded: boolean): Parts {
-  if (job.work.isSupervised) return {};
+  if (job.work.isSupervised && !job.work.samplesToEvaluate) return {};
   const rows = rowsDecoded(job, plan.decodeRows);
   const wanted = cacheFor(job, job.work.hasEpisodes ? rowsDecoded(job, Number.POSITIVE_INFINITY) : rows);
   // A reply is prefilled too, and so is a row that was preempted.

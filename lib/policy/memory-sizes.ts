@@ -24,6 +24,8 @@ export interface Workload {
   hasWholeGroups?: boolean;
   /** Its rows are given to it, and it samples nothing. */
   isSupervised?: boolean;
+  /** A supervised run does sample if it evaluates with rewards. */
+  samplesToEvaluate?: boolean;
   /** Rows keep their cache while they are out of the decode batch. */
   hasEpisodes?: boolean;
   /** The reward models and the teacher, which are in each process that samples. */

@@ -18,6 +18,7 @@ import {
 } from "node:fs/promises";
 import { dirname, join, resolve } from "node:path";
 import { setTimeout as sleep } from "node:timers/promises";
+import { z } from "zod";
 import { addon } from "../common/addon.js";
 import { badOption, CohortError, codeOf, messageOf } from "../common/errors.js";
 import {
@@ -36,6 +37,7 @@ import { type Fingerprints, fingerprints, UnsupportedFormatError } from "./state
 
 const LOGS = { metrics: "metrics.jsonl", completions: "completions.jsonl", evalCompletions: "eval_completions.jsonl" };
 export const RUN_CONFIG = "run_config.json";
+export const EVALUATION = "evaluation.json";
 export const FINISHED = "finished.json";
 /** The prefix of folders that hold files moved aside by a resume. */
 export const SUPERSEDED = "superseded-";
@@ -45,6 +47,24 @@ const LOCK_FILE = ".lock";
 
 /** A folder that holds only these counts as empty. */
 export const isHousekeeping = (name: string) => name === UPLOAD_STATE || name === LOCK_FILE || isPartial(name);
+
+const bestCheckpoint = z.object({
+  step: z.int(),
+  /** As in metrics.jsonl. */
+  metric: z.string(),
+  value: z.number(),
+});
+export type BestCheckpoint = z.infer<typeof bestCheckpoint>;
+
+/** What finished.json says. */
+export interface Finish {
+  step: number;
+  /** The step whose weights are at the top of the folder: the last, or the best. */
+  modelStep: number;
+  best?: BestCheckpoint;
+  isStopped: boolean;
+  fingerprints?: Fingerprints;
+}
 
 export class OutputFolder {
   /** `reserved` names a recipe's own entries, which do not make the folder non-empty. */
@@ -131,16 +151,18 @@ export class OutputFolder {
     return Object.fromEntries(Object.entries(last).map(([name, value]) => [name, Number(value ?? Number.NaN)]));
   }
 
-  /** The step at which the model at the top of the folder was saved, if one was. */
+  /** The step at which the run ended and saved its model, if it has. */
   async finishedStep(): Promise<number | undefined> {
     return (await this.finish())?.step;
   }
 
-  async finish(): Promise<{ step: number; isStopped: boolean; fingerprints?: Fingerprints } | undefined> {
+  async finish(): Promise<Finish | undefined> {
     const mark = await this.readRecord(FINISHED);
     if (!mark) return undefined;
     const hashes = fingerprints.safeParse(mark.fingerprints).data;
-    return { step: Number(mark.step), isStopped: mark.stopped_early === true, fingerprints: hashes };
+    const [step, best] = [Number(mark.step), bestCheckpoint.safeParse(mark.best).data];
+    const modelStep = Number(mark.model_step ?? step);
+    return { step, modelStep, best, isStopped: mark.stopped_early === true, fingerprints: hashes };
   }
 
   /** Undefined if the file is absent or damaged. */
@@ -148,8 +170,9 @@ export class OutputFolder {
     return readJsonObject(join(this.path, name));
   }
 
-  markFinished(step: number, isStopped?: boolean, fingerprints?: Fingerprints): Promise<void> {
-    const mark = { format_version: 1, step, stopped_early: isStopped, fingerprints };
+  markFinished({ step, modelStep, best, isStopped, fingerprints }: Finish): Promise<void> {
+    const model_step = modelStep === step ? undefined : modelStep;
+    const mark = { format_version: 1, step, model_step, best, stopped_early: isStopped || undefined, fingerprints };
     return writeSynced(join(this.path, FINISHED), jsonText(mark));
   }
 
@@ -189,8 +212,11 @@ export class OutputFolder {
     }
   }
 
-  async keepNewestCheckpoints(count: number): Promise<void> {
-    for (const step of (await this.checkpointSteps()).slice(0, -count)) {
+  /** As in transformers, the best counts toward the limit, but a limit of 1 keeps both it and the newest. */
+  async keepNewestCheckpoints(count: number, best?: number): Promise<void> {
+    const steps = await this.checkpointSteps();
+    const removable = steps.slice(0, -1).filter((step) => step !== best);
+    for (const step of removable.slice(0, Math.max(0, steps.length - count))) {
       // Rename it first, so that an upload never sees a half-deleted checkpoint.
       const renamed = partialOf(this.checkpoint(step));
       await rename(this.checkpoint(step), renamed);

@@ -2,7 +2,7 @@
 
 import { parse } from "node:path";
 import { isDeepStrictEqual } from "node:util";
-import { ALGORITHMS } from "../algorithms/index.js";
+import { ALGORITHMS, algorithmOf } from "../algorithms/index.js";
 import { jsonText } from "../common/files.js";
 import type { RewardSource } from "../common/reward-types.js";
 import { HIDDEN, hideSecrets, show } from "../common/secrets.js";
@@ -69,6 +69,7 @@ function trainingFacts(saved: Record<string, unknown>, config: RunConfig): Map<s
     "training processes × per_device_train_batch_size × gradient_accumulation_steps",
     trainers * Number(saved.per_device_train_batch_size) * Number(saved.gradient_accumulation_steps),
   );
+  for (const name of algorithmOf(config).evaluatesWith ?? []) facts.delete(name);
   return facts.set("generation_batch_size", saved.generation_batch_size);
 }
 

@@ -4,6 +4,7 @@ import type { Layer } from "../config/layers.js";
 import { flagOf } from "../config/names.js";
 import { resolveOptions } from "../config/resolve.js";
 import type { Command, RunConfig } from "../config/schema.js";
+import { hasRewards } from "../config/usage.js";
 import { type LoraSettings, PEFT_DEFAULTS } from "../models/adapter.js";
 import type { ModelRequest } from "../models/open.js";
 import { needsOwnReference, type PlannedModel, towerWorkOf, type Workload } from "../policy/memory-sizes.js";
@@ -57,8 +58,12 @@ export function workloadOf(
   const { spec, parameters, adapter } = shape;
   const hasReference = trains && usesReference(config) && needsOwnReference(shape);
   const model = { spec, parameters, adapter, trains, hasReference, tower: towerWorkOf(shape, maxImageTokens) };
-  if (learnsFrom === "examples")
-    return { ...model, isSupervised: true, longestPrompt: 1, longestCompletion: longest - 1, groupSize: 1 };
+  if (learnsFrom === "examples") {
+    const samplesToEvaluate = hasRewards(config);
+    // A held-out prompt is the start of its row.
+    const longestCompletion = longest - 1 + (samplesToEvaluate ? config.max_completion_length : 0);
+    return { ...model, isSupervised: true, samplesToEvaluate, longestPrompt: 1, longestCompletion, groupSize: 1 };
+  }
   return {
     ...model,
     withoutReference: klOption && `${flagOf(klOption)} 0`,

@@ -26,7 +26,7 @@ import { checkRewardModel, checkTeacher } from "./frozen-models.js";
 import type { RunHooks } from "./hooks.js";
 import { jobFor, openRows, type Rows } from "./inputs.js";
 import { alreadyFinished, checkDiskSpace, checkFinished, checkResume, findCheckpoint } from "./resume.js";
-import { longestIn, rewardModelsOf, type Task } from "./task.js";
+import { longestIn, rewardModelsOf, type ScoredPrompts, scoredPartOf, type Task } from "./task.js";
 import { Timeline } from "./timeline.js";
 
 /** One that should be right, if the row has an answer, and one that should be wrong. */
@@ -52,7 +52,7 @@ async function stepScore(environment: Environment, { row, state }: PromptRow, te
 
 async function scoreSamples(
   config: RunConfig,
-  { data, scorer, environment }: Extract<Task, { kind: "prompts" }>,
+  { data, scorer, environment }: ScoredPrompts,
   tokenizer: Tokenizer,
   signal: AbortSignal | undefined,
 ): Promise<ScoredSample[]> {
@@ -160,8 +160,8 @@ export async function dryRun(config: RunConfig, trains: boolean, hooks: RunHooks
 
   emit({ type: "activity", activity: "calling the rewards" });
   const first = await firstText(task, tokenizer);
-  const isScored = task.kind === "prompts" && task.scorer.names.length > 0;
-  const samples = isScored ? await scoreSamples(config, task, tokenizer, signal) : [];
+  const scored = scoredPartOf(task);
+  const samples = scored?.scorer.names.length ? await scoreSamples(config, scored, tokenizer, signal) : [];
   const found = { rows: task.kind === "examples" ? task.data.rows : task.data.length, steps };
   const about = { config, model, dataName: dataset.name, longestTokens: task.data.longest };
   emit({ type: "dry run", report: { ...about, ...found, ...first, samples } });

@@ -2,9 +2,11 @@
 // what the model has learned.
 
 import { algorithmOf } from "../algorithms/index.js";
+import { intervalMetrics } from "../common/intervals.js";
 import { appendLines } from "../common/json-lines.js";
 import { allEqual, type Metrics, mean, passAtK } from "../common/statistics.js";
 import { at, sum } from "../common/values.js";
+import { evalTemperatureOf } from "../config/derived.js";
 import { scoredLength } from "../policy/batch.js";
 import { type ExampleSet, withSharedPrefix } from "../rollout/example-set.js";
 import { groupOf, type RolloutContext, startSampling } from "../rollout/groups.js";
@@ -15,6 +17,7 @@ import { type CompletionRecord, completionRecords } from "../runs/completions.js
 import { type MetricWindow, meansOf, sumCounts, withRates } from "../runs/window.js";
 import type { RunHooks } from "./hooks.js";
 import type { Session } from "./inputs.js";
+import { scoredPartOf } from "./task.js";
 
 /** Enough to keep the decode batch full, and few enough to hold in memory. */
 const COMPLETIONS_AT_ONCE = 1024;
@@ -25,6 +28,28 @@ const SHOWN_COMPLETIONS = 8;
 const EVALUATION_KEY = 0;
 
 type Evaluating = Session & Pick<RunHooks, "emit">;
+
+interface Evaluated {
+  rows: number;
+  metrics: Metrics;
+  examples: CompletionRecord[];
+}
+
+function rewardIntervals(groups: readonly Outcome[][], names: readonly string[]): Metrics {
+  const byRow = (scoreOf: (outcome: Outcome) => number) => groups.map((group) => mean(group.map(scoreOf)));
+  return Object.assign(
+    intervalMetrics(
+      "reward",
+      byRow(({ reward }) => reward),
+    ),
+    ...names.map((name, index) =>
+      intervalMetrics(
+        `rewards/${name}/mean`,
+        byRow(({ results }) => results[index]?.value ?? Number.NaN),
+      ),
+    ),
+  );
+}
 
 /** A completion passes a reward that gives it 1 or more. */
 function passMetrics(groups: readonly Outcome[][], reward: number, prefix: string): Metrics {
@@ -44,7 +69,7 @@ async function evaluatePrompts(
   prompts: PromptSet,
   step: number,
   logFile: string | undefined,
-): Promise<Metrics> {
+): Promise<Evaluated> {
   const { emit } = context;
   const { names } = context.scorer;
   const size = context.config.num_generations_eval;
@@ -83,7 +108,7 @@ async function evaluatePrompts(
     emit({ type: "notice", message });
   const metrics: Metrics = Object.assign(
     withRates(outcomeMetrics(all, names), context.counters, sumCounts(context.counters, names, all)),
-    names.length > 0 && passMetrics(outcomes, 0, ""),
+    names.length > 0 && { ...rewardIntervals(outcomes, names), ...passMetrics(outcomes, 0, "") },
     ...names.map((name, reward) => passMetrics(outcomes, reward, `rewards/${name}/`)),
     { entropy: entropy / sum(all.map(({ length }) => length)) },
     names.length > 0 && {
@@ -91,11 +116,10 @@ async function evaluatePrompts(
     },
     meansOf(ofAlgorithm),
   );
-  emit({ type: "evaluation", step, rows: outcomes.length, metrics, examples });
-  return metrics;
+  return { rows: outcomes.length, metrics, examples };
 }
 
-async function evaluateExamples({ policy, emit }: Evaluating, examples: ExampleSet, step: number): Promise<Metrics> {
+async function evaluateExamples({ policy, emit }: Evaluating, examples: ExampleSet): Promise<Evaluated> {
   const totals = { loss: 0, entropy: 0, tokens: 0 };
   for (let done = 0; done < examples.length; done += EXAMPLES_AT_ONCE) {
     emit({ type: "activity", activity: `evaluating, ${done} of ${examples.length} done` });
@@ -108,8 +132,7 @@ async function evaluateExamples({ policy, emit }: Evaluating, examples: ExampleS
     totals.tokens += sum(batch.map(scoredLength));
   }
   const metrics = { loss: totals.loss / totals.tokens, entropy: totals.entropy / totals.tokens };
-  emit({ type: "evaluation", step, rows: examples.rows, metrics, examples: [] });
-  return metrics;
+  return { rows: examples.rows, metrics, examples: [] };
 }
 
 /** Appends a line for each completion to `logFile`, if one is given. With no such rows there are no metrics. */
@@ -120,6 +143,15 @@ export async function evaluate(
   logFile?: string,
 ): Promise<Metrics> {
   const { task } = context;
-  if (task.kind === "examples") return task[rows] ? evaluateExamples(context, task[rows], step) : {};
-  return task[rows] ? evaluatePrompts({ ...context, ...task }, task[rows], step, logFile) : {};
+  const config = { ...context.config, temperature: evalTemperatureOf(context.config) };
+  const imitated = task.kind === "examples" && task[rows] ? await evaluateExamples(context, task[rows]) : undefined;
+  const scored = scoredPartOf(task);
+  const prompts = scored?.[rows];
+  const sampled = prompts && (await evaluatePrompts({ ...context, ...scored, config }, prompts, step, logFile));
+  const result = sampled ?? imitated;
+  if (!result) return {};
+  // A supervised run's entropy is that of its rows, whether or not it also samples.
+  const metrics = { ...sampled?.metrics, ...imitated?.metrics };
+  context.emit({ type: "evaluation", step, ...result, metrics });
+  return metrics;
 }

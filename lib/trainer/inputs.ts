@@ -2,7 +2,7 @@
 
 import type { WorkPlan } from "../../bindings/types.js";
 import type { Models } from "../algorithms/algorithm.js";
-import { usesReference } from "../algorithms/index.js";
+import { algorithmOf, usesReference } from "../algorithms/index.js";
 import type { Tokenizer } from "../chat/tokenizer.js";
 import { CohortError } from "../common/errors.js";
 import type { Resources } from "../common/resources.js";
@@ -101,7 +101,9 @@ export async function openRows<Model extends ModelShape>(
   const { dataset, evalDataset } = await openRunData(config, trains, resources, hooks);
   const scoring = await openScoring(config, resources, hooks);
   // The first row shows most mistakes, and is worth a look before a download of gigabytes.
-  if (scoring && !scoring.environment) checkRow(config, scoring.scorer, await dataset.row(0), dataset.locate(0));
+  const scored = algorithmOf(config).learnsFrom === "examples" ? evalDataset : dataset;
+  if (scored && scoring && !scoring.environment)
+    checkRow(config, scoring.scorer, await scored.row(0), scored.locate(0));
 
   const { model, tokenizer } = await openTokenizer(await modelFor(config, trains, hooks, open), config, {
     signal: hooks.signal,

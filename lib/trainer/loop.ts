@@ -23,6 +23,7 @@ import type { StepListener } from "./hooks.js";
 import type { Session } from "./inputs.js";
 import type { Profiled } from "./profiler.js";
 import { batchMetrics, batchRecords, type SampledBatch, StepSampler } from "./sampling.js";
+import type { Selection } from "./selection.js";
 import { rewardNamesOf, type Task } from "./task.js";
 import { learningRate, type Timeline } from "./timeline.js";
 
@@ -30,6 +31,7 @@ export interface LoopContext extends Session, Profiled {
   timeline: Timeline;
   output: OutputFolder;
   onStep: StepListener | undefined;
+  selection: Selection | undefined;
   saveCheckpoint(progress: Progress): Promise<void>;
 }
 
@@ -44,9 +46,10 @@ interface StepReport extends Omit<Update<unknown>, "state"> {
 /** A reward whose every call fails for this many steps in a row is broken, not unlucky. */
 const FAILED_STEPS_TO_STOP = 3;
 
-export function firstProgress(config: RunConfig): Progress {
+export function firstProgress(config: RunConfig, task: Task): Progress {
   const counts = { step: 0, updates: 0, skippedUpdates: 0, promptsTaken: 0, tokens: 0 };
-  return { ...counts, algorithm: null, sampledAhead: [], unfinishedLine: config.eval_on_start ? {} : null, window: {} };
+  const unfinishedLine = config.eval_on_start && task.evalData ? {} : null;
+  return { ...counts, algorithm: null, sampledAhead: [], unfinishedLine, window: {} };
 }
 
 export class TrainingLoop {
@@ -61,16 +64,18 @@ export class TrainingLoop {
 
   /** A signal, a broken reward or a bad row saves the last whole step. After any other failure the weights are suspect. */
   async run(): Promise<Progress> {
-    const { config, timeline, world, task } = this.context;
+    const { timeline, world, task, selection } = this.context;
     try {
       await this.evaluateIfDue();
-      while (this.progress.step < timeline.totalSteps && !this.progress.isStopped) {
+      // A checkpoint from another folder may have been stopped in its evaluation, and be the best.
+      if (selection?.best?.step === this.progress.step) await this.save();
+      while (this.progress.step < timeline.totalSteps && !this.progress.isStopped && !selection?.isOutOfPatience) {
         const started = performance.now();
         const report = await (task.kind === "examples" ? this.stepOnExamples(task.data) : this.stepOnRollouts(task));
         await this.announce(report, (performance.now() - started) / 1000);
         await this.log(report);
         await this.evaluateIfDue();
-        if (this.isDue(config.save_strategy, config.save_steps)) await this.save();
+        if (this.isSaveDue()) await this.save();
         this.stopIfRewardIsBroken();
         await this.context.collectProfile();
       }
@@ -228,6 +233,7 @@ export class TrainingLoop {
       const named = Object.entries(metrics).map(([name, value]) => [`eval_${name}`, value]);
       await this.writeLine({ ...unfinishedLine, ...Object.fromEntries(named) });
     }
+    this.context.selection?.add({ step, metrics });
   }
 
   private async save(): Promise<void> {
@@ -241,6 +247,14 @@ export class TrainingLoop {
     if (broken === undefined) return;
     const message = `Every call of reward ${broken} has failed for ${FAILED_STEPS_TO_STOP} steps in a row. Fix it, then continue with --resume-from-checkpoint.`;
     throw this.context.world.markCollective(new CohortError("RUN_FAILED", message));
+  }
+
+  /** A new best is saved whenever it comes, and so is the step at which the run stops for want of one. */
+  private isSaveDue(): boolean {
+    const { config, selection } = this.context;
+    if (config.save_strategy === "no") return false;
+    const isSelected = selection?.best?.step === this.progress.step || selection?.isOutOfPatience;
+    return isSelected || this.isDue(config.save_strategy, config.save_steps);
   }
 
   /** A run that is stopped early has its last step there. */

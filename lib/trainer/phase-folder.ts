@@ -5,7 +5,7 @@ import { basename, join } from "node:path";
 import { tokenizerFiles } from "../chat/tokenizer-files.js";
 import { hasPart } from "../runs/checkpoint.js";
 import { OutputFolder } from "../runs/output-folder.js";
-import type { TrainResult } from "./run.js";
+import { resultIn, type TrainResult } from "./run.js";
 
 const MODEL_FILE = /\.safetensors(\.index\.json)?$|^(\w+_)?config\.json$/;
 const isModelFile = (name: string) =>
@@ -63,6 +63,6 @@ export class PhaseFolder extends OutputFolder {
 
   /** What the finished run returned, with its model now in `outputDir`. */
   async result(outputDir: string): Promise<TrainResult> {
-    return { outputDir, step: (await this.finishedStep()) ?? 0, metrics: await this.lastMetrics() };
+    return { ...(await resultIn(this)), outputDir };
   }
 }

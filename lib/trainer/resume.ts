@@ -4,6 +4,7 @@ import { existsSync } from "node:fs";
 import { join, relative } from "node:path";
 import { CohortError } from "../common/errors.js";
 import { counted, formatBytes } from "../common/format.js";
+import { ranksEvaluations } from "../config/derived.js";
 import type { RunConfig } from "../config/schema.js";
 import { type ModelShape, trainedPartOf } from "../models/folder.js";
 import { isAdapterFolder, singleWeightsFile, weightsIndexFile } from "../models/hub/model-files.js";
@@ -115,12 +116,17 @@ export async function checkDiskSpace(
 ): Promise<void> {
   const { parameters } = model.adapter ?? model;
   const forResume = config.save_only_model ? 0 : resumeParts(config).length * trainedPartOf(model).parameters;
-  const interval = timeline.interval(config.save_strategy, config.save_steps);
+  // Any evaluation could be a new best, which is saved too.
+  const savesBest = ranksEvaluations(config) && config.save_strategy !== "no";
+  const interval = Math.min(
+    timeline.interval(config.save_strategy, config.save_steps),
+    timeline.interval(savesBest ? config.eval_strategy : "no", config.eval_steps),
+  );
   const toSave = Math.ceil(timeline.totalSteps / interval) - Math.floor(stepsDone / interval);
   // An old checkpoint goes only once the new one is whole, so a limit of n needs room for n + 1.
   const existing = (await output.checkpointSteps()).filter((step) => step <= stepsDone).length;
   const beingUploaded = config.s3_save_path === null ? 0 : 1;
-  const most = (config.save_total_limit ?? Number.POSITIVE_INFINITY) + 1 + beingUploaded;
+  const most = Math.max(config.save_total_limit ?? Number.POSITIVE_INFINITY, savesBest ? 2 : 1) + 1 + beingUploaded;
   const count = Math.min(toSave, Math.max(1, most - existing));
   const each = (parameters + forResume) * BYTES_PER_ELEMENT.F32;
   const atTheEnd = parameters + (config.merge_lora ? model.parameters : 0);

@@ -33,6 +33,7 @@ const NO_CHANGE = [
   "output_dir",
   "resume_from_checkpoint",
   "dry_run",
+  "eval_on_start",
   "data",
   "eval_data",
   "model",

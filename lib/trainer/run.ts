@@ -11,9 +11,16 @@ import type { World } from "../distributed/world.js";
 import { fitOf } from "../policy/memory-fit.js";
 import { slowPlanNotices } from "../policy/plan-advice.js";
 import { planWork } from "../policy/planner.js";
-import { modelIn, openCheckpoint, restoreCheckpoint, STATE_FILE, saveTensors } from "../runs/checkpoint.js";
+import {
+  modelIn,
+  openCheckpoint,
+  openVerifiedCheckpoint,
+  restoreCheckpoint,
+  STATE_FILE,
+  saveTensors,
+} from "../runs/checkpoint.js";
 import type { DryRun } from "../runs/events.js";
-import { OutputFolder } from "../runs/output-folder.js";
+import { type BestCheckpoint, EVALUATION, OutputFolder } from "../runs/output-folder.js";
 import { runConfigJson } from "../runs/run-config.js";
 import { encodeState, type Progress } from "../runs/state.js";
 import { dryRun } from "./dry-run.js";
@@ -33,6 +40,7 @@ import {
   resumedPlan,
   resumeParts,
 } from "./resume.js";
+import { Selection } from "./selection.js";
 import { Timeline } from "./timeline.js";
 
 export interface TrainResult {
@@ -42,6 +50,8 @@ export interface TrainResult {
   step: number;
   /** The last line of metrics.jsonl; empty if the run has logged none. */
   metrics: Record<string, number>;
+  /** In a run that compares its evaluations. With `load_best_model_at_end`, the model is of this step. */
+  best?: BestCheckpoint;
   /** Only from a dry run, which does no step and writes nothing. */
   dryRun?: DryRun;
 }
@@ -55,6 +65,12 @@ export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<T
       observed(config, world, outer, (inner) => trainAs(world, config, inner)),
     ),
   );
+}
+
+/** Of the finished run in the folder. */
+export async function resultIn(output: OutputFolder): Promise<TrainResult> {
+  const { step = 0, best } = (await output.finish()) ?? {};
+  return { outputDir: output.path, step, metrics: await output.lastMetrics(), ...(best && { best }) };
 }
 
 async function trainAs(world: World, config: RunConfig, hooks: RunHooks): Promise<TrainResult> {
@@ -78,10 +94,10 @@ async function trainAs(world: World, config: RunConfig, hooks: RunHooks): Promis
   if (finishedStep !== undefined) {
     notify(await world.onRankZero(() => checkFinished(output, checkpoint, run)));
     notify([`The run in ${output.path} has already finished, at step ${finishedStep}.`]);
-    return { outputDir: output.path, step: finishedStep, metrics: await world.onRankZero(() => output.lastMetrics()) };
+    return world.onRankZero(() => resultIn(output));
   }
   if (checkpoint) notify(await checkResume(checkpoint, run));
-  const first = checkpoint?.state.progress ?? firstProgress(config);
+  const first = checkpoint?.state.progress ?? firstProgress(config, task);
   const job = jobFor(config, inputs, true);
   const plan = checkpoint ? resumedPlan(job, checkpoint) : planWork(job);
   notify(slowPlanNotices(job, plan));
@@ -102,6 +118,7 @@ async function trainAs(world: World, config: RunConfig, hooks: RunHooks): Promis
   });
   const training = { firstStep: first.step, totalSteps: timeline.totalSteps, resumedFrom: resumeFolder, memory };
   emit({ type: "start", summary: { ...summarize(session), training } });
+  const selection = await Selection.open({ config, world, task, emit }, output);
 
   async function save(progress: Progress, emit: RunHooks["emit"]): Promise<void> {
     emit({ type: "activity", activity: "saving a checkpoint" });
@@ -111,26 +128,46 @@ async function trainAs(world: World, config: RunConfig, hooks: RunHooks): Promis
       await output.syncLogs();
       const state = { progress, config: runConfig, fingerprints, plan: policy.plan };
       await saveTensors(folder, base, write, parts, (listing) => [STATE_FILE, encodeState({ ...state, ...listing })]);
-      if (config.save_total_limit !== null) await output.keepNewestCheckpoints(config.save_total_limit);
+      if (config.save_total_limit !== null)
+        await output.keepNewestCheckpoints(config.save_total_limit, selection?.best?.step);
     });
     emit({ type: "saved", what: "checkpoint", folder });
   }
-  const { step, isStopped } = await withProfile(session, emit, (profiled) => {
+  const last = await withProfile(session, emit, (profiled) => {
     const saveCheckpoint = (progress: Progress) => save(progress, profiled.emit);
-    const context = { ...session, ...profiled, timeline, output, onStep: hooks.recipe?.onStep, saveCheckpoint };
+    const context = {
+      ...session,
+      ...profiled,
+      timeline,
+      output,
+      onStep: hooks.recipe?.onStep,
+      selection,
+      saveCheckpoint,
+    };
     return new TrainingLoop(context, first, savedStep).run();
   });
 
+  const { step } = last;
+  const isStopped = step < timeline.totalSteps || Boolean(last.isStopped);
+  selection?.conclude(isStopped && !last.isStopped);
+  const best = selection?.best;
+  const modelStep = config.load_best_model_at_end && best ? best.step : step;
   emit({ type: "activity", activity: "saving the model" });
+  if (modelStep !== step) {
+    const folder = await world.onRankZero(
+      async () => (await openVerifiedCheckpoint(output.checkpoint(modelStep))).folder,
+    );
+    await policy.engine.load(config.seed, await modelIn({ folder }, base));
+  }
   const { merged } = output;
   await policy.save(output.path, { dtype: config.save_dtype });
   if (config.merge_lora) await policy.save(merged, { dtype: config.save_dtype, merged: true });
-  await world.onRankZero(() => output.markFinished(step, isStopped, fingerprints));
+  await world.onRankZero(() => output.markFinished({ step, modelStep, best, isStopped, fingerprints }));
   emit({ type: "saved", what: base.adapter ? "adapter" : "model", folder: output.path });
   if (config.merge_lora) emit({ type: "saved", what: "merged model", folder: merged });
   else if (existsSync(merged))
     emit({ type: "notice", message: `${merged} is from an earlier step; --merge-lora writes it again.` });
-  return { outputDir: output.path, step, metrics: await world.onRankZero(() => output.lastMetrics()) };
+  return world.onRankZero(() => resultIn(output));
 }
 
 /** The eval command: one evaluation of a model, with no training. */
@@ -161,7 +198,7 @@ async function evaluateAs(world: World, config: RunConfig, hooks: RunHooks): Pro
   const sizes = { rows: summary.data.rows, num_generations: config.num_generations_eval };
   await world.onRankZero(() =>
     writeSynced(
-      join(output.path, "evaluation.json"),
+      join(output.path, EVALUATION),
       jsonText({ format_version: 1, model: config.model, ...sizes, ...metrics }),
     ),
   );

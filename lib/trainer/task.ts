@@ -6,10 +6,13 @@ import { CohortError } from "../common/errors.js";
 import { counted } from "../common/format.js";
 import type { Resources } from "../common/resources.js";
 import type { RunConfig } from "../config/schema.js";
+import { hasRewards } from "../config/usage.js";
 import type { Dataset } from "../data/dataset.js";
 import { Decoders } from "../data/media/decoders.js";
 import { PictureReader } from "../data/media/picture-reader.js";
 import { pictureColumnOf } from "../data/media/sources.js";
+import { hasColumn } from "../data/prompts.js";
+import { badData } from "../data/row-index.js";
 import type { ModelShape } from "../models/folder.js";
 import { INLINE_TOOLS, openEnvironment, openInlineTools } from "../rollout/environments/environment.js";
 import type { Environment } from "../rollout/environments/types.js";
@@ -24,9 +27,12 @@ export interface Scoring {
   environment: Environment | undefined;
 }
 
+export type ScoredPrompts = Scoring & { data: PromptSet; evalData: PromptSet | undefined };
+
 export type Task = (
-  | ({ kind: "prompts"; data: PromptSet; evalData: PromptSet | undefined } & Scoring)
-  | { kind: "examples"; data: ExampleSet; evalData: ExampleSet | undefined }
+  | ({ kind: "prompts" } & ScoredPrompts)
+  /** With rewards, `scored` has the held-out rows again as prompts, in both of its sets. */
+  | { kind: "examples"; data: ExampleSet; evalData: ExampleSet | undefined; scored?: ScoredPrompts }
 ) & {
   /** The files of the main rows' pictures. */
   pictureFiles: string[];
@@ -43,14 +49,14 @@ async function environmentOf(config: RunConfig, source: string, tools: unknown):
     : openEnvironment(source, options);
 }
 
-/** Needs no model, so that a mistake in a user's file shows before any download. Supervised training has none. */
+/** Needs no model, so that a mistake in a user's file shows before any download. */
 export async function openScoring(
   config: RunConfig,
   resources: Resources,
   { recipe, tools }: Pick<RunHooks, "recipe" | "tools"> = {},
 ): Promise<Scoring | undefined> {
   const algorithm = algorithmOf(config);
-  if (algorithm.learnsFrom === "examples") return undefined;
+  if (algorithm.learnsFrom === "examples" && !hasRewards(config)) return undefined;
   const rewards = config.reward.map((source) => {
     const own = typeof source === "string" ? recipe?.rewards?.get(source) : undefined;
     // A recipe's function is logged under the name that the option gives it, and not that of its variable.
@@ -76,7 +82,7 @@ export async function openScoring(
   const environment = resources.hold(await environmentOf(config, config.environment, tools));
   const names = [...(environment.hasStep ? [environment.name] : []), ...scorer.names];
   const refusal = (reason: string) => new CohortError("BAD_OPTION", `--environment ${config.environment} ${reason}.`);
-  if (names.length === 0 && algorithm.learnsFrom === "rewards")
+  if (names.length === 0 && algorithm.learnsFrom !== "rollouts")
     throw refusal("has only tools, and gives no reward; add --reward");
   if (new Set(names).size < names.length)
     throw refusal("has the name of a reward, so their metrics would be mixed; rename one");
@@ -115,7 +121,16 @@ function pictureReaders({ config, model: { vision }, tokenizer, resources }: Tas
   };
 }
 
-/** Checks every row. `scoring` is undefined in supervised training. */
+/** A supervised row may have its answer as the last turn of its prompt, which the model would then be shown. */
+async function checkAnswerIsHidden(config: RunConfig, prompts: PromptSet, dataset: Dataset): Promise<void> {
+  const { prompt, row, index } = await prompts.get(0);
+  if (typeof prompt === "string" || prompt.at(-1)?.role !== "assistant" || hasColumn(row, config.completion_column))
+    return;
+  const advice = 'Keep whole chats in a column "messages", and leave out --prompt-column';
+  throw badData(dataset.locate(index), `the prompt ends with its answer, so rewards cannot evaluate it. ${advice}`);
+}
+
+/** Checks every row. `scoring` is undefined in supervised training without rewards. */
 export async function openTask(
   context: TaskContext,
   scoring: Scoring | undefined,
@@ -148,14 +163,17 @@ export async function openTask(
       notice(`Cutting the end off ${counted(set.truncated, "row")} of ${dataset.name}; see --max-length.`);
     return set;
   }
-  if (!scoring) {
+  if (!scoring || algorithmOf(config).learnsFrom === "examples") {
     const open = (rows: Rows) => openExampleSet({ ...checkOf(rows), model }, rows.dataset, rows.limit);
-    return {
-      kind: "examples",
-      data: await opened(main, open),
-      evalData: heldOut && (await opened(heldOut, open)),
-      pictureFiles: pictureFiles(),
-    };
+    const [data, evalData] = [await opened(main, open), heldOut && (await opened(heldOut, open))];
+    const task = { kind: "examples" as const, data, evalData, pictureFiles: pictureFiles() };
+    if (!scoring || !heldOut) return task;
+    // A completion that is a chat makes a chat of its prompt, without --chat.
+    const asTrained = { ...config, chat: config.chat || evalData?.endOfTurn !== undefined };
+    const check = { ...checkOf(heldOut), ...scoring, config: asTrained, spec: model.spec };
+    const prompts = await opened(heldOut, ({ dataset, limit }) => openPromptSet(check, dataset, limit));
+    await checkAnswerIsHidden(config, prompts, heldOut.dataset);
+    return { ...task, scored: { ...scoring, data: prompts, evalData: prompts } };
   }
   const open = (rows: Rows) =>
     openPromptSet({ ...checkOf(rows), ...scoring, spec: model.spec }, rows.dataset, rows.limit);
@@ -172,5 +190,6 @@ export const endOfTurnIn = ({ data, evalData }: Task) => data.endOfTurn ?? evalD
 export const maxImageTokensIn = ({ data, evalData }: Task) =>
   Math.max(data.maxImageTokens, evalData?.maxImageTokens ?? 0);
 export const longestIn = ({ data, evalData }: Task) => Math.max(data.longest, evalData?.longest ?? 0);
-export const rewardModelsOf = (task: Task) => (task.kind === "prompts" ? task.scorer.models : []);
-export const rewardNamesOf = (task: Task) => (task.kind === "prompts" ? task.scorer.names : []);
+export const scoredPartOf = (task: Task): ScoredPrompts | undefined => (task.kind === "prompts" ? task : task.scored);
+export const rewardModelsOf = (task: Task) => scoredPartOf(task)?.scorer.models ?? [];
+export const rewardNamesOf = (task: Task) => scoredPartOf(task)?.scorer.names ?? [];

@@ -94,7 +94,7 @@ export class Timeline {
 
   /** Steps between the logs, evaluations or checkpoints of a strategy; infinite for none. */
   interval(strategy: RunConfig["save_strategy"], steps: number): number {
-    if (strategy === "no") return Number.POSITIVE_INFINITY;
+    if (strategy === "no" || strategy === "best") return Number.POSITIVE_INFINITY;
     return strategy === "epoch" ? this.stepsPerEpoch : stepsOf(steps, this.totalSteps);
   }
 

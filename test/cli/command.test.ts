@@ -98,7 +98,7 @@ it("evaluates a model: mean reward, pass@k and a row for each completion", async
   const { args, folder, completions } = await setUp({}, `export default (input) => Number((${residue})(input) === 0)`);
   const { status, stdout } = await command(["eval", ...args]);
   expect(status).toBe(0);
-  expect(stdout).toMatch(/evaluation, 13 rows: {2}reward 0\.\d+ {2}pass@1 0\.\d+ {2}pass@2/);
+  expect(stdout).toMatch(/evaluation, 13 rows: {2}reward 0\.\d+ \[0\.\d+, 0\.\d+\] {2}pass@1 0\.\d+ {2}pass@2/);
   const passing = completions().filter(({ reward }) => reward === 1);
   expect(completions()).toHaveLength(52);
   expect(readJson(folder, "evaluation.json")).toMatchObject({

@@ -278,7 +278,7 @@ describe("notices", () => {
     [{ loss_type: "cispo", epsilon: 0.1 }, 'when loss_type is "cispo"'],
     [{ lr_scheduler_type: "constant", warmup_ratio: 0.1 }, "warmup_ratio (flags) is ignored"],
     [{ eval_steps: 5 }, 'when eval_strategy is "no"'],
-    [{ eval_data: "test.jsonl" }, "once, at the end"],
+    [{ eval_data: "test.jsonl" }, "at the start and at the end"],
     [{ dtype: "float32", bf16: true }, "bf16 (flags) is ignored: dtype overrides it"],
     [{ max_steps: 0 }, "num_train_epochs"],
   ])("gives one for %j", (given, notice) => {

@@ -44,7 +44,7 @@ it.for(PROCESS_COUNTS)(
     expect(await whole.ended).toMatchObject({ status: 0 });
     const trainMs = performance.now() - startedAt - loadMs;
     const expected = resultsOf(run);
-    expect(run.metrics().map(({ step }) => step)).toEqual([3, 6, 8, 9, 12, 15, 16, 18, 21, 24]);
+    expect(run.metrics().map(({ step }) => step)).toEqual([0, 3, 6, 8, 9, 12, 15, 16, 18, 21, 24]);
 
     const random = randomFrom("kill", processes);
     const moments = [

@@ -44,7 +44,7 @@ describe.for([1, 2])("on %i processes", (processes) => {
       step: saved + 1,
       metrics: { reward: metrics().at(-1).reward },
     });
-    expect(notices).toContainEqual(expect.stringContaining("evaluated only once"));
+    expect(notices).toContainEqual(expect.stringContaining("evaluated only at the start and at the end"));
   });
 
   it("names metrics alike in events, the result and the file, and returns them again once finished", async () => {
@@ -52,7 +52,7 @@ describe.for([1, 2])("on %i processes", (processes) => {
     const options = { processes, max_steps: 1, eval_data: SMALL_RUN.data, max_eval_rows: 2 };
     const onProgress = (event) => Object.assign(heard, event.metrics);
     const { result, metrics, folder } = await fromFiles({ ...options, onProgress });
-    const [line] = metrics();
+    const line = metrics().at(-1);
     expect(line).toMatchObject({ reward: expect.any(Number), eval_reward: expect.any(Number) });
     // JSON writes NaN as null.
     expect(JSON.parse(JSON.stringify(result.metrics))).toEqual(line);

@@ -121,7 +121,7 @@ it("logs pass rates as ratios of counts over steps and ranks, once though both b
   expect(stderr.match(/MathML/g)).toHaveLength(1);
   expect(stdout.match(/Passed .* of tests/g)).toHaveLength(1);
 
-  const [[line], completions] = [resultsIn(output_dir).metrics(), resultsIn(output_dir).completions()];
+  const [[, line], completions] = [resultsIn(output_dir).metrics(), resultsIn(output_dir).completions()];
   const passed = completions.reduce(
     (count, { row, rewards }) => count + Math.round(rewards.bench * (row === 0 ? 7 : 1)),
     0,

@@ -30,7 +30,7 @@ describe("a finished run", () => {
     expect(
       (await resume(folder, { save_strategy, save_dtype: "bfloat16", eval_data: otherRows.data })).notices,
     ).toEqual([
-      expect.stringContaining("once, at the end"),
+      expect.stringContaining("at the start and at the end"),
       expect.stringMatching(/save_dtype was "float32" and is now "bfloat16"; the rows to evaluate on are others/),
       expect.stringContaining("already finished"),
     ]);

@@ -29,6 +29,7 @@ const RUN = {
   save_steps: 2,
   lr_scheduler_type: "constant",
   eval_data: SMALL_RUN.data,
+  eval_on_start: false,
   eval_strategy: "steps",
   eval_steps: 2,
   max_eval_rows: 1,

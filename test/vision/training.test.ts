@@ -126,7 +126,7 @@ describe("a picture that cannot be read", () => {
     if (name === "cut.png") await writeFile(file, readFileSync(picture("wide.png")).subarray(0, 2000));
     const data = await rowsFile(ROWS.with(3, { prompt: "Bad", image: file }));
     return {
-      options: await optionsFor("qwen2_5_vl", { data, eval_data: data }),
+      options: await optionsFor("qwen2_5_vl", { data, eval_data: data, eval_on_start: false }),
       named: `${data}, line 4: the image ${file}`,
     };
   }

@@ -5,6 +5,8 @@ import {
   choice,
   count,
   integer,
+  nonEmptyText,
+  nonNegative,
   nullable,
   path,
   stepsOrShare,
@@ -14,6 +16,7 @@ import {
 
 // YAML 1.1 tools write an unquoted `no` back as false.
 const strategy = withSynonyms(choice("no", "steps", "epoch"), [false, "no"]);
+const saveStrategy = withSynonyms(choice("no", "steps", "epoch", "best"), [false, "no"]);
 const interval = stepsOrShare({ above: 0 });
 const folder = path("the path of a folder");
 
@@ -31,21 +34,56 @@ const checkpoint: ValueType<string | boolean> = {
 };
 
 export const evaluationOptions = {
-  eval_strategy: option(strategy, "no", "When to evaluate on eval_data during training. With no, once, at the end.", {
-    aliases: ["evaluation_strategy"],
-  }),
+  eval_strategy: option(
+    strategy,
+    "no",
+    "When to evaluate on eval_data during training. With no, only at its start and its end.",
+    {
+      aliases: ["evaluation_strategy"],
+    },
+  ),
   eval_steps: option(
     nullable(interval),
     null,
     "Steps between evaluations. Below 1, a share of the run. Unset, it is logging_steps.",
   ),
-  eval_on_start: option(boolean, false, "Also evaluate before the first step."),
+  eval_on_start: option(
+    nullable(boolean),
+    null,
+    "Also evaluate before the first step. Unset, it is on if there are rows to evaluate on.",
+  ),
+  eval_temperature: option(
+    nullable(nonNegative),
+    null,
+    "The temperature in evaluation; 0 is greedy. Unset, it is temperature.",
+  ),
   num_generations_eval: option(
     nullable(count),
     null,
-    "Completions for each evaluated prompt. Unset, it is num_generations.",
+    "Completions for each evaluated prompt. Unset, it is num_generations, or 1 if evaluation is greedy.",
   ),
   max_eval_rows: option(nullable(count), null, "Evaluate on at most this many rows."),
+  load_best_model_at_end: option(boolean, false, "Make the best checkpoint the run's model, in place of the last."),
+  metric_for_best_model: option(
+    nullable(nonEmptyText),
+    null,
+    "The evaluation metric that picks the best checkpoint, which is never deleted. Unset, it is reward (sft: loss; distill: teacher_kl).",
+  ),
+  greater_is_better: option(
+    nullable(boolean),
+    null,
+    "Whether that metric should rise. Unset, it should, unless it is a loss or teacher_kl.",
+  ),
+  early_stopping_patience: option(
+    nullable(count),
+    null,
+    "Stop after this many evaluations in a row that do not improve that metric.",
+  ),
+  early_stopping_threshold: option(
+    nonNegative,
+    0,
+    "An evaluation must beat the best by more than this to count as improving.",
+  ),
 };
 
 export const outputOptions = {
@@ -69,9 +107,17 @@ export const outputOptions = {
     "Most completions to print with log_completions.",
   ),
   profile: option(boolean, false, "Print the time by phase, and write profile.json and a trace.json for Perfetto."),
-  save_strategy: option(strategy, "steps", "When to save a checkpoint."),
+  save_strategy: option(
+    saveStrategy,
+    "steps",
+    "When to save a checkpoint. With best, at each new best and at the end.",
+  ),
   save_steps: option(interval, 500, "Steps between checkpoints. Below 1, a share of the run."),
-  save_total_limit: option(nullable(count), null, "Keep only this many of the newest checkpoints."),
+  save_total_limit: option(
+    nullable(count),
+    null,
+    "Keep only this many checkpoints. The newest and the best always stay.",
+  ),
   save_only_model: option(boolean, false, "Leave the optimizer's state out of checkpoints."),
   save_dtype: option(choice("float32", "bfloat16", "float16"), "float32", "Precision of the saved model."),
   resume_from_checkpoint: option(

@@ -12,7 +12,7 @@ const MAX_CHARACTERS = 8000;
 const MAX_TURNS = 60;
 const MAX_LINE_BYTES = 1 << 25;
 
-const numberOrNull = (value: unknown) => (typeof value === "number" && Number.isFinite(value) ? value : null);
+export const numberOrNull = (value: unknown) => (typeof value === "number" && Number.isFinite(value) ? value : null);
 
 /** Reads a log that may be growing. A last line that does not parse is still being written, and is left out. */
 export async function* readLog(path: string, from = 0): AsyncGenerator<LogLine> {
@@ -53,7 +53,7 @@ function turnOf(message: unknown): Turn {
   return { role: clipped(asText(message.role ?? "")), text: clipped(pieces.filter(Boolean).join("\n")) };
 }
 
-function turnsOf(textOrMessages: unknown): Turn[] {
+export function turnsOf(textOrMessages: unknown): Turn[] {
   const messages = [textOrMessages ?? ""].flat();
   if (messages.length <= MAX_TURNS) return messages.map(turnOf);
   const gap = `[… ${messages.length - MAX_TURNS} turns left out …]`;

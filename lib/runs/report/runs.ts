@@ -7,7 +7,8 @@ import { parseObject } from "../../common/json.js";
 import { readTextFile } from "../../common/text-file.js";
 import { at, type Row } from "../../common/values.js";
 import { isOptionName, options } from "../../config/schema.js";
-import { OutputFolder, RUN_CONFIG } from "../output-folder.js";
+import { EVALUATION, OutputFolder, RUN_CONFIG } from "../output-folder.js";
+import { compareEvaluations, readEvaluation, type ScoredEvaluation } from "./evaluations.js";
 import { readGroups } from "./groups.js";
 import { readMetrics } from "./metrics.js";
 import type { RunData } from "./types.js";
@@ -82,17 +83,23 @@ function namesOf(folders: readonly string[]): string[] {
   });
 }
 
-async function readConfig(folder: string): Promise<{ config: Row; notes: string[] }> {
-  const path = join(folder, RUN_CONFIG);
-  const config = await readTextFile(path).then(parseObject, () => undefined);
-  if (config) return { config, notes: [] };
-  return { config: {}, notes: existsSync(path) ? [`${RUN_CONFIG} cannot be read, so the options are left out.`] : [] };
+/** Empty if the file is absent or damaged. `holds` is for the note about a damaged one. */
+async function readObject(folder: string, name: string, holds: string, notes: string[]): Promise<Row> {
+  const path = join(folder, name);
+  const object = await readTextFile(path).then(parseObject, () => undefined);
+  if (!object && existsSync(path)) notes.push(`${name} cannot be read, so ${holds} are left out.`);
+  return object ?? {};
 }
 
-async function readRun({ folder, live }: RunSource, name: string, room: number): Promise<RunData> {
+async function readRun(
+  { folder, live }: RunSource,
+  name: string,
+  room: number,
+): Promise<RunData & { scored?: ScoredEvaluation }> {
   const output = new OutputFolder(folder);
-  const { config, notes } = await readConfig(folder);
-  const isEvaluation = existsSync(join(folder, "evaluation.json")) && !existsSync(output.log("metrics"));
+  const notes: string[] = [];
+  const config = await readObject(folder, RUN_CONFIG, "the options", notes);
+  const isEvaluation = existsSync(join(folder, EVALUATION)) && !existsSync(output.log("metrics"));
   const isFinished = isEvaluation || (await output.finish()) !== undefined;
   const { state, totalSteps } = live ?? { state: isFinished ? "finished" : "unfinished", totalSteps: null };
   const metrics = existsSync(output.log("metrics"))
@@ -110,13 +117,23 @@ async function readRun({ folder, live }: RunSource, name: string, room: number):
     if (read.groups.length > 0) logs.push({ kind, groups: read.groups });
     notes.push(...read.notes);
   }
-  return { name, state, totalSteps, options: shownOptions(config), ...metrics, notes, logs };
+  const stated = isEvaluation ? await readObject(folder, EVALUATION, "some scores", notes) : undefined;
+  const scored = stated && (await readEvaluation(stated, output.log("completions"), config));
+  return { name, state, totalSteps, options: shownOptions(config), ...metrics, notes, logs, scored };
 }
 
 export async function readRuns(sources: readonly RunSource[]): Promise<RunData[]> {
   const names = namesOf(sources.map(({ folder }) => folder));
   const runs: RunData[] = [];
-  for (const [index, source] of sources.entries())
-    runs.push(await readRun(source, at(names, index), GROUP_CHARACTERS / sources.length));
+  let first: [name: string, evaluation: ScoredEvaluation] | undefined;
+  for (const [index, source] of sources.entries()) {
+    const { scored, ...run } = await readRun(source, at(names, index), GROUP_CHARACTERS / sources.length);
+    runs.push(run);
+    if (!scored) continue;
+    const { differences = [], notes = [] } = first ? compareEvaluations(...first, scored) : {};
+    run.evaluation = { scores: scored.scores, differences };
+    run.notes.push(...notes);
+    first ??= [run.name, scored];
+  }
   return runs;
 }

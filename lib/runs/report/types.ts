@@ -37,6 +37,27 @@ interface GroupLog {
   groups: ShownGroup[];
 }
 
+/** Null where there is no value. */
+export interface Estimate {
+  value: number | null;
+  low: number | null;
+  high: number | null;
+}
+
+export interface Difference extends Estimate {
+  /** The rows that both evaluations scored, and those of them whose score rose and fell. */
+  rows: number;
+  rose: number;
+  fell: number;
+}
+
+/** What a folder of the eval command holds. */
+export interface EvaluationData {
+  scores: [metric: string, score: Estimate][];
+  /** Row by row, from the first evaluation of the report. */
+  differences: [metric: string, difference: Difference][];
+}
+
 export type RunState = "running" | "finished" | "stopped" | "failed" | "unfinished";
 
 export interface RunData {
@@ -50,6 +71,7 @@ export interface RunData {
   /** What was left out, or could not be read. */
   notes: string[];
   logs: GroupLog[];
+  evaluation?: EvaluationData;
 }
 
 export interface PageData {

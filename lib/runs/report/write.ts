@@ -15,7 +15,7 @@ import type { PageData, RunData, RunState } from "./types.js";
 export const REPORT_FILE = "report.html";
 
 /** The modules of page/, each after those that it imports. They end up in one scope. */
-const MODULES = ["elements", "charts", "groups", "main"];
+const MODULES = ["elements", "metric-names", "scores", "charts", "groups", "main"];
 /** Serialised one series or group at a time, so that no single JSON.stringify blocks the event loop. */
 const SPLIT_KEYS = new Set(["runs", "series", "logs", "groups"]);
 const WRITE_CHARACTERS = 1 << 17;

@@ -8,6 +8,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { badOption, CohortError } from "../../common/errors.js";
 import { syncToDisk } from "../../common/files.js";
 import { FINISHED, OutputFolder, SUPERSEDED } from "../output-folder.js";
+import { bestStepIn } from "../ranking.js";
 import type { Bucket, Digest } from "./bucket.js";
 import { isTransient, reasonOf } from "./client.js";
 import { type Identity, isCurrent, isUploaded, type LocalRun } from "./local-run.js";
@@ -52,6 +53,7 @@ class Download {
         fetched.push(...(await this.firstIntact(wholeCheckpointsIn(this.manifest, folder))));
       if (wanted && !fetched.includes(wanted)) fetched.push(...(await this.firstIntact([wanted])));
       for (const [name, digest] of Object.entries(this.manifest.files)) await this.file(name, digest, true);
+      for (const checkpoint of fetched.slice()) fetched.push(...(await this.bestUpTo(checkpoint, fetched)));
       await this.moveIn(identity);
       const what = [...fetched, "the run's files"].join(" and ");
       listener.notice(`Fetched ${what} from ${bucket.url}.`);
@@ -70,14 +72,25 @@ class Download {
     return [...folders].filter((folder) => folder === "." || !(`${folder}/${FINISHED}` in this.manifest.files));
   }
 
-  private async firstIntact([checkpoint, ...older]: readonly string[]): Promise<string[]> {
+  /** A run that resumes from `checkpoint` may end with an earlier one as its best. It can go on without it. */
+  private async bestUpTo(checkpoint: string, fetched: readonly string[]): Promise<string[]> {
+    const folder = posix.dirname(checkpoint);
+    const earlier = wholeCheckpointsIn(this.manifest, folder).filter((name) => stepOf(name) <= stepOf(checkpoint));
+    const step = await bestStepIn(new OutputFolder(join(this.staging, folder)), earlier.map(stepOf));
+    return this.firstIntact(
+      earlier.filter((name) => stepOf(name) === step && !fetched.includes(name)),
+      false,
+    );
+  }
+
+  private async firstIntact([checkpoint, ...older]: readonly string[], isNeeded = true): Promise<string[]> {
     if (checkpoint === undefined) return [];
     try {
       for (const [file, digest] of Object.entries(this.manifest.checkpoints[checkpoint]?.files ?? {}))
         await this.file(`${checkpoint}/${file}`, digest, false);
       return [checkpoint];
     } catch (error) {
-      if (!(error instanceof Damaged) || older.length === 0) throw error;
+      if (!(error instanceof Damaged) || (isNeeded && older.length === 0)) throw error;
       this.claim.listener.notice(`Passing over ${checkpoint} in ${this.claim.bucket.url}: ${error.message}.`);
       await rm(join(this.staging, checkpoint), { recursive: true, force: true });
       return this.firstIntact(older);

@@ -5,7 +5,8 @@ import { join, posix } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import { jsonText, readJsonObject } from "../../common/files.js";
 import { openCheckpoint, STATE_FILE } from "../checkpoint.js";
-import { FINISHED, RUN_CONFIG } from "../output-folder.js";
+import { FINISHED, OutputFolder, RUN_CONFIG } from "../output-folder.js";
+import { bestStepIn } from "../ranking.js";
 import type { Bucket } from "./bucket.js";
 import { isTransient, reasonOf } from "./client.js";
 import { type Contents, type Identity, isCurrent, type LocalRun, type Source, SourceFiles } from "./local-run.js";
@@ -211,10 +212,15 @@ export class Mirror {
     for (const config of files.filter((name) => posix.basename(name) === RUN_CONFIG)) {
       const limit = (await readJsonObject(join(this.local.path, config)))?.save_total_limit;
       const folder = posix.dirname(config);
-      const oldestKept = typeof limit === "number" ? wholeCheckpointsIn(this.manifest, folder)[limit - 1] : undefined;
+      const whole = wholeCheckpointsIn(this.manifest, folder).map(stepOf);
+      const oldestKept = typeof limit === "number" ? whole[limit - 1] : undefined;
       if (oldestKept === undefined) continue;
-      for (const name of checkpointsIn(this.manifest, folder))
-        if (stepOf(name) < stepOf(oldestKept) && !checkpoints.includes(name)) await this.removeCheckpoint(name);
+      // The bucket's best stays until a better one has arrived.
+      const best = await bestStepIn(new OutputFolder(join(this.local.path, folder)), whole);
+      for (const name of checkpointsIn(this.manifest, folder)) {
+        if (stepOf(name) < oldestKept && stepOf(name) !== best && !checkpoints.includes(name))
+          await this.removeCheckpoint(name);
+      }
     }
   }
 

@@ -19,7 +19,7 @@ it("is fresh during a run, and whole at its end", async () => {
     }
     return residue(input);
   }
-  await run({ output_dir, reward, threads: 1, eval_data: SMALL_RUN.data, max_eval_rows: 2 });
+  await run({ output_dir, reward, threads: 1, eval_data: SMALL_RUN.data, max_eval_rows: 2, eval_on_start: false });
   expect(during).toMatchObject({ state: "running", step: 1, totalSteps: 3 });
   const { state, logs, series } = runIn(output_dir);
   expect([state, logs.map(({ kind, groups }) => `${kind} ${groups.length}`)]).toEqual([

@@ -8,7 +8,7 @@ import { fixture } from "../../support/models.js";
 import { needTool } from "../../support/needs.js";
 import { run } from "../../support/runs.js";
 import { scratchFolder } from "../../support/scratch.js";
-import { report, runFolder } from "./support.js";
+import { evaluationFolder, report, runFolder } from "./support.js";
 
 const MARKUP = '</script><!--<script><img src="x.png" onerror="document.title=1"><b>bold</b> $& &amp;';
 const { path: executablePath } = findBrowser();
@@ -49,7 +49,6 @@ describe("the page", () => {
     expect(await texts(".chart h3")).toEqual(
       expect.arrayContaining([
         "Reward",
-        "Reward: echo",
         "Completion length",
         "KL per token",
         "KL per completion",
@@ -119,6 +118,35 @@ describe("the page", () => {
     await page.getByLabel("Search").fill("");
     await page.getByLabel("Run", { exact: true }).selectOption("<b>run: evaluation");
     expect(await texts(".completion pre")).toEqual(['→ look({"at":"<i>"})']);
+  });
+
+  it("shows users' own metrics first, intervals beside their values, and no chart twice", async () => {
+    const reward = function mine({ completionIds: [first] }) {
+      return { reward: first % 5, metrics: { [MARKUP]: first } };
+    };
+    const { page, texts } = await open((await run({ reward, test_split_size: 4 })).folder);
+    expect((await texts(".chart h3")).slice(0, 2)).toEqual(["Reward", `mine: ${MARKUP}`]);
+    expect((await texts(".values"))[0]).toMatch(/eval [\d.]+ \[[-\d.]+, [\d.]+\]/);
+    await page.getByText("more metrics").click();
+    await page.getByRole("heading", { name: "reward_std" }).waitFor();
+    expect((await texts(".chart h3")).filter((title) => /^(rewards\/|Reward:)|_ci_/.test(title))).toEqual([
+      "rewards/mine/failures",
+    ]);
+  });
+
+  it("shows two evaluations' scores and their paired difference", async () => {
+    const { texts } = await open(
+      await evaluationFolder("a", [0, 0, 0, 1]),
+      await evaluationFolder("<b>", [1, 1, 0, 1]),
+    );
+    expect((await texts("th")).join()).toContain("Score,a,<b>,<b> − a");
+    const cells = [
+      "reward",
+      "0.25 [0.0456, 0.699]",
+      "0.75 [0.301, 0.954]",
+      "+0.5 [-0.263, +0.93], within noise: of 4 rows, 2 rose and 0 fell",
+    ];
+    expect((await texts("td")).join()).toContain(cells.join());
   });
 
   it("leads with the loss of a supervised run, beside one that has logged nothing", async () => {

@@ -21,6 +21,16 @@ export async function runFolder(files, folder = undefined) {
   return folder;
 }
 
+/** What the eval command writes for rows of these scores, under a reward that also counts words. */
+export async function evaluationFolder(name, scores, change = (lines) => lines) {
+  const lines = scores.map((reward, row) => ({
+    ...{ step: 0, group: row, row, prompt: `Question ${row}`, completion: "Answer" },
+    ...{ reward, rewards: { mine: reward }, metrics: { words: 3 } },
+  }));
+  const files = { "evaluation.json": { "rewards/mine/words": 3 }, "completions.jsonl": change(lines) };
+  return runFolder(files, join(await scratchFolder(), name));
+}
+
 export const dataIn = (page) => JSON.parse(/id="data">(.*?)<\/script>/s.exec(readFileSync(page, "utf8"))[1]);
 
 /** Runs the report command in this process. */

@@ -12,6 +12,7 @@ import { Uploader } from "../../../lib/runs/s3/uploader.js";
 import { fixture, readJson, readLines } from "../../support/models.js";
 import { command, flagsOf, residue, resultsIn, run, SMALL_RUN, startCommand } from "../../support/runs.js";
 import { scratchFolder } from "../../support/scratch.js";
+import { checkpointsIn, scripted } from "../../trainer/scripted.js";
 import { KEYS, READER, useSeaweed } from "./seaweed.js";
 
 const server = useSeaweed();
@@ -64,6 +65,17 @@ describe("uploading", () => {
     const again = await resume({ max_steps: 4, output_dir: first.folder });
     expect(again.notices.join()).toMatch(/is ahead of .* moved to .*superseded-.*has already finished, at step 4/);
     expect(again.weights().equals(straight.weights())).toBe(true);
+  });
+
+  it("keeps the best checkpoint past the limit, and an empty machine ends with it", async () => {
+    const [values, best] = [[0, 5, 1, 2, 3, 4], { load_best_model_at_end: true, save_total_limit: 1 }];
+    const first = await upload({ ...scripted(values), ...best, max_steps: 3 });
+    expect(await server.wholeCheckpoints()).toEqual(["checkpoint-1", "checkpoint-3"]);
+    const second = await resume({ ...scripted(values), ...best });
+    expect(second.notices[0]).toContain("Fetched checkpoint-3 and checkpoint-1 and the run's files");
+    expect(second.weights().equals(first.weights())).toBe(true);
+    for (const kept of [checkpointsIn(second.folder), await server.wholeCheckpoints()])
+      expect(kept).toEqual(["checkpoint-1", "checkpoint-5"]);
   });
 
   it("never marks a checkpoint whose server is killed between two parts, trains on, and catches up", async () => {

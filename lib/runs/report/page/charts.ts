@@ -2,13 +2,14 @@
 import type UPlot from "uplot";
 import type { RunData, Series } from "../types.js";
 import { coloured, colourOf, control, element, figure, remembered } from "./elements.js";
+import { INTERVAL_BOUND, ownMetricIn, REWARD_PART } from "./metric-names.js";
+import { estimateText } from "./scores.js";
 
 declare const uPlot: typeof UPlot;
 
 type Titled = [metric: string, title: string];
 
 const HEIGHT = 150;
-const REWARD_PART = /^rewards\/([^/]+)\/mean$/;
 const AFTER_REWARDS: Titled[] = [
   ["completions/mean_length", "Completion length"],
   ["kl", "KL per token"],
@@ -21,6 +22,7 @@ const AFTER_REWARDS: Titled[] = [
 ];
 
 interface Line extends Series {
+  name: string;
   run: number;
   isEvaluation: boolean;
 }
@@ -34,8 +36,42 @@ function linesOf(runs: readonly RunData[], metric: string): Line[] {
   return runs.flatMap(({ series }, run) =>
     series
       .filter(([name]) => name === metric || name === `eval_${metric}`)
-      .map(([name, points]) => ({ ...points, run, isEvaluation: name !== metric })),
+      .map(([name, points]) => ({ ...points, name, run, isEvaluation: name !== metric }))
+      .sort((a, b) => Number(a.isEvaluation) - Number(b.isEvaluation)),
   );
+}
+
+/** What was logged last at `step` or before, with its interval if it has one. */
+export function loggedText({ series }: RunData, metric: string, step: number): string {
+  const [value = null, low = null, high = null] = ["", "_ci_low", "_ci_high"].map((suffix) => {
+    const { steps = [], values = [] } = series.find(([name]) => name === metric + suffix)?.[1] ?? {};
+    return values[steps.findLastIndex((logged) => logged <= step)];
+  });
+  return estimateText({ value, low, high });
+}
+
+/** The name under which a run with one reward logs the same values again. */
+const totalOf = (metric: string) =>
+  metric
+    .replace(REWARD_PART, "reward")
+    .replace(/^rewards\/[^/]+\/std$/, "reward_std")
+    .replace(/^rewards\/[^/]+\/(?=pass@)/, "");
+
+/** Leaves out a chart whose lines are all in an earlier one. Unrelated metrics that are constant both stay. */
+function withoutRepeats(runs: readonly RunData[], charts: readonly Titled[]): Titled[] {
+  const drawn = new Map<string, Set<string>>();
+  return charts.filter(([metric]) => {
+    const lines = linesOf(runs, metric);
+    const keys = lines.map(({ run, isEvaluation, steps, values }) =>
+      JSON.stringify([run, isEvaluation, steps, values]),
+    );
+    const varies = lines.some(({ values }) => new Set(values).size > 1);
+    const repeats = ([other, seen]: [string, Set<string>]) =>
+      (varies || totalOf(metric) === other) && keys.every((key) => seen.has(key));
+    if (!ownMetricIn(metric) && [...drawn].some(repeats)) return false;
+    drawn.set(metric, new Set(keys));
+    return true;
+  });
 }
 
 /** An exponential moving average, with bias correction. */
@@ -51,17 +87,24 @@ function smoothed(values: readonly number[], weight: number): number[] {
 function metricsOf(runs: readonly RunData[]): [main: Titled[], others: Titled[]] {
   const names = new Set(runs.flatMap(({ series }) => series.map(([name]) => name.replace(/^eval_/, ""))));
   const parts = [...names].filter((name) => REWARD_PART.test(name));
+  const own = [...names].flatMap((name): Titled[] => {
+    const found = ownMetricIn(name);
+    return found ? [[name, `${found.reward}: ${found.key}`]] : [];
+  });
   const isSupervised = runs.some(({ series }) => series.length > 0 && !series.some(([name]) => name === "reward"));
   const wanted: Titled[] = [
     ["teacher_kl", "KL to the teacher"],
     ["reward", "Reward"],
     ...parts.map((name): Titled => [name, name.replace(REWARD_PART, "Reward: $1")]),
     ...(isSupervised ? [["loss", "Loss"] satisfies Titled] : []),
+    ...own,
     ...AFTER_REWARDS,
   ];
   const main = wanted.filter(([name]) => names.has(name));
   for (const [name] of main) names.delete(name);
-  return [main, [...names].sort().map((name) => [name, name])];
+  const others = [...names].filter((name) => !INTERVAL_BOUND.test(name) || ownMetricIn(name)).sort();
+  const all = withoutRepeats(runs, [...main, ...others.map((name): Titled => [name, name])]);
+  return [all.filter((chart) => main.includes(chart)), all.filter((chart) => !main.includes(chart))];
 }
 
 export class Charts {
@@ -130,13 +173,11 @@ export class Charts {
     ];
   }
 
-  /** What was logged last, at `step` or before. */
   private valuesAt(lines: readonly Line[], step: number): HTMLElement[] {
     const shown = lines.filter(({ run }) => !this.hidden.has(run));
-    const values = shown.map(({ run, steps, values, isEvaluation }) => {
-      const value = values[steps.findLastIndex((logged) => logged <= step)];
-      return coloured(colourOf(run), `${isEvaluation ? "eval " : ""}${figure(value)}`);
-    });
+    const values = shown.map(({ run, name, isEvaluation }) =>
+      coloured(colourOf(run), `${isEvaluation ? "eval " : ""}${loggedText(this.runs[run] as RunData, name, step)}`),
+    );
     return [element("span", "faint", Number.isFinite(step) ? `step ${step}` : "last"), ...values];
   }
 

@@ -17,6 +17,11 @@ export function element<Tag extends keyof HTMLElementTagNameMap>(
   return made;
 }
 
+export const tableRow = (tag: "th" | "td", cells: readonly Child[], className = "") =>
+  element("tr", className, ...cells.map((cell) => element(tag, "", cell)));
+export const table = (header: readonly string[], rows: readonly HTMLElement[]) =>
+  element("div", "card scrolls", element("table", "", tableRow("th", header), ...rows));
+
 export function control(type: string, label: string, more: Record<string, string | boolean> = {}): HTMLInputElement {
   const input = element("input", "");
   Object.assign(input, { type, ariaLabel: label, ...more });

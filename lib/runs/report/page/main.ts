@@ -1,24 +1,25 @@
 // Draws the page from its data: the table of runs, their warnings, charts, completions and options.
 import type { PageData, RunData } from "../types.js";
-import { Charts } from "./charts.js";
-import { colourOf, control, element, figure, remembered } from "./elements.js";
+import { Charts, loggedText } from "./charts.js";
+import { colourOf, control, element, remembered, table, tableRow } from "./elements.js";
 import { GroupBrowser } from "./groups.js";
-
-type Cell = Node | string;
+import { estimateText, scoresView } from "./scores.js";
 
 const optionOf = ({ options }: RunData, wanted: string) => options.find(([name]) => name === wanted)?.[1];
-const tableRow = (tag: "th" | "td", cells: readonly Cell[], className = "") =>
-  element("tr", className, ...cells.map((cell) => element(tag, "", cell)));
-const table = (header: readonly string[], rows: readonly HTMLElement[]) =>
-  element("div", "card scrolls", element("table", "", tableRow("th", header), ...rows));
 
 /** From the first logged value to the last. */
-function changeOf({ series }: RunData, prefix: string): string {
+function changeOf(run: RunData, prefix: string): string {
   for (const metric of ["reward", "teacher_kl", "loss"]) {
-    const values = series.find(([name]) => name === prefix + metric)?.[1].values;
-    if (values) return `${metric} ${values.length > 1 ? `${figure(values[0])} → ` : ""}${figure(values.at(-1))}`;
+    const steps = run.series.find(([name]) => name === prefix + metric)?.[1].steps;
+    const ends = steps?.filter((_, index) => index === 0 || index === steps.length - 1);
+    if (ends) return `${metric} ${ends.map((step) => loggedText(run, prefix + metric, step)).join(" → ")}`;
   }
   return "–";
+}
+
+function evaluationOf(run: RunData): string {
+  const [score] = run.evaluation?.scores ?? [];
+  return score ? `${score[0]} ${estimateText(score[1])}` : changeOf(run, "eval_");
 }
 
 function runsTable(runs: readonly RunData[], onToggle: (run: number, isShown: boolean) => void): HTMLElement {
@@ -28,12 +29,12 @@ function runsTable(runs: readonly RunData[], onToggle: (run: number, isShown: bo
     box.onchange = () => onToggle(index, box.checked);
     return tableRow("td", [
       element("label", "", box, element("b", "", run.name)),
-      optionOf(run, "algorithm") ?? "–",
+      run.evaluation ? "evaluation" : (optionOf(run, "algorithm") ?? "–"),
       optionOf(run, "model")?.split("/").filter(Boolean).at(-1) ?? "–",
-      `${run.step}${run.totalSteps === null ? "" : ` of ${run.totalSteps}`}`,
+      run.evaluation ? "–" : `${run.step}${run.totalSteps === null ? "" : ` of ${run.totalSteps}`}`,
       run.state,
       changeOf(run, ""),
-      changeOf(run, "eval_"),
+      evaluationOf(run),
     ]);
   });
   return table(["Run", "Algorithm", "Model", "Step", "State", "Training", "Evaluation"], rows);
@@ -92,8 +93,9 @@ function drawPage({ runs, writtenAt }: PageData, body: HTMLElement): void {
     ),
     runsTable(runs, (run, isShown) => charts.setShown(run, isShown)),
     ...remarks(runs, "warnings"),
+    ...scoresView(runs),
   );
-  charts.appendTo(body);
+  if (!runs.every(({ evaluation }) => evaluation)) charts.appendTo(body);
   browser.appendTo(body);
   body.append(...remarks(runs, "notes"), optionsView(runs));
 }
