@@ -17,6 +17,7 @@ import { type JobRequest, jobRequest, loadRecipe } from "../trainer/job.js";
 import { checkRecipeOf, nameAmong, ownOptionsOf, recipeOptionName } from "../trainer/recipe-options.js";
 import type { CommandDefinition, RecipeDefinition } from "../trainer/recipe-types.js";
 import { type DoctorFlags, doctorOptions, splitDoctorFlags } from "./doctor-flags.js";
+import { exportCommand } from "./export.js";
 import { describeDefault, topicsFor } from "./option-help.js";
 import { REPORT_SUMMARY } from "./report.js";
 
@@ -55,6 +56,7 @@ const RUN_USAGE = "cohort run FILE [eval] [options]";
 const OTHER_COMMANDS = {
   run: { summary: "Run a recipe of your own, from a .js or .ts file. `cohort run FILE --help` lists its options." },
   report: { summary: REPORT_SUMMARY },
+  export: exportCommand,
   setup: { summary: "Fetch libtorch, and compile the engine unless a prebuilt one suits this machine." },
 };
 const EVERY_COMMAND = new Map<string, { summary?: string }>([
@@ -85,6 +87,8 @@ async function subjectOf(argv: string[]): Promise<Subject> {
   const [first = "", file = ""] = argv;
   if (first === "run" && (file === "" || file.startsWith("-")))
     throw badOption(`missing FILE, a recipe's .js or .ts file; the usage is: ${RUN_USAGE}`);
+  if (first === "export")
+    return { command: "train", words: [first], subcommand: exportCommand, own: exportCommand.options };
   const recipe = first === "run" ? await loadRecipe(file) : RECIPES.get(first);
   if (!recipe) {
     if (!isCommand(first)) return { command: "train", words: [], own: {} };

@@ -12,6 +12,7 @@ import type { Row } from "../common/values.js";
 import { FORMAT_VERSION, HAS_CHATS } from "../config/layers.js";
 import { flagOf } from "../config/names.js";
 import { type OptionName, type OptionValues, options } from "../config/schema.js";
+import { readNumber } from "../config/value-types.js";
 import { openCheckpoint, STATE_FILE } from "./checkpoint.js";
 import { RUN_CONFIG } from "./output-folder.js";
 
@@ -32,7 +33,7 @@ export const PROMPT_OPTIONS = [
 export interface Recorded<Name extends OptionName> {
   /** The file that they come from. */
   source: string;
-  /** The run's folder. A checkpoint that was moved has none. */
+  /** The run's folder. An export has none, and nor has a checkpoint that was moved. */
   runFolder: string | undefined;
   /** Only those that differ from their defaults. */
   settings: Partial<Pick<OptionValues, Name>>;
@@ -44,6 +45,9 @@ interface Source extends Pick<Recorded<never>, "source" | "runFolder"> {
   saved: Row | undefined;
 }
 
+/** An exported model has this file, which is a run_config.json with only the options for using the model. */
+export const EXPORTED_SETTINGS = "cohort_settings.json";
+
 /** The folders in which a run keeps other models than its last. */
 const INSIDE_A_RUN = /^(checkpoint-\d+|merged|final_model)$/;
 
@@ -52,10 +56,9 @@ async function findSource(folder: string): Promise<Source | undefined> {
   if (real === undefined) return undefined;
   const homes = [folder, ...(INSIDE_A_RUN.test(basename(real)) ? [dirname(real)] : [])];
   const runFolder = homes.find((home) => existsSync(join(home, RUN_CONFIG)));
-  if (runFolder !== undefined) {
-    const source = join(runFolder, RUN_CONFIG);
-    return { source, runFolder, saved: await readTextFile(source).then(parseObject, () => undefined) };
-  }
+  const file = runFolder === undefined ? join(folder, EXPORTED_SETTINGS) : join(runFolder, RUN_CONFIG);
+  if (existsSync(file))
+    return { source: file, runFolder, saved: await readTextFile(file).then(parseObject, () => undefined) };
   const source = join(folder, STATE_FILE);
   if (!existsSync(source)) return undefined;
   const checkpoint = await openCheckpoint(folder).catch(() => undefined);
@@ -70,7 +73,7 @@ export async function readRecorded<Name extends OptionName>(
   const found = await findSource(folder);
   if (!found) return undefined;
   const { saved, ...place } = found;
-  if (saved?.format_version !== FORMAT_VERSION)
+  if (!saved || readNumber(saved.format_version) !== FORMAT_VERSION)
     return { ...place, settings: {}, notices: [`${place.source} cannot be read, so its settings are not used.`] };
   const hasChats = saved[HAS_CHATS] === true || Boolean(saved.environment) || typeof saved.system_prompt === "string";
   const values: Row = { ...saved, ...(hasChats && { chat: true }) };

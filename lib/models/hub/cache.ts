@@ -44,6 +44,11 @@ export class RepositoryCache {
     this.#folder = join(root, `${repo.type}s--${repo.name.replace("/", "--")}`);
   }
 
+  /** Whether anything of the repository has been downloaded. */
+  async exists(): Promise<boolean> {
+    return (await sizeOf(this.#folder)) !== undefined;
+  }
+
   lock(hash: string): string {
     return join(this.root, ".locks", basename(this.#folder), `${hash}.lock`);
   }
