@@ -1,4 +1,4 @@
-"""Writes test/fixtures/evaluation.json: SciPy's intervals, and where transformers stops early and which checkpoints it keeps.
+"""Writes test/fixtures/evaluation.json: SciPy's intervals, and transformers' early stops and kept checkpoints.
 
 Needs: pip install -r test/oracles/requirements.txt -r test/oracles/requirements-symbolic.txt
 """
@@ -53,9 +53,22 @@ def ranking(greater, patience, threshold, limit):
         "early_stopping_threshold": threshold,
         "save_total_limit": limit,
     }
-    return {"options": options, "values": values, "last": state.global_step, "best": state.best_global_step, "kept": kept}
+    return {
+        "options": options,
+        "values": values,
+        "last": state.global_step,
+        "best": state.best_global_step,
+        "kept": kept,
+    }
 
 
-cases = [(True, 2, 0, 1), (False, 3, 0, 2), (True, 3, 0.25, 3), (False, 2, 0.125, 1), (True, 8, 0, 2), (False, 4, 0.5, 3)]
+cases = [
+    (True, 2, 0, 1),
+    (False, 3, 0, 2),
+    (True, 3, 0.25, 3),
+    (False, 2, 0.125, 1),
+    (True, 8, 0, 2),
+    (False, 4, 0.5, 3),
+]
 recorded = {"intervals": list(intervals()), "paired": paired(), "rankings": [ranking(*case) for case in cases]}
 Path(__file__).parent.parent.joinpath("fixtures/evaluation.json").write_text(json.dumps(recorded) + "\n")
