@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "bench/native/bench.h"
+#include "native/loss/prefix_tree.h"
 
 namespace cohort::bench {
 namespace {
@@ -28,7 +29,7 @@ void measureDeltaRule(Bench& bench) {
 
 void measureExperts(Bench& bench) {
   constexpr int64_t kExperts = 128, kPerToken = 8, kWidth = 2048, kOutputs = 768;
-  const WeightMatrix w{bench.weights({kExperts * kOutputs, kWidth})};
+  const WeightMatrix w{bench.weights({kExperts * kOutputs, kWidth}), {}, kWidth};
   for (const int64_t tokens : {16, 1152}) {
     const Tensor routes = bench.random({tokens, kExperts}, at::kFloat).argsort(1).narrow(1, 0, kPerToken).to(at::kInt);
     const ExpertGroups groups = bench.tuned->groupByExpert(routes, kExperts);
