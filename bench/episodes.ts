@@ -12,9 +12,9 @@ import type { Responder } from "../lib/policy/rows-in-flight.js";
 import { EpisodeRunner } from "../lib/rollout/episode.js";
 import { GROUP_SIZE, PROMPTS_PER_STEP, workloads } from "./peer/workloads.js";
 import { flagParser, runBenchmark, wholeNumber, writeResult } from "./shared/command.js";
-import { openOnCpu, UNFILTERED } from "./shared/engine.js";
-import { randomModel } from "./shared/runs.js";
-import { spreadOf } from "./shared/spread.js";
+import { OPTIMIZER, openOnCpu, UNFILTERED } from "./shared/engine.js";
+import { randomChatModel } from "./shared/runs.js";
+import { formatSpread, spreadOf } from "./shared/spread.js";
 import { formatTable } from "./shared/table.js";
 
 const [PROMPT, TOKENS, TURNS] = [128, 224, 4];
@@ -23,10 +23,8 @@ const CASES = [
   { name: "Four turns, short replies", turn: 53, reply: 4 },
   { name: "Four turns, long replies", turn: 32, reply: 32 },
 ];
-/** It adds one token after each message, so a reply is two longer than its text. */
-const TEMPLATE = "{% for message in messages %}{{ message.content }} w0 {% endfor %}";
+/** The template makes a reply two tokens longer than its text. */
 const ENVIRONMENT = `export const step = ({ row, turn }) => ({ observation: "w1 ".repeat(row.words), done: turn === ${TURNS} });`;
-const STEP = { step: 1, learningRate: 1e-6, beta1: 0.9, beta2: 0.999, epsilon: 1e-8, weightDecay: 0, maxGradNorm: 1 };
 
 /** Random weights never end a turn, so a turn that reaches its length limit is treated as complete. */
 function responderFor(environment: Environment, { tokenizer }: Engine, words: number): Responder {
@@ -62,7 +60,7 @@ async function secondsOfStep(
   if (rows.some(({ tokens }) => tokens.length !== TOKENS))
     throw new CohortError("RUN_FAILED", `A row did not have ${TOKENS} tokens.`);
   await engine.forwardBackward(rows, lossSettingsOf({}));
-  await engine.step(STEP);
+  await engine.step({ ...OPTIMIZER, step: 1 });
   return (performance.now() - began) / 1000;
 }
 
@@ -73,8 +71,7 @@ await runBenchmark(async (args, scratch) => {
       threads: { default: availableParallelism(), coerce: wholeNumber("threads", 1) },
     })
     .parseSync();
-  const model = await randomModel(scratch, workloads["smol-128"].shape);
-  writeFileSync(join(model, "chat_template.jinja"), TEMPLATE);
+  const model = await randomChatModel(scratch, workloads["smol-128"].shape);
   writeFileSync(join(scratch, "replies.mjs"), ENVIRONMENT);
   await using environment = await openEnvironment(join(scratch, "replies.mjs"));
   const engine = await openOnCpu(model, threads, { keptTokens: PROMPTS_PER_STEP * (PROMPT + GROUP_SIZE * TOKENS) });
@@ -88,11 +85,11 @@ await runBenchmark(async (args, scratch) => {
   await engine.close();
 
   const results = CASES.map((kind, index) => ({ ...kind, seconds: spreadOf(at(seconds, index)) }));
-  const rows = results.map(({ name, turn, reply, seconds: { median, min, max } }) => [
+  const rows = results.map(({ name, turn, reply, seconds }) => [
     name,
     reply > 0 ? `${TURNS} × ${turn} + ${TURNS - 1} × ${reply}` : `${turn}`,
-    `${median.toPrecision(3)} (${min.toPrecision(3)} to ${max.toPrecision(3)})`,
-    `${(median / at(results, 0).seconds.median).toFixed(2)}×`,
+    formatSpread(seconds),
+    `${(seconds.median / at(results, 0).seconds.median).toFixed(2)}×`,
   ]);
   const processor = cpus()[0]?.model;
   console.log(`${processor}\n\n${formatTable(["Row", "Sampled + inserted tokens", "Seconds a step", "Cost"], rows)}\n`);

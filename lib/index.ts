@@ -4,6 +4,7 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 import "./trainer/tidy-globals.js";
 
+export type { Agent, AgentInput } from "./common/agent-types.js";
 export { CohortError, type ErrorCode } from "./common/errors.js";
 export type { ChatMessage, Prompt, ToolCall } from "./common/messages.js";
 export type {

@@ -13,6 +13,7 @@ const LAYERS = [
   ["data"],
   ["config"],
   ["policy"],
+  ["serve"],
   ["rollout"],
   ["algorithms"],
   ["runs"],

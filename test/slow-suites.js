@@ -7,8 +7,10 @@ export const SLOW_SUITES = [
   "models/saved",
   "recipes/{ocr,self-play,sql,symbolic}-command",
   "recipes/{as-functions,own-recipe,reporting,sql-guard,sql-spider,video-qa}",
+  "rollout/agents/{failures,sdks}",
   "rollout/environments/episodes",
   "runs/{formats,s3/uploads,trackers-faults,trackers-real}",
+  "serve/command",
   "trainer/{lora,ranks}",
   "vision/{training,transformers}",
 ].map((name) => `test/${name}.test.ts`);

@@ -32,3 +32,12 @@ export async function openOnCpu(folder: string, threads: number, changes: Partia
   await engine.load();
   return engine;
 }
+
+export const OPTIMIZER = {
+  learningRate: 1e-6,
+  beta1: 0.9,
+  beta2: 0.999,
+  epsilon: 1e-8,
+  weightDecay: 0,
+  maxGradNorm: 1,
+};

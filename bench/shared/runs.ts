@@ -41,6 +41,16 @@ export async function randomModel(scratch: string, shape: Shape): Promise<string
   return folder;
 }
 
+/** Its template adds one token after each message. */
+export async function randomChatModel(scratch: string, shape: Shape): Promise<string> {
+  const folder = await randomModel(scratch, shape);
+  writeFileSync(
+    join(folder, "chat_template.jinja"),
+    "{% for message in messages %}{{ message.content }} w0 {% endfor %}",
+  );
+  return folder;
+}
+
 /** The prompts' lengths are spread evenly from `shortest` to `promptTokens`. */
 export function madeUpRows(scratch: string, count: number, promptTokens: number, shortest = promptTokens): string {
   const file = join(scratch, `rows-${count}-${shortest}-${promptTokens}.jsonl`);

@@ -1,7 +1,7 @@
 // What an algorithm is: its options, its state, and how it turns one step's data into updates of the policy.
 
 import { z } from "zod";
-import type { StepResult, TokenScores } from "../../bindings/types.js";
+import type { StepResult, TokenScores, Visuals } from "../../bindings/types.js";
 import { counted } from "../common/format.js";
 import type { Metrics } from "../common/statistics.js";
 import type { RunConfig } from "../config/schema.js";
@@ -100,8 +100,8 @@ export function groupsText({ num_generations: size }: RunConfig, completions: nu
 export function rowsOf(config: RunConfig, groups: readonly Group[]) {
   return groups.flatMap(({ source, episodes }, group) =>
     episodes.map((episode) => {
-      const { tokens, mask, sampledBy, finishReason } = episode;
-      const row: TokenRow = { prompt: source.ids, pictures: source.pictures, tokens, mask, sampledBy };
+      const { tokens, mask, sampledBy, branches, finishReason } = episode;
+      const row: TokenRow = { prompt: source.ids, pictures: source.pictures, tokens, mask, sampledBy, branches };
       return { row, group, episode, carriesLoss: finishReason === "stop" || !config.mask_truncated_completions };
     }),
   );
@@ -120,10 +120,17 @@ export function clippedLossOf(config: RunConfig): Loss {
   };
 }
 
+const ints = z.custom<Int32Array>((value) => value instanceof Int32Array);
+
 /** Schemas for the values that a checkpoint holds. */
 export const stored = {
   count: z.int().nonnegative(),
-  ints: z.custom<Int32Array>((value) => value instanceof Int32Array),
+  ints,
   floats: z.custom<Float32Array>((value) => value instanceof Float32Array),
   mask: z.custom<Uint8Array>((value) => value instanceof Uint8Array).optional(),
+  branches: z
+    .array(
+      z.object({ key: z.string(), prompt: ints, visuals: z.custom<Visuals>().optional(), length: z.int().positive() }),
+    )
+    .optional(),
 };

@@ -13,7 +13,7 @@ import { groupRelative } from "./advantages.js";
 import { clippedLossOf, type Models, rowsOf } from "./algorithm.js";
 import { policyGradient, rewardsOf } from "./policy-gradient.js";
 
-const hasRewards = ({ reward, environment }: RunConfig) => reward.length > 0 || environment !== null;
+const hasRewards = ({ reward, environment, agent }: RunConfig) => reward.length > 0 || (environment ?? agent) !== null;
 
 /** For each completion, each sampled token's log-prob under the student less that under the teacher. */
 async function logRatios({ config, teacher }: Models, groups: readonly Group[]): Promise<Float32Array[]> {

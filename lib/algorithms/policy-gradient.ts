@@ -40,6 +40,7 @@ const bufferedRow = z.object({
   prompt: stored.count,
   tokens: stored.ints,
   mask: stored.mask,
+  branches: stored.branches,
   /** The sampler's. */
   logprobs: stored.floats,
   entropies: stored.floats,
@@ -119,6 +120,7 @@ async function makeGeneration(
       prompt,
       tokens,
       mask,
+      ...(episode.branches && { branches: episode.branches }),
       logprobs,
       entropies,
       old: null,
@@ -183,6 +185,7 @@ async function microBatchOf(
   return rows.map((row, index) => ({
     tokens: row.tokens,
     mask: row.mask,
+    branches: row.branches,
     entropies: row.entropies,
     advantage: row.advantage,
     tokenAdvantages: row.tokenAdvantages,

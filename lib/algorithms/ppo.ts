@@ -150,7 +150,7 @@ function firstAlike(rows: readonly ScoredCompletion[]): ScoredCompletion[] {
   return rows.map((row) => {
     const promptKey = row.pictures ? row.prompt : row.prompt.join();
     const same = prompts.get(promptKey) ?? { prompt: row.prompt, rows: new Map() };
-    const key = `${row.score} ${row.tokens} ${row.mask}`;
+    const key = `${row.score} ${row.tokens} ${row.mask} ${row.branches?.map(({ key, length }) => key + length)}`;
     const first = same.rows.get(key) ?? { ...row, prompt: same.prompt };
     prompts.set(promptKey, same);
     same.rows.set(key, first);
@@ -445,7 +445,7 @@ export const ppo: Algorithm<PpoState> = {
   async update({ config, policy, samplerIsExact, learningRate, step }, { batches, stepsDone }, before) {
     // A completion with no reward has nothing to teach.
     const live = rowsOf(config, at(batches, 0).groups).filter(
-      ({ episode, carriesLoss }) => carriesLoss && !Number.isNaN(episode.reward),
+      ({ episode, carriesLoss }) => carriesLoss && !Number.isNaN(episode.reward) && episode.tokens.length > 0,
     );
     const rows = live.map(({ row, episode }) => ({
       ...row,

@@ -4,6 +4,7 @@ import { z } from "zod";
 import { counted } from "../common/format.js";
 import { seedFrom } from "../common/random.js";
 import { sum } from "../common/values.js";
+import { agentOptions } from "../config/options/agent.js";
 import { environmentOptions } from "../config/options/environment.js";
 import { objectiveOptions } from "../config/options/objective.js";
 import { rewardOptions } from "../config/options/rewards.js";
@@ -19,7 +20,7 @@ export const sft: Algorithm<null> = {
   learnsFrom: "examples",
   options: optionNamesIn(supervisedOptions),
   ignores: [
-    ...[rewardOptions, environmentOptions, samplingOptions, objectiveOptions, samplerOptions]
+    ...[rewardOptions, environmentOptions, agentOptions, samplingOptions, objectiveOptions, samplerOptions]
       .flatMap(optionNamesIn)
       .filter((name) => name !== "seed" && name !== "algorithm"),
     "answer_column",

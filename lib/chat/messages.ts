@@ -193,7 +193,12 @@ export function withToolList(messages: readonly ChatMessage[], tools: readonly T
     ...tools.map((tool) => JSON.stringify(templateData(tool.function, String))),
     `To call one, write:\n${tagged("tool_call", '{"name":"...","arguments":{...}}')}`,
   ].join("\n");
+  return withSystemText(messages, list);
+}
+
+/** Adds `text` to the end of the system message, or as one. */
+export function withSystemText(messages: readonly ChatMessage[], text: string): ChatMessage[] {
   const [first, ...rest] = messages;
-  if (first?.role === "system") return [{ ...first, content: `${textOf(first)}\n\n${list}` }, ...rest];
-  return [{ role: "system", content: list }, ...messages];
+  if (first?.role === "system") return [{ ...first, content: `${textOf(first)}\n\n${text}` }, ...rest];
+  return [{ role: "system", content: text }, ...messages];
 }

@@ -7,6 +7,7 @@ import { badModel } from "../common/errors.js";
 import type { ChatMessage, Prompt, ToolSchema } from "../common/messages.js";
 import { escapeThinkTags, stripMarkers } from "./markers.js";
 import {
+  assistantMessage,
   badChat,
   callsOf,
   readMessage,
@@ -102,6 +103,24 @@ export class Renderer {
     return { ...opened, encode: () => tokenizer.encode(opened.text) };
   }
 
+  /** Opens a new assistant's turn, even after another. */
+  async nextTurn(messages: readonly ChatMessage[]): Promise<{ ids: Int32Array; startsInThinking: boolean }> {
+    const { text, startsInThinking } = this.opened(this.withTools(readAll(messages)));
+    return { ids: await this.tokenizer.encode(text), startsInThinking };
+  }
+
+  /** The start of a turn that is a call: up to the tool's name or, given that, up to its arguments. */
+  callOpening(name?: string): string {
+    const call = { name: name ?? MARK, arguments: { [MARK]: 1 } };
+    // The model writes the start of the arguments itself, since their first token spans it.
+    return this.upToMark(assistantMessage({ content: "", calls: [call] })).replace(/\s*\{"$|<parameter=$/, "");
+  }
+
+  /** The start of a turn whose reply begins with `text`. */
+  textOpening(text: string): string {
+    return this.upToMark({ role: "assistant", content: text + MARK });
+  }
+
   /** A finished chat as its template writes it, for a classifier to score. */
   whole(messages: readonly object[]): string {
     return this.render(this.withTools(readAll(messages)), false);
@@ -144,7 +163,12 @@ export class Renderer {
     const text = await (tokens.at(-1) === this.endToken
       ? tokenizer.decodeWhole(tokens.subarray(0, -1))
       : tokenizer.decodeTurn(tokens));
-    return { text, ...parseTurn(text, this.callFormatOf(text), startsInThinking, this.tools) };
+    return { text, ...this.read(text, startsInThinking) };
+  }
+
+  /** Parses the text of a turn. */
+  read(text: string, startsInThinking: boolean): ParsedTurn {
+    return parseTurn(text, this.callFormatOf(text), startsInThinking, this.tools);
   }
 
   /** Without tools, bare JSON is an answer, and the prompt itself may have asked for calls in either kind of tags. */
@@ -191,6 +215,11 @@ export class Renderer {
     if (whole.startsWith(before)) return whole.slice(before.length);
     const advice = "Check --chat-template-kwargs: a turn with thinking needs thinking on";
     throw badChat(`the chat template does not begin this assistant turn as it begins a new one. ${advice}`);
+  }
+
+  private upToMark(message: ChatMessage): string {
+    const text = this.turnText(message, this.render([QUESTION], true), false);
+    return text.slice(0, -(MARK + this.afterMark(text)).length);
   }
 
   private afterMark(text: string): string {

@@ -25,8 +25,8 @@ export interface ParsedTurn {
 
 export const THINK = "<think>";
 export const END_THINK = "</think>";
-const CALL = "<tool_call>";
-const END_CALL = "</tool_call>";
+export const CALL = "<tool_call>";
+export const END_CALL = "</tool_call>";
 const BARE_CALL = /^\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)")/;
 const GARBLED_JSON = /<\/?tool_(call|response)>|\{\s*"name"/;
 const GARBLED_XML = /<\/?tool_(call|response)>|<(function|parameter)=/;

@@ -16,9 +16,11 @@ import * as recipes from "../recipes/index.js";
 import { type JobRequest, jobRequest, loadRecipe } from "../trainer/job.js";
 import { checkRecipeOf, nameAmong, ownOptionsOf, recipeOptionName } from "../trainer/recipe-options.js";
 import type { CommandDefinition, RecipeDefinition } from "../trainer/recipe-types.js";
+import { chat } from "./chat.js";
 import { type DoctorFlags, doctorOptions, splitDoctorFlags } from "./doctor-flags.js";
 import { describeDefault, topicsFor } from "./option-help.js";
 import { REPORT_SUMMARY } from "./report.js";
+import { serve } from "./serve.js";
 
 const SOURCE = "command line";
 const HELP_WIDTH = 110;
@@ -57,8 +59,11 @@ const OTHER_COMMANDS = {
   report: { summary: REPORT_SUMMARY },
   setup: { summary: "Fetch libtorch, and compile the engine unless a prebuilt one suits this machine." },
 };
+/** These take only their own options. */
+const PLAIN_COMMANDS = new Map(Object.entries({ serve, chat }) as [string, CommandDefinition][]);
 const EVERY_COMMAND = new Map<string, { summary?: string }>([
   ...Object.entries({ ...COMMANDS, ...OTHER_COMMANDS }),
+  ...PLAIN_COMMANDS,
   ...RECIPES,
 ]);
 
@@ -85,6 +90,8 @@ async function subjectOf(argv: string[]): Promise<Subject> {
   const [first = "", file = ""] = argv;
   if (first === "run" && (file === "" || file.startsWith("-")))
     throw badOption(`missing FILE, a recipe's .js or .ts file; the usage is: ${RUN_USAGE}`);
+  const plain = PLAIN_COMMANDS.get(first);
+  if (plain) return { command: "train", words: [first], subcommand: plain, own: plain.options };
   const recipe = first === "run" ? await loadRecipe(file) : RECIPES.get(first);
   if (!recipe) {
     if (!isCommand(first)) return { command: "train", words: [], own: {} };
@@ -221,7 +228,7 @@ function strayWord(word: string, isFirst: boolean): Error {
 }
 
 /** A user who repeats one of these probably expects every value to be used, so that is an error. */
-const MIGHT_ADD_UP = /^(environment|reward_pattern|lora_adapter|questions|expression|(\w+_)?data)$/;
+const MIGHT_ADD_UP = /^(environment|agent|reward_pattern|lora_adapter|questions|expression|(\w+_)?data)$/;
 
 interface Flag {
   name: string;

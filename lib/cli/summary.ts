@@ -69,6 +69,7 @@ export function summaryText(summary: RunSummary): string {
     ],
     ["data", `${summary.data.name} (${counted(summary.data.rows, "row")})`],
     ["episodes", config.environment === null ? "" : `in ${config.environment}`],
+    ["agent", typeof config.agent === "string" ? config.agent : ""],
     ["rewards", summary.rewards.map((name, index) => name + weightOf(index)).join(" + ")],
   ];
   if (config.processes > 1) lines.push(["processes", processesLine(summary)]);

@@ -90,10 +90,28 @@ function evaluationFault(config: RunConfig, describe: Describe): string | undefi
   return `${describe(config.eval_on_start ? "eval_on_start" : "eval_strategy")} needs rows to evaluate on; give --eval-data or --test-split-size`;
 }
 
-function weightsFault({ reward, reward_weights, environment }: RunConfig, describe: Describe): string | undefined {
+function weightsFault(
+  { reward, reward_weights, environment, agent }: RunConfig,
+  describe: Describe,
+): string | undefined {
   // Whether an environment has a reward of its own is known only once it is loaded.
-  if (environment !== null || reward_weights === null || reward_weights.length === reward.length) return undefined;
+  if ((environment ?? agent) !== null || reward_weights === null || reward_weights.length === reward.length)
+    return undefined;
   return `${describe("reward_weights")}: expected one weight for each reward (${reward.length}), got ${reward_weights.length}`;
+}
+
+function agentFault(config: RunConfig, describe: Describe): string | undefined {
+  if (config.agent === null) return undefined;
+  if (config.environment !== null)
+    return `${describe("agent")} and ${describe("environment")} cannot both be given: an agent runs its own tools`;
+  if (config.token_weight_span > 0)
+    return `${describe("token_weight_span")} needs groups with one prompt, which ${describe("agent")} does not give`;
+  return undefined;
+}
+
+function judgeFault(config: RunConfig, describe: Describe): string | undefined {
+  const given = (["judge_model", "judge_url", "judge_rubric"] as const).find((name) => config[name] !== null);
+  return given && !config.reward.includes("judge") ? `${describe(given)} needs --reward judge` : undefined;
 }
 
 /** Each check of training, and the options that it rests on without always naming them. */
@@ -115,6 +133,8 @@ export function checkCombination(
 ): void {
   const checks: typeof TRAINING_CHECKS = [
     [weightsFault, ["reward"]],
+    [agentFault, []],
+    [judgeFault, ["reward"]],
     ...(training ? [...TRAINING_CHECKS, ...(algorithm.checks ?? [])] : []),
   ];
   for (const [check, unnamed] of checks) {

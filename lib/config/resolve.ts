@@ -47,8 +47,8 @@ function parseValues(
   }
   const defaults = Object.fromEntries(optionNames.map((name) => [name, structuredClone(options[name].default)]));
   // Given something to score with, the eval command samples, whatever trained the model.
-  const { reward, environment, algorithm: named } = { ...defaults, ...given } as OptionValues;
-  const hasRewards = reward.length > 0 || environment !== null;
+  const { reward, environment, agent, algorithm: named } = { ...defaults, ...given } as OptionValues;
+  const hasRewards = reward.length > 0 || (environment ?? agent) !== null;
   if (command === "eval" && algorithms[named].learnsFrom === "examples" && hasRewards) delete given.algorithm;
   // To evaluate against a teacher, --teacher is enough.
   if (command === "eval" && given.algorithm === undefined && given.teacher)
@@ -116,7 +116,7 @@ function useTestSplit(values: OptionValues, settings: Settings): void {
 }
 
 function checkInputs(values: OptionValues, needsReward: boolean, settings: Settings, faults: Faults): void {
-  for (const name of ["data", "eval_data", "reward"] as const) {
+  for (const name of ["data", "eval_data", "reward", "agent"] as const) {
     const setting = settings.get(name);
     const description = setting?.replayed && [values[name]].flat().find(isDescription);
     if (setting && description)
@@ -127,12 +127,14 @@ function checkInputs(values: OptionValues, needsReward: boolean, settings: Setti
       faults.add(`${label(setting)} held a secret, which was not saved; give ${flagOf(name)}`);
   }
   const { model, data, reward } = values;
-  const lacksReward = reward.length === 0 && values.environment === null && needsReward;
+  const lacksReward = reward.length === 0 && (values.environment ?? values.agent) === null && needsReward;
   const areRead = (...names: OptionName[]) => !names.some((name) => faults.options.has(name));
   const missing = [
     model === null && areRead("model") && "--model (a Hugging Face folder or hub id)",
     data === null && areRead("data") && "--data (a file of rows)",
-    lacksReward && areRead("reward", "environment", "algorithm") && "--reward (a built-in reward or a reward file)",
+    lacksReward &&
+      areRead("reward", "environment", "agent", "algorithm") &&
+      "--reward (a built-in reward or a reward file)",
   ].filter(Boolean);
   if (missing.length > 0) faults.add(`missing ${missing.join(", ")}`);
 }

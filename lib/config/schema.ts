@@ -1,4 +1,5 @@
 import type { Option } from "./option.js";
+import { agentOptions } from "./options/agent.js";
 import { batchOptions } from "./options/batches.js";
 import { environmentOptions } from "./options/environment.js";
 import { hardwareOptions } from "./options/hardware.js";
@@ -24,6 +25,7 @@ const TOPICS = [
   { title: "Images and video", options: visionOptions },
   { title: "Rewards", options: rewardOptions },
   { title: "Environment", options: environmentOptions },
+  { title: "Agent", options: agentOptions },
   { title: "Sampling", options: samplingOptions },
   { title: "Batches and run length", options: batchOptions, trainingOnly: true },
   { title: "Optimizer", options: optimizerOptions, trainingOnly: true },

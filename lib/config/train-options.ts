@@ -1,3 +1,4 @@
+import type { Agent } from "../common/agent-types.js";
 import type { RewardSource } from "../common/reward-types.js";
 import type { Row } from "../common/values.js";
 import type { FoldedValues } from "./folded-options.js";
@@ -17,6 +18,7 @@ interface OtherForms<R> {
   model_name: string;
   dataset_name: string;
   num_processes: number;
+  agent: string | Agent<NoInfer<R> & Row> | null;
   reward_funcs: Rewards<R>;
   reward: Rewards<R>;
   rewards: Rewards<R>;

@@ -11,7 +11,7 @@ export const MAX_ROWS = 2 ** 20;
 const DEFAULT_MAX_TOKENS = 512;
 /** Smaller divisors act no differently, until the logits overflow and every row of the batch is lost. */
 const MIN_DIVISOR = 1e-15;
-const asDivisor = (value: number) => value && Math.min(1 / MIN_DIVISOR, Math.max(MIN_DIVISOR, value));
+export const asDivisor = (value: number) => value && Math.min(1 / MIN_DIVISOR, Math.max(MIN_DIVISOR, value));
 
 const text = z.string().min(1);
 const count = z.int().positive();

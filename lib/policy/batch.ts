@@ -5,6 +5,7 @@ import {
   type LossTargets,
   ROW_STATISTICS,
   type TokenScores,
+  type Visuals,
 } from "../../bindings/types.js";
 import { at, sum } from "../common/values.js";
 import type { PromptPictures } from "../data/media/picture-reader.js";
@@ -18,6 +19,8 @@ export interface TokenRow {
   pictures?: Pick<PromptPictures, "load">;
   /** The rank that sampled the row, which may still hold its activations. */
   sampledBy?: number;
+  /** In place of `prompt` and `pictures`: each has the next `length` tokens. Equal prompts have equal keys. */
+  branches?: { key: string; prompt: Int32Array; visuals?: Visuals; length: number }[];
 }
 
 /** The entries of a per-token array that belong to scored tokens. */

@@ -71,6 +71,13 @@ export function planForPolicy(
   }
 }
 
+/** For `cohort serve`. The cache gets all the memory that the weights leave. */
+export function planForServing(model: ModelFolder, hardware: Hardware, decodeRows: number | null): Plan {
+  const lengths = { longestPrompt: TYPICAL_TOKENS, longestCompletion: TYPICAL_TOKENS, groupSize: 1 };
+  const work = { ...model, ...lengths, tower: towerWorkOf(model, TYPICAL_TOKENS), trains: false, hasReference: false };
+  return planWork({ work, hardware, options: { ...OPEN_OPTIONS, max_decode_rows: decodeRows } });
+}
+
 /** The share of the device's memory that a frozen model may use besides its weights. */
 const WORKING_SHARE = 0.1;
 

@@ -21,6 +21,7 @@ import { withEos } from "../models/chat-setup.js";
 import type { ModelFolder } from "../models/folder.js";
 import { type SaveDtype, saveMerged, saveModel } from "../models/save.js";
 import type { RowLoss, TokenRow, TrainingRow } from "./batch.js";
+import { branchWeigher, joinFloats, joinLosses, joinScores, overBranches } from "./branches.js";
 import { Engine, type GroupRequest, type SampleSettings } from "./engine.js";
 import type { Hardware } from "./hardware.js";
 import { type Loss, lossSettingsOf, rowsWithGradient } from "./loss.js";
@@ -124,12 +125,14 @@ export class TokenPolicy {
 
   /** Each token's log-prob, entropy and value, under the policy or under its reference. */
   forward(rows: readonly TokenRow[], temperature: number, reference = false): Promise<TokenScores[]> {
-    return this.divide(rows, this.balancerFor(rows), (share) => this.engine.score(share, temperature, reference));
+    const score = (share: TokenRow[]) => this.engine.score(share, temperature, reference);
+    return overBranches(rows, (all) => this.divide(all, this.balancerFor(all), score), joinScores);
   }
 
   /** For each token, the KL divergence from the reference over the whole vocabulary. */
   divergences(rows: readonly TokenRow[], temperature: number): Promise<Float32Array[]> {
-    return this.divide(rows, this.balancerFor(rows), (share) => this.engine.divergences(share, temperature));
+    const measure = (share: TokenRow[]) => this.engine.divergences(share, temperature);
+    return overBranches(rows, (all) => this.divide(all, this.balancerFor(all), measure), joinFloats);
   }
 
   /** Accumulates the gradient of the loss. A row that could add nothing is not computed, and has no result. */
@@ -140,12 +143,13 @@ export class TokenPolicy {
   ): Promise<(RowLoss | undefined)[]> {
     const settings = lossSettingsOf(loss);
     const worked = computesAll ? rows : rowsWithGradient(rows, settings);
-    const balance = this.balancerFor(worked, this.plan.keptTokens > 0);
-    const results = await this.divide(
-      worked,
-      settings.tokenWeightSpan > 0 ? keepingGroups(balance) : balance,
-      (share) => this.engine.forwardBackward(share, settings, dropoutSeed),
-    );
+    const compute = (all: readonly TrainingRow[]) => {
+      const balance = this.balancerFor(all, this.plan.keptTokens > 0);
+      return this.divide(all, settings.tokenWeightSpan > 0 ? keepingGroups(balance) : balance, (share) =>
+        this.engine.forwardBackward(share, settings, dropoutSeed),
+      );
+    };
+    const results = await overBranches(worked, compute, joinLosses, branchWeigher(settings));
     const resultOf = new Map(worked.map((row, index) => [row, results[index]]));
     return rows.map((row) => resultOf.get(row));
   }

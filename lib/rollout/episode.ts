@@ -4,12 +4,16 @@ import { assistantMessage } from "../chat/messages.js";
 import { Renderer } from "../chat/renderer.js";
 import type { Tokenizer } from "../chat/tokenizer.js";
 import type { ChatMessage } from "../common/messages.js";
+import type { Branch } from "../policy/branches.js";
 import type { Responder, SampledRow } from "../policy/rows-in-flight.js";
 import type { EndReason, Environment, OpenEpisode, Stepped } from "./environments/types.js";
 import { asPlainText, type PromptRow } from "./prompt-set.js";
 import type { Score } from "./rewards/reward.js";
 
 export interface EpisodeLog {
+  /** For an agent: the messages of its first request, and how many branches its history has. */
+  prompt?: ChatMessage[];
+  branches?: number;
   /** All that followed the prompt. */
   messages: ChatMessage[];
   turns: number;
@@ -19,7 +23,20 @@ export interface EpisodeLog {
   faults: string[];
 }
 
+export const emptyLog = (): EpisodeLog => ({
+  messages: [],
+  turns: 0,
+  calls: 0,
+  malformedCalls: 0,
+  failedCalls: 0,
+  faults: [],
+});
+
 export interface EpisodeRow extends SampledRow {
+  /** For an agent: its branches, the ids of the turn that ended last, and what it returned. */
+  branches?: Branch[];
+  lastTurn?: Int32Array;
+  agentScore?: Score;
   log?: EpisodeLog;
   /** The environment's reward, if it gives one. */
   score?: Score;
@@ -30,14 +47,7 @@ export interface EpisodeRow extends SampledRow {
 }
 
 export class EpisodeRunner {
-  private readonly log: EpisodeLog = {
-    messages: [],
-    turns: 0,
-    calls: 0,
-    malformedCalls: 0,
-    failedCalls: 0,
-    faults: [],
-  };
+  private readonly log = emptyLog();
   private readonly metrics = new Map<string, number>();
   private state: unknown;
   private reward = 0;

@@ -1,21 +1,23 @@
 // Samples a group for each prompt and scores it. A completion is scored while the others are still being sampled.
+import type { SamplingSettings } from "../../bindings/types.js";
 import type { Tokenizer } from "../chat/tokenizer.js";
 import { parseTurn } from "../chat/tool-calls.js";
 import { untilAborted } from "../common/deferred.js";
 import type { RewardInput } from "../common/reward-types.js";
 import { weightedSum } from "../common/statistics.js";
 import { at, chunks } from "../common/values.js";
-import type { RunConfig } from "../config/schema.js";
+import type { OptionValues, RunConfig } from "../config/schema.js";
 import type { World } from "../distributed/world.js";
 import type { TokenPolicy } from "../policy/policy.js";
 import type { SampledRow } from "../policy/rows-in-flight.js";
+import type { AgentRunner } from "./agents/runner.js";
 import type { Environment } from "./environments/types.js";
 import { type EpisodeLog, type EpisodeRow, EpisodeRunner } from "./episode.js";
 import type { PromptRow } from "./prompt-set.js";
 import type { Score, Scorer } from "./rewards/scorer.js";
 
 /** A completion and what each reward returned for it: all that crosses between ranks or waits in a checkpoint. */
-export interface Rollout extends SampledRow {
+export interface Rollout extends SampledRow, Pick<EpisodeRow, "branches"> {
   text: string;
   results: Score[];
   log?: EpisodeLog;
@@ -40,11 +42,12 @@ export const samplesOf = ({ episodes, replaced = [] }: Group) => [...episodes, .
 
 export interface RolloutContext {
   config: RunConfig;
-  policy: Pick<TokenPolicy, "sample">;
+  policy: Pick<TokenPolicy, "sample" | "engine">;
   world: World;
   tokenizer: Tokenizer;
   scorer: Scorer;
   environment: Environment | undefined;
+  agentRunner?: AgentRunner;
 }
 
 /** With no score for failures, one failed call takes the whole completion out: a partial sum would rank it unfairly. */
@@ -73,12 +76,12 @@ async function scoreGroup(
     text: await tokenizer.decode((await row).tokens),
   }));
   const inputs = decoded.map(async (row): Promise<RewardInput> => {
-    const { text, tokens, mask, finishReason, log, startsInThinking = source.startsInThinking } = await row;
+    const { text, tokens, mask, finishReason, log, lastTurn, startsInThinking = source.startsInThinking } = await row;
     // Rewards that read an answer must not find it in what a tool said.
-    const completion = mask ? await tokenizer.decode(tokens.subarray(mask.lastIndexOf(0) + 1)) : text;
+    const completion = mask ? await tokenizer.decode(lastTurn ?? tokens.subarray(mask.lastIndexOf(0) + 1)) : text;
     const { thinking, reply } = parseTurn(completion, "tagged", startsInThinking);
     return {
-      prompt: source.prompt,
+      prompt: log?.prompt ?? source.prompt,
       completion,
       thinking,
       reply,
@@ -89,8 +92,8 @@ async function scoreGroup(
     };
   });
   const [sampled, results] = await Promise.all([Promise.all(decoded), scorer.scoreGroup(inputs)]);
-  return sampled.map(({ score, lost, startsInThinking: _, ...row }, member) => {
-    const all = [...(score ? [score] : []), ...at(results, member)];
+  return sampled.map(({ score, agentScore, lost, startsInThinking: _, lastTurn: __, ...row }, member) => {
+    const all = [...(score ? [score] : []), ...at(results, member), ...(agentScore ? [agentScore] : [])];
     return { ...row, results: lost ? all.map(() => ({ value: null, metrics: {}, failure: lost })) : all };
   });
 }
@@ -106,9 +109,22 @@ export interface GroupSettings {
   trainsNext: boolean;
 }
 
-/** This rank's completions, by group. With an environment, each is a whole episode. */
+type FilterName = "temperature" | "top_k" | "top_p" | "min_p" | "repetition_penalty" | "stop_strings";
+
+export function filtersOf(config: Pick<OptionValues, FilterName>): SamplingSettings {
+  return {
+    temperature: config.temperature,
+    topK: config.top_k,
+    topP: config.top_p,
+    minP: config.min_p ?? 0,
+    repetitionPenalty: config.repetition_penalty,
+    stopStrings: config.stop_strings,
+  };
+}
+
+/** This rank's completions, by group. With an environment or an agent, each is a whole episode. */
 async function sampleParts(
-  { config, policy, world, tokenizer, environment }: RolloutContext,
+  { config, policy, world, tokenizer, environment, agentRunner }: RolloutContext,
   sources: readonly PromptRow[],
   { size, keyOf, trainsNext }: GroupSettings,
 ): Promise<{ group: number; rows: Promise<EpisodeRow>[] }[]> {
@@ -130,14 +146,13 @@ async function sampleParts(
     n: size,
     maxTokens: config.max_completion_length,
     turnTokens: config.max_turn_length ?? undefined,
-    temperature: config.temperature,
-    topK: config.top_k,
-    topP: config.top_p,
-    minP: config.min_p ?? 0,
-    repetitionPenalty: config.repetition_penalty,
-    stopStrings: config.stop_strings,
+    ...filtersOf(config),
     keepsActivations: trainsNext,
   };
+  if (agentRunner) {
+    const groups = prompts.map(({ key }, group) => ({ key, row: at(sources, group).row }));
+    return agentRunner.sample({ engine: policy.engine, world }, groups, settings);
+  }
   return (await policy.sample(prompts, settings, world.signal)).map(({ group, rows }) => ({
     group,
     rows: rows.map((row, member) => {

@@ -11,25 +11,31 @@ import type { Episode } from "./groups.js";
 export interface Outcome extends Pick<Episode, "finishReason" | "results" | "reward"> {
   /** Sampled tokens. */
   length: number;
-  log?: Omit<EpisodeLog, "messages">;
+  log?: Omit<EpisodeLog, "messages" | "prompt">;
 }
 
 export function outcomeOf(episode: Episode): Outcome {
   const { finishReason, results, reward, log } = episode;
   const outcome = { length: scoredLength(episode), finishReason, results, reward };
   if (!log) return outcome;
-  const { messages: _, ...counts } = log;
+  const { messages: _, prompt: __, ...counts } = log;
   return { ...outcome, log: counts };
 }
 
 function episodeMetrics(logs: readonly NonNullable<Outcome["log"]>[]): Metrics {
   if (logs.length === 0) return {};
   const total = (name: "turns" | "calls" | "failedCalls" | "malformedCalls") => sum(logs.map((log) => log[name]));
-  return {
+  const ofModel = {
     "episodes/mean_turns": total("turns") / logs.length,
     "tools/call_frequency": total("calls") / logs.length,
-    "tools/failure_frequency": total("failedCalls") / Math.max(1, total("calls")),
     "tools/malformed_frequency": total("malformedCalls") / Math.max(1, total("calls")),
+  };
+  // An agent runs its tools itself, so their failures are not seen here.
+  const branches = logs.flatMap((log) => log.branches ?? []);
+  if (branches.length > 0) return { ...ofModel, "episodes/mean_branches": mean(branches) };
+  return {
+    ...ofModel,
+    "tools/failure_frequency": total("failedCalls") / Math.max(1, total("calls")),
     "environment/faults": sum(logs.map(({ faults }) => faults.length)),
   };
 }

@@ -24,6 +24,8 @@ export interface CompletionRecord {
   loss_mask?: number[];
   messages?: ChatMessage[];
   faults?: string[];
+  /** For an agent: each branch has the next `length` of `completion_ids`, after a prompt of its own. */
+  branches?: { prompt_ids: number[]; length: number }[];
   /** In training only. In PPO it is the mean of those of the sampled tokens. */
   advantage?: number;
   /** In PPO, for each token, and 0 for one that was inserted. */
@@ -54,7 +56,7 @@ export function completionRecords(
     step,
     group: place,
     row: source.index,
-    prompt: source.prompt,
+    prompt: episode.log?.prompt ?? source.prompt,
     prompt_ids: [...promptIds],
     completion_ids: loggedIds(episode.tokens, [episode.text, episode.log?.messages]),
     completion: episode.text,
@@ -69,6 +71,9 @@ export function completionRecords(
       loss_mask: [...(episode.mask ?? [])],
       messages: episode.log.messages,
       faults: episode.log.faults,
+    }),
+    ...(episode.branches && {
+      branches: episode.branches.map(({ prompt, length }) => ({ prompt_ids: loggedIds(prompt, episode.log), length })),
     }),
   }));
 }

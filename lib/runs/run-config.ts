@@ -4,7 +4,6 @@ import { parse } from "node:path";
 import { isDeepStrictEqual } from "node:util";
 import { ALGORITHMS } from "../algorithms/index.js";
 import { jsonText } from "../common/files.js";
-import type { RewardSource } from "../common/reward-types.js";
 import { HIDDEN, hideSecrets, show } from "../common/secrets.js";
 import { isRecord } from "../common/values.js";
 import { FORMAT_VERSION } from "../config/layers.js";
@@ -18,7 +17,7 @@ function describeRows(rows: RowSource | null): RowSource | null {
   return Array.isArray(rows) ? `<in memory: ${rows.length} rows>` : "<in memory: a stream of rows>";
 }
 
-function describeReward(reward: RewardSource): string {
+function describeCode(reward: string | { name: string }): string {
   return typeof reward === "string" ? reward : `<in memory: ${reward.name || "a function"}>`;
 }
 
@@ -30,7 +29,8 @@ function described(config: RunConfig, recipeSettings: Record<string, unknown> = 
     ...config,
     data: describeRows(config.data),
     eval_data: describeRows(config.eval_data),
-    reward: config.reward.map(describeReward),
+    reward: config.reward.map(describeCode),
+    agent: config.agent && describeCode(config.agent),
   };
   return JSON.parse(JSON.stringify(saved));
 }
@@ -61,7 +61,7 @@ function trainingFacts(saved: Record<string, unknown>, config: RunConfig): Map<s
     const settings = Object.entries(saved.environment_options).filter(([name]) => !isMovable(name));
     facts.set("environment_options", Object.fromEntries(settings));
   }
-  facts.set("environment", saved.environment ? parse(String(saved.environment)).name : null);
+  for (const name of ["environment", "agent"]) facts.set(name, saved[name] ? parse(String(saved[name])).name : null);
   facts.set("reward_weights", saved.reward_weights ?? rewards.map(() => 1));
   facts.set("vllm_importance_sampling_correction", saved.vllm_importance_sampling_correction === true);
   const trainers = Number(saved.processes ?? 1) - Number(saved.sampler_processes ?? 0);

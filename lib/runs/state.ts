@@ -12,12 +12,16 @@ import type { RunConfig } from "../config/schema.js";
 const STATE_VERSION = 5;
 const OLDEST_VERSION = 4;
 
-const { count, ints, floats, mask } = stored;
+const { count, ints, floats, mask, branches } = stored;
 export const fileName = z.string().refine((name) => !name.split(/[\\/]/).includes(".."));
 const anyNumber = z.custom<number>((value) => typeof value === "number");
 
+const messages = z.array(z.looseObject({ role: z.string() }));
+
 const episodeLog = z.object({
-  messages: z.array(z.looseObject({ role: z.string() })),
+  prompt: messages.optional(),
+  branches: count.optional(),
+  messages,
   turns: count,
   calls: count,
   malformedCalls: count,
@@ -28,6 +32,7 @@ const episodeLog = z.object({
 const rollout = z.object({
   tokens: ints,
   mask,
+  branches,
   log: episodeLog.optional(),
   logprobs: floats,
   entropies: floats,

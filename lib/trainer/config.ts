@@ -63,7 +63,7 @@ export function workloadOf(
     ...model,
     withoutReference: klOption && `${flagOf(klOption)} 0`,
     hasWholeGroups: needsWholeGroups?.(config),
-    hasEpisodes: Boolean(config.environment),
+    hasEpisodes: Boolean(config.environment ?? config.agent),
     longestPrompt: longest,
     longestCompletion: config.max_completion_length,
     groupSize: config.num_generations,

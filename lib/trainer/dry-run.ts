@@ -52,7 +52,7 @@ async function stepScore(environment: Environment, { row, state }: PromptRow, te
 
 async function scoreSamples(
   config: RunConfig,
-  { data, scorer, environment }: Extract<Task, { kind: "prompts" }>,
+  { data, scorer, environment, agent }: Extract<Task, { kind: "prompts" }>,
   tokenizer: Tokenizer,
   signal: AbortSignal | undefined,
 ): Promise<ScoredSample[]> {
@@ -67,7 +67,7 @@ async function scoreSamples(
       completionIds: [...(await tokenizer.encode(completion)), ...[tokenizer.eosTokenId ?? []].flat()],
       finishReason: "stop",
       row: source.row,
-      ...(environment && { messages: [{ role: "assistant", content: completion }] }),
+      ...((environment ?? agent) && { messages: [{ role: "assistant", content: completion }] }),
     }),
   );
   const results = await untilAborted(scorer.scoreGroup(inputs), signal);

@@ -69,9 +69,13 @@ async function hashOfCode(entry: string): Promise<string> {
   return hash.digest("hex");
 }
 
-async function hashesOfCode({ reward, environment }: RunConfig): Promise<Record<string, string>> {
+async function hashesOfCode({ reward, environment, agent }: RunConfig): Promise<Record<string, string>> {
   const hashes: Record<string, string> = {};
-  const sources = [...reward.map((source) => ["reward", source] as const), ["environment", environment ?? ""] as const];
+  const sources = [
+    ...reward.map((source) => ["reward", source] as const),
+    ["environment", environment ?? ""] as const,
+    ["agent", agent ?? ""] as const,
+  ];
   for (const [place, [role, source]] of sources.entries()) {
     if (typeof source !== "string")
       hashes[`${role} ${source.name || place + 1}`] = hashOf(

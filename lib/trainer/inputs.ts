@@ -101,7 +101,8 @@ export async function openRows<Model extends ModelShape>(
   const { dataset, evalDataset } = await openRunData(config, trains, resources, hooks);
   const scoring = await openScoring(config, resources, hooks);
   // The first row shows most mistakes, and is worth a look before a download of gigabytes.
-  if (scoring && !scoring.environment) checkRow(config, scoring.scorer, await dataset.row(0), dataset.locate(0));
+  if (scoring && !scoring.environment && !scoring.agent)
+    checkRow(config, scoring.scorer, await dataset.row(0), dataset.locate(0));
 
   const { model, tokenizer } = await openTokenizer(await modelFor(config, trains, hooks, open), config, {
     signal: hooks.signal,
@@ -151,6 +152,11 @@ export async function openSession(
   resources: Resources,
   hooks: RunHooks,
 ): Promise<Session> {
+  // Ranks can gather their shards only together, and each rank's agents ask when they like.
+  if (config.agent !== null && plan.zeroStage === 3 && config.processes > 1 && config.sampler_processes === 0) {
+    const advice = "Give --sampler-processes 1, or a --zero-stage below 3";
+    throw new CohortError("BAD_OPTION", `--agent needs whole weights, and ZeRO stage 3 shards them. ${advice}.`);
+  }
   hooks.emit({ type: "activity", activity: "loading the model" });
   const placement = { offload: config.offload, float32Head: config.cast_lm_head_to_fp32, tf32: config.tf32 ?? false };
   const weights = { seed: config.seed, withReference: trains && usesReference(config), saved };

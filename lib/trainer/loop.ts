@@ -93,7 +93,10 @@ export class TrainingLoop {
     const batches = await sampler.batches();
     const groups = batches.flatMap(({ sampled }) => sampled);
     const lengths = groups.flatMap((group) =>
-      samplesOf(group).map(({ tokens }) => group.source.ids.length + tokens.length),
+      samplesOf(group).map(
+        ({ tokens, branches = [{ prompt: group.source.ids }] }) =>
+          sum(branches.map(({ prompt }) => prompt.length)) + tokens.length,
+      ),
     );
     const taken = { promptsTaken: before.promptsTaken + groups.length, tokens: before.tokens + sum(lengths) };
     const sampling = { batches, tokens: sum(groups.flatMap(samplesOf).map(scoredLength)) };

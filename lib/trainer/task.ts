@@ -11,21 +11,26 @@ import { Decoders } from "../data/media/decoders.js";
 import { PictureReader } from "../data/media/picture-reader.js";
 import { pictureColumnOf } from "../data/media/sources.js";
 import type { ModelShape } from "../models/folder.js";
+import { type OpenAgent, openAgent } from "../rollout/agents/open.js";
+import { agentPromptLimit, openAgentRows } from "../rollout/agents/rows.js";
+import { AgentRunner } from "../rollout/agents/runner.js";
 import { INLINE_TOOLS, openEnvironment, openInlineTools } from "../rollout/environments/environment.js";
 import type { Environment } from "../rollout/environments/types.js";
 import { type ExampleSet, openExampleSet } from "../rollout/example-set.js";
 import { openPromptSet, type PromptSet } from "../rollout/prompt-set.js";
 import { openScorer, type Scorer } from "../rollout/rewards/scorer.js";
+import { Prompter } from "../serve/prompter.js";
 import type { RunHooks } from "./hooks.js";
 
 export interface Scoring {
-  /** Its names begin with the environment's, if that gives a reward. Its scores leave that one out. */
+  /** Its names begin with the environment's, if that gives a reward, and end with the agent's. Its scores leave those out. */
   scorer: Scorer;
   environment: Environment | undefined;
+  agent?: OpenAgent;
 }
 
 export type Task = (
-  | ({ kind: "prompts"; data: PromptSet; evalData: PromptSet | undefined } & Scoring)
+  | ({ kind: "prompts"; data: PromptSet; evalData: PromptSet | undefined; agentRunner?: AgentRunner } & Scoring)
   | { kind: "examples"; data: ExampleSet; evalData: ExampleSet | undefined }
 ) & {
   /** The files of the main rows' pictures. */
@@ -66,22 +71,42 @@ export async function openScoring(
       rewardPattern: config.reward_pattern ?? undefined,
       targetLength: config.target_length ?? undefined,
       maxCompletionLength: config.max_completion_length,
+      judge: {
+        model: config.judge_model ?? undefined,
+        url: config.judge_url ?? undefined,
+        rubric: config.judge_rubric ?? undefined,
+      },
     }),
   );
   function checked(names: readonly string[], environment?: Environment): Scoring {
     algorithm.checkRewards?.(config, names);
     return { scorer: { ...scorer, names }, environment };
   }
+  function checkNames(names: readonly string[], source: string): void {
+    const refusal = (reason: string) => new CohortError("BAD_OPTION", `${source} ${reason}.`);
+    if (names.length === 0 && algorithm.learnsFrom === "rewards")
+      throw refusal("has only tools, and gives no reward; add --reward");
+    if (new Set(names).size < names.length)
+      throw refusal("has the name of a reward, so their metrics would be mixed; rename one");
+    if ((config.reward_weights ?? names).length !== names.length)
+      throw refusal(`makes the rewards ${names.join(", ")}, and --reward-weights needs a weight for each`);
+  }
+  if (config.agent !== null) {
+    const agent = resources.hold(
+      await openAgent(config.agent, {
+        timeoutSeconds: config.agent_timeout,
+        workers: config.agent_workers ?? undefined,
+        mustScore: rewards.length === 0 && algorithm.learnsFrom === "rewards",
+      }),
+    );
+    const names = [...scorer.names, agent.name];
+    checkNames(names, `The agent ${agent.name}`);
+    return { ...checked(names), agent };
+  }
   if (config.environment === null) return checked(scorer.names);
   const environment = resources.hold(await environmentOf(config, config.environment, tools));
   const names = [...(environment.hasStep ? [environment.name] : []), ...scorer.names];
-  const refusal = (reason: string) => new CohortError("BAD_OPTION", `--environment ${config.environment} ${reason}.`);
-  if (names.length === 0 && algorithm.learnsFrom === "rewards")
-    throw refusal("has only tools, and gives no reward; add --reward");
-  if (new Set(names).size < names.length)
-    throw refusal("has the name of a reward, so their metrics would be mixed; rename one");
-  if ((config.reward_weights ?? names).length !== names.length)
-    throw refusal(`makes the rewards ${names.join(", ")}, and --reward-weights needs a weight for each`);
+  checkNames(names, `--environment ${config.environment}`);
   return checked(names, environment);
 }
 
@@ -115,6 +140,20 @@ function pictureReaders({ config, model: { vision }, tokenizer, resources }: Tas
   };
 }
 
+function runnerOf(
+  { config, model, tokenizer, resources }: TaskContext,
+  agent: OpenAgent,
+  pictures: PictureReader | undefined,
+) {
+  const prompter = new Prompter(tokenizer, pictures, {
+    chat: true,
+    systemPrompt: config.system_prompt,
+    variables: config.chat_template_kwargs,
+    maxTokens: agentPromptLimit(config, model),
+  });
+  return resources.hold(new AgentRunner(agent, prompter, config.agent_concurrency));
+}
+
 /** Checks every row. `scoring` is undefined in supervised training. */
 export async function openTask(
   context: TaskContext,
@@ -140,7 +179,7 @@ export async function openTask(
     open: (rows: Rows) => Promise<Set>,
   ): Promise<Set> {
     const { dataset } = rows;
-    const unseen = model.vision ? undefined : pictureColumnOf(await dataset.row(0));
+    const unseen = model.vision || scoring?.agent ? undefined : pictureColumnOf(await dataset.row(0));
     if (unseen) notice(`The model takes only text, so it is not shown column "${unseen}" of ${dataset.name}.`);
     const set = await open(rows);
     if (set.skipped > 0) notice(`Skipping ${counted(set.skipped, "row")} of ${dataset.name} with too long a prompt.`);
@@ -157,11 +196,17 @@ export async function openTask(
       pictureFiles: pictureFiles(),
     };
   }
+  const { agent } = scoring;
   const open = (rows: Rows) =>
-    openPromptSet({ ...checkOf(rows), ...scoring, spec: model.spec }, rows.dataset, rows.limit);
+    (agent ? openAgentRows : openPromptSet)(
+      { ...checkOf(rows), ...scoring, model, spec: model.spec },
+      rows.dataset,
+      rows.limit,
+    );
   return {
     kind: "prompts",
     ...scoring,
+    agentRunner: agent && runnerOf(context, agent, mainReader),
     data: await opened(main, open),
     evalData: heldOut && (await opened(heldOut, open)),
     pictureFiles: pictureFiles(),

@@ -10,7 +10,7 @@ import type { TrainOptions as RunOptions } from "../config/train-options.js";
 import { launchRanks } from "../distributed/launcher.js";
 import { isStopSignal } from "../distributed/outcome.js";
 import { INLINE_TOOLS } from "../rollout/environments/environment.js";
-import type { Tool } from "../rollout/environments/types.js";
+import type { Tool, ToolSet } from "../rollout/environments/types.js";
 import { resolveConfig } from "./config.js";
 import { type HostEvent, hostEventOf, type TrainEvent } from "./events.js";
 import { checkNotImporting, type Job, jobRequest, resolveJob, runJob } from "./job.js";
@@ -33,7 +33,7 @@ export interface CallOptions {
 export type TrainOptions<R extends object = Row> = RunOptions<R> &
   CallOptions & {
     /** Tools that run in this process, in place of an `environment` file. */
-    tools?: readonly Tool<NoInfer<R> & Row>[];
+    tools?: readonly Tool<NoInfer<R> & Row>[] | ToolSet;
   };
 
 /** The first message to each rank. A recipe is sent as the URL of its module, which the rank imports. */
@@ -42,9 +42,14 @@ export type RankJob = Omit<Job, "recipe"> & { recipe?: Omit<RecipeCall, "definit
 export type RankMessage = { event: HostEvent } | { result: unknown };
 
 function rankJobOf({ recipe, ...job }: Job): RankJob {
-  const { data, eval_data, reward, environment, processes } = job.config;
+  const { data, eval_data, reward, environment, agent, processes } = job.config;
   const refusal = (reason: string) => badOption(`With processes ${processes}, ${reason}.`);
-  const given = Object.entries({ data: [data].flat(), eval_data: [eval_data ?? ""].flat(), reward });
+  const given = Object.entries({
+    data: [data].flat(),
+    eval_data: [eval_data ?? ""].flat(),
+    reward,
+    agent: [agent ?? ""],
+  });
   const [inMemory] = given.find(([, sources]) => sources.some((source) => typeof source !== "string")) ?? [];
   if (inMemory) throw refusal(`${inMemory} must be a file: other processes cannot see this one's values`);
   if (environment === INLINE_TOOLS)

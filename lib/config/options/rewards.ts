@@ -50,4 +50,19 @@ export const rewardOptions = {
     null,
     "The number of tokens that the length reward aims at. Unset, shorter is better.",
   ),
+  judge_model: mathsOption(
+    nullable(nonEmptyText),
+    null,
+    "The model of the judge reward: a folder or hub id to load, or a model's name at judge_url.",
+  ),
+  judge_url: option(
+    nullable(nonEmptyText),
+    null,
+    "The base URL of an OpenAI-compatible endpoint for the judge reward. Its key is read from JUDGE_API_KEY.",
+  ),
+  judge_rubric: mathsOption(
+    nullable(nonEmptyText),
+    null,
+    "What the judge reward looks for, as text. Unset, it is achieving the task, and doing so directly.",
+  ),
 };

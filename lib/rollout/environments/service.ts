@@ -3,11 +3,13 @@
 import { pathToFileURL } from "node:url";
 import { z } from "zod";
 import { messageOf } from "../../common/errors.js";
+import { validatorOf } from "../../common/json-schema.js";
 import type { ToolCall, ToolSchema } from "../../common/messages.js";
 import { credentialHider, describeError, hideInStrings, presentable, rememberKeysIn } from "../../common/secrets.js";
 import { isRecord, type Row } from "../../common/values.js";
 import type { Outcome, Service } from "../../common/workers/protocol.js";
 import { importUserFile } from "../../common/workers/user-file.js";
+import { type Checked, firstIssue, isToolSet, readTools } from "./tool-forms.js";
 import type { EndInput, EndReason, EpisodeContext, StepResult, Turn } from "./types.js";
 
 export interface Settings {
@@ -34,17 +36,13 @@ const DEFAULT_CONCURRENCY = 1024;
 const MAX_OBSERVATION = 2 ** 20;
 
 const code = z.custom<(...args: unknown[]) => unknown>((value) => typeof value === "function", "expected a function");
-/** A tool may also be spelled as OpenAI's API has it. */
-const unwrapped = (tool: unknown) => (isRecord(tool) && isRecord(tool.function) ? { ...tool, ...tool.function } : tool);
-const tool = z.preprocess(
-  unwrapped,
-  z.object({
-    name: z.string().min(1),
-    description: z.string().default(""),
-    parameters: z.record(z.string(), z.json()).default({ type: "object", properties: {} }),
-    run: code.optional(),
-  }),
-);
+const tool = z.object({
+  name: z.string().min(1),
+  description: z.string().default(""),
+  parameters: z.record(z.string(), z.json()).default({ type: "object", properties: {} }),
+  run: code.optional(),
+  check: z.custom<(given: unknown) => Promise<Checked>>().optional(),
+});
 const exported = z.object({
   tools: z.array(tool).default([]),
   start: code.optional(),
@@ -74,15 +72,9 @@ const stepped = started.extend({
   failed: z.boolean().optional(),
 });
 
-function firstIssue({ issues: [issue] }: Pick<z.ZodError, "issues">): string {
-  return [issue?.path.join("."), issue?.message].filter(Boolean).join(": ");
-}
-
 function checkExports({ default: main, ...named }: Record<string, unknown>) {
-  const { data, error } = exported.safeParse({
-    ...named,
-    ...(Array.isArray(main) ? { tools: main } : isRecord(main) && main),
-  });
+  const all: Row = { ...named, ...(Array.isArray(main) || isToolSet(main) ? { tools: main } : isRecord(main) && main) };
+  const { data, error } = exported.safeParse({ ...all, tools: readTools(all.tools) });
   if (error) throw new Error(`exports something wrong at ${firstIssue(error)}`);
   const names = data.tools.map(({ name }) => name);
   const repeated = names.find((name, index) => names.indexOf(name) < index);
@@ -94,15 +86,6 @@ function checkExports({ default: main, ...named }: Record<string, unknown>) {
   return data;
 }
 
-/** A schema that uses more than zod knows is still shown to the model, and the tool checks for itself. */
-function validatorOf(parameters: Record<string, unknown>): z.ZodType {
-  try {
-    return z.fromJSONSchema(parameters);
-  } catch {
-    return z.unknown();
-  }
-}
-
 /** An integer beyond 2^53 arrives as text, which keeps its digits. */
 function isLongInteger(issue: z.core.$ZodIssue): boolean {
   const isNumberWanted = issue.code === "invalid_type" && ["number", "int"].includes(issue.expected);
@@ -112,6 +95,17 @@ function isLongInteger(issue: z.core.$ZodIssue): boolean {
     /^-?\d+$/.test(issue.input) &&
     !Number.isSafeInteger(Number(issue.input))
   );
+}
+
+/** A schema that zod cannot read is still shown to the model, and the tool checks for itself. */
+function checkerOf(parameters: Record<string, unknown>): (given: unknown) => Promise<Checked> {
+  const validator = validatorOf(parameters);
+  return async (value) => {
+    const issues = validator
+      .safeParse(value, { reportInput: true })
+      .error?.issues.filter((issue) => !isLongInteger(issue));
+    return issues?.length ? { problem: firstIssue({ issues }) } : { value };
+  };
 }
 
 /** JSON alone would show Infinity as null, and refuse a BigInt. */
@@ -134,7 +128,9 @@ export function serve(module: Record<string, unknown>, options: Settings["option
   const file = checkExports(module);
   // After the import, since the file may have loaded a .env.
   const hide = credentialHider();
-  const tools = new Map(file.tools.map((tool) => [tool.name, { ...tool, validator: validatorOf(tool.parameters) }]));
+  const tools = new Map(
+    file.tools.map((tool) => [tool.name, { ...tool, check: tool.check ?? checkerOf(tool.parameters) }]),
+  );
 
   async function runTool({ name, arguments: given }: ToolCall, context: EpisodeContext): Promise<Outcome<StepResult>> {
     const tool = tools.get(name);
@@ -143,12 +139,11 @@ export function serve(module: Record<string, unknown>, options: Settings["option
         ok: false,
         reason: `there is no tool ${JSON.stringify(name)}. The tools are ${[...tools.keys()].join(", ")}`,
       };
-    const issues = tool.validator
-      .safeParse(given, { reportInput: true })
-      .error?.issues.filter((issue) => !isLongInteger(issue));
-    if (issues?.length) return { ok: false, reason: `wrong arguments for ${name}: ${firstIssue({ issues })}` };
     try {
-      const result = await tool.run?.(given, context);
+      const checked = await tool.check(given);
+      if (checked.problem !== undefined)
+        return { ok: false, reason: `wrong arguments for ${name}: ${checked.problem}` };
+      const result = await tool.run?.(checked.value, context);
       const shown = shownAs(result);
       return shown.length > MAX_OBSERVATION
         ? { ok: false, reason: "the result is too long" }

@@ -28,14 +28,17 @@ export type EndInput<State = unknown, Options = Record<string, unknown>, Held = 
 export interface Tool<R = Row> {
   name: string;
   description?: string;
-  /** A JSON schema of the arguments. */
-  parameters?: Record<string, unknown>;
+  /** A JSON schema or a zod schema of the arguments. */
+  parameters?: Record<string, unknown> | { readonly "~standard": unknown };
   /** Needed unless the file has a `step`. A result that is not text is shown as JSON. */
   run?(
     args: Record<string, unknown>,
     context: EnvironmentContext<Row, R> & Partial<EpisodeContext<Row, Row, R>>,
   ): unknown;
 }
+
+/** The AI SDK's tools, by name. */
+export type ToolSet = Record<string, { inputSchema: unknown }>;
 
 export type Observation = string | ChatMessage[];
 

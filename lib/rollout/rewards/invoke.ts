@@ -32,7 +32,7 @@ function adviceOn(value: unknown): string {
   return "return a number, null or { reward, metrics }";
 }
 
-function toScore(name: string, result: unknown): Score {
+export function toScore(name: string, result: unknown): Score {
   const { reward, metrics = {} } = isRecord(result) && "reward" in result ? result : { reward: result };
   if (reward !== null && !(typeof reward === "number" && Number.isFinite(reward))) {
     return failed(name, `returned ${show(result)}; ${adviceOn(reward)}`);

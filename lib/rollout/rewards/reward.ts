@@ -19,6 +19,7 @@ export interface ScorerOptions {
   rewardPattern: string | undefined;
   targetLength: number | undefined;
   maxCompletionLength: number;
+  judge?: { model?: string; url?: string; rubric?: string };
 }
 
 export interface WantedModel {

@@ -14,7 +14,7 @@ import type { RunData } from "./types.js";
 
 /** Shown in addition to the options that change the maths. */
 const ALSO_SHOWN = new Set([
-  ...["recipe", "model", "data", "eval_data", "algorithm", "reward", "reward_weights", "environment"],
+  ...["recipe", "model", "data", "eval_data", "algorithm", "reward", "reward_weights", "environment", "agent"],
   ...["max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps"],
   ...["generation_batch_size", "lora_r", "lora_alpha", "dtype", "device", "processes", "zero_stage"],
 ]);

@@ -3,6 +3,7 @@ import { badOption, messageOf } from "../../../common/errors.js";
 import { tryParse } from "../../../common/json.js";
 import { pooledReward } from "../pooled.js";
 import type { Reward, ScorerOptions } from "../reward.js";
+import { judgeReward } from "./judge/index.js";
 import { findMarks, type Mark } from "./marks.js";
 import { readAnswer } from "./math/answer.js";
 import { markedAnswer } from "./math/final-answer.js";
@@ -111,4 +112,5 @@ export const BUILT_IN: ReadonlyMap<string, OpenReward> = new Map<string, OpenRew
   ["json", () => builtIn("json", isJson)],
   ["length", length],
   ["eos", () => builtIn("eos", ({ finishReason }) => finishReason === "stop")],
+  ["judge", judgeReward],
 ]);
