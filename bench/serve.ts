@@ -16,12 +16,22 @@ import { formatTable } from "./shared/table.js";
 const TINY = { ...SMALL, hidden_size: 64, intermediate_size: 128, num_hidden_layers: 2 };
 const [LONG_TOKENS, SHORT_TOKENS, READINGS] = [128, 8, 10];
 
-/** Odd requests use Responses, which stores what it says. No two have the same prompt, so the prefix cache fills too. */
-async function stream(baseUrl: string, index: number, tokens: number, onFirstToken = () => {}): Promise<void> {
+interface Target {
+  baseUrl: string;
+  store: boolean;
+}
+
+/** Odd requests use Responses. No two have the same prompt, so the prefix cache fills too. */
+async function stream(
+  { baseUrl, store }: Target,
+  index: number,
+  tokens: number,
+  onFirstToken = () => {},
+): Promise<void> {
   const content = Array.from({ length: 40 }, (_, at) => `w${Math.floor(index / 2000 ** (at % 2)) % 2000}`).join(" ");
   const [path, fields, end] =
     index % 2 === 1
-      ? ["responses", { input: content, max_output_tokens: tokens }, "response.incomplete"]
+      ? ["responses", { input: content, max_output_tokens: tokens, store }, "response.incomplete"]
       : ["chat/completions", { messages: [{ role: "user", content }], max_tokens: tokens }, "[DONE]"];
   const body = JSON.stringify({ model: "m", stream: true, ...fields });
   const response = await fetch(`${baseUrl}/${path}`, {
@@ -35,13 +45,13 @@ async function stream(baseUrl: string, index: number, tokens: number, onFirstTok
   if (!text.includes(end)) throw new CohortError("RUN_FAILED", `Request ${index} ended with: ${text.slice(-200)}`);
 }
 
-async function mostAtOnce(baseUrl: string, streams: number): Promise<number> {
+async function mostAtOnce(target: Target, streams: number): Promise<number> {
   let [open, most] = [0, 0];
   const noteOpened = () => {
     most = Math.max(most, ++open);
   };
   await Promise.all(
-    Array.from({ length: streams }, (_, index) => stream(baseUrl, index, LONG_TOKENS, noteOpened).then(() => open--)),
+    Array.from({ length: streams }, (_, index) => stream(target, index, LONG_TOKENS, noteOpened).then(() => open--)),
   );
   return most;
 }
@@ -50,10 +60,11 @@ const residentMiB = (pid: number | undefined) =>
   Math.round(Number(/VmRSS:\s*(\d+)/.exec(readFileSync(`/proc/${pid}/status`, "utf8"))?.[1]) / 1024);
 
 await runBenchmark(async (args, scratch) => {
-  const { streams, requests, json } = flagParser(args, "npm run bench:serve -- [flags]")
+  const { streams, requests, store, json } = flagParser(args, "npm run bench:serve -- [flags]")
     .options({
       streams: { default: 256, coerce: wholeNumber("streams", 1), describe: "Requests in flight" },
       requests: { default: 10_000, coerce: wholeNumber("requests", READINGS) },
+      store: { default: true, type: "boolean", describe: "Let the server keep responses" },
     })
     .parseSync();
   const flags = {
@@ -70,14 +81,15 @@ await runBenchmark(async (args, scratch) => {
     const [line] = await Promise.race([once(createInterface(server.stdout), "line"), once(server, "exit")]);
     const baseUrl = /http:\S+/.exec(String(line))?.[0];
     if (!baseUrl) throw new CohortError("RUN_FAILED", "The server did not start.");
-    const atOnce = await mostAtOnce(baseUrl, streams);
+    const target = { baseUrl, store };
+    const atOnce = await mostAtOnce(target, streams);
 
     const memory: [requests: number, mib: number][] = [];
     const began = performance.now();
     let [begun, done] = [0, 0];
     const client = async () => {
       while (begun < requests) {
-        await stream(baseUrl, streams + begun++, SHORT_TOKENS);
+        await stream(target, streams + begun++, SHORT_TOKENS);
         if (++done % Math.floor(requests / READINGS) === 0) memory.push([done, residentMiB(server.pid)]);
       }
     };
@@ -92,7 +104,7 @@ await runBenchmark(async (args, scratch) => {
     console.log(
       `${processor}\n\n${atOnce} of ${streams} streams at once; ${perSecond} requests a second\n\n${table}\n`,
     );
-    writeResult({ processor, streams, atOnce, perSecond, memory }, json);
+    writeResult({ processor, streams, store, atOnce, perSecond, memory }, json);
   } finally {
     server.kill();
   }

@@ -121,11 +121,14 @@ export function dryRunText(report: DryRunReport): string {
     `  ${excerpt(completion, 80)}`,
     ...scores.map(([name, score]) => `    ${name}: ${scoreText(score)}`),
   ]);
+  const first = [
+    `\nThe first ${what}, as the model reads it (${counted(report.promptTokens, "token")}):`,
+    ...["-".repeat(40), withoutRepeats(report.prompt), "-".repeat(40)],
+  ];
   return [
     "A dry run: no weights are loaded, and nothing is written.",
     summary,
-    `\nThe first ${what}, as the model reads it (${counted(report.promptTokens, "token")}):`,
-    ...["-".repeat(40), withoutRepeats(report.prompt), "-".repeat(40)],
+    ...(config.agent === null ? first : ["\nThe agent loads. It makes its own prompts, so none can be shown."]),
     ...(trainedText ? ["\nWhat carries loss:", ...trainedText.map((text) => `  ${excerpt(text, 400)}`)] : []),
     ...(scored.length > 0 ? ["\nThe rewards, on made-up completions of it:", ...scored] : []),
   ].join("\n");

@@ -42,11 +42,15 @@ const message = z.object({
     .nullish(),
 });
 
+const hasContent = ({ role, content }: z.infer<typeof message>) => role === "assistant" || (content ?? null) !== null;
+
 const stopText = z.string().min(1).max(1000);
 
 const schema = z.strictObject({
   ...commonFields,
-  messages: z.array(message).min(1),
+  messages: z
+    .array(message.refine(hasContent, { path: ["content"], error: "only an assistant may leave it out" }))
+    .min(1),
   tools: z.array(z.object({ type: z.literal("function"), function: z.object(functionFields) })).nullish(),
   tool_choice: z.union([toolMode, z.object({ function: z.object({ name: z.string() }) })]).nullish(),
   response_format: z

@@ -12,20 +12,17 @@ import { agreeOnHardware } from "../policy/hardware.js";
 import { planForServing } from "../policy/planner.js";
 import { TokenPolicy } from "../policy/policy.js";
 import { filtersOf } from "../rollout/groups.js";
+import { PROMPT_OPTIONS } from "../runs/prompt-settings.js";
 import { modelAnswerer } from "../serve/model-answerer.js";
 import { Prompter } from "../serve/prompter.js";
 import type { Answerer } from "../serve/types.js";
 import { withRecordedLayer } from "./recorded-layer.js";
 
-const RECORDED = [
-  "chat",
-  "system_prompt",
-  "chat_template_kwargs",
-  "stop_strings",
-  "min_pixels",
-  "max_pixels",
-  "max_completion_length",
-] as const;
+/** A request can hold no video and no PDF. */
+const FOR_FILES = ["video_frames", "video_fps", "seconds_per_grid", "page_size"] as const;
+const appliesToRequests = <Name extends string>(name: Name): name is Exclude<Name, (typeof FOR_FILES)[number]> =>
+  !FOR_FILES.some((other) => other === name);
+const RECORDED = [...PROMPT_OPTIONS.filter(appliesToRequests), "max_completion_length"] as const;
 
 /** The options of a run that also apply to a served model. */
 export const SERVED_OPTIONS = [

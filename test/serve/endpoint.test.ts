@@ -193,6 +193,7 @@ describe("errors", () => {
   it.for([
     [{ model: "other" }, 404, "model", /"m" is/],
     [{ messages: [] }, 400, "messages", /Too small/],
+    [{ messages: [{ role: "user", text: "Hi" }] }, 400, "messages.0.content", /only an assistant/],
     [{ frequency_penalty: 1 }, 400, "frequency_penalty", /only 0/],
     [{ logprobs: true }, 400, "logprobs", /only false/],
     [{ functions: [] }, 400, "functions", /not supported/],

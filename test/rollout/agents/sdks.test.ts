@@ -39,6 +39,14 @@ it.for(["openai", "ai-sdk", "openai-agents", "langchain"])("trains examples/agen
   expect(completions()[0].messages).toMatchObject([EPISODE[0], { role: "tool" }, EPISODE[2]]);
 });
 
+it("loads the agent in a dry run", async () => {
+  const flags = flagsOf({ ...SMALL_RUN, agent: "examples/agents/openai.js", output_dir: await scratchFolder() });
+  expect(await command([...flags, "--dry-run"])).toMatchObject({
+    status: 0,
+    stdout: expect.stringContaining("The agent loads"),
+  });
+});
+
 it("evaluates an agent on the very tokens that its tools give as an environment", async () => {
   const file = "examples/agents/ai-sdk.js";
   const asAgent = await cohort("eval", { agent: file, temperature: 0 });

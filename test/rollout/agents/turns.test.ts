@@ -5,13 +5,15 @@ import { Attempt } from "../../../lib/rollout/agents/attempt.js";
 import { inWaves } from "../../../lib/rollout/agents/waves.js";
 import { callText, endpointOf, prompterOf, scriptedEngine } from "../../serve/support.js";
 import { fixture, GREEDY } from "../../support/models.js";
+import { askOracle } from "../../support/oracle.js";
+import { modelWithTemplate } from "../environments/support.js";
 
 const user = (content) => ({ role: "user", content });
 const tools = [{ type: "function", function: { name: "add" } }];
 const sampledIn = ({ mask }) => mask.reduce((total, bit) => total + bit, 0);
 
-async function rollout(replies) {
-  const tokenizer = await loadTokenizer(fixture("sft/model"));
+async function rollout(replies, folder = fixture("sft/model")) {
+  const tokenizer = await loadTokenizer(folder);
   const engine = scriptedEngine(tokenizer, replies);
   const settings = { ...GREEDY, temperature: 0.7, maxTokens: 50 };
   const attempt = new Attempt({ engine, prompter: prompterOf(tokenizer), settings, key: [1], onFault() {} });
@@ -40,6 +42,38 @@ it("restores a turn as it was sampled, however the client spells it", async () =
   expect(sampledIn(row)).toBe(sampled());
   expect(row.log).toMatchObject({ prompt: [user("Hi")], turns: 2, calls: 1 });
   expect(row.log.messages.map(({ role }) => role)).toEqual(["assistant", "tool", "assistant"]);
+});
+
+it("gives the ids of transformers under the real templates, and can begin their calls", async () => {
+  const parameters = { type: "object", properties: { city: { type: "string" } }, required: ["city"] };
+  const weather = [{ type: "function", function: { name: "weather", description: "Today's.", parameters } }];
+  const cases = JSON.parse(await askOracle("render_episode.py"));
+  expect(cases.length).toBeGreaterThan(10);
+  for (const { name, template, variables, messages, ids, turns } of cases) {
+    const replies = [];
+    const { attempt, ask, asked, tokenizer } = await rollout(replies, await modelWithTemplate(template));
+    for (const [start, end] of turns) replies.push(await tokenizer.decodeWhole(ids.slice(start, end - 1)));
+    const [firstCall] = replies;
+    const more = { tools: weather, chat_template_kwargs: variables };
+    const chat = [];
+    for (const message of messages) chat.push(message.role === "assistant" ? await ask(chat, more) : message);
+    const { branches, tokens, log } = attempt.row();
+    expect([branches.length, ...branches[0].prompt, ...tokens], name).toEqual([1, ...ids.slice(0, turns.at(-1)[1])]);
+    expect(log.calls, name).toBe(messages.filter(({ role }) => role === "tool").length);
+
+    replies.push(firstCall.slice(firstCall.search(/ \{"city|<parameter=/)));
+    const forced = await ask(chat.slice(0, 1), { ...more, tool_choice: "required" });
+    expect(forced, name).toMatchObject({
+      content: null,
+      tool_calls: [{ function: { arguments: '{"city":"Zürich"}' } }],
+    });
+    replies.push('"a": 1}');
+    const json = await ask(chat.slice(0, 1), {
+      chat_template_kwargs: variables,
+      response_format: { type: "json_object" },
+    });
+    expect([json.content, asked.length], name).toEqual(['{"a": 1}', turns.length + 2]);
+  }
 });
 
 it.for([
