@@ -1,7 +1,7 @@
 // What an algorithm is: its options, its state, and how it turns one step's data into updates of the policy.
 
 import { z } from "zod";
-import type { StepResult, TokenScores } from "../../bindings/types.js";
+import type { StepResult, TokenScores, Visuals } from "../../bindings/types.js";
 import { counted } from "../common/format.js";
 import type { Metrics } from "../common/statistics.js";
 import { sum } from "../common/values.js";
@@ -102,7 +102,7 @@ export function rowsOf(config: RunConfig, groups: readonly Group[]) {
   const promptRoutes = groups.map(promptRoutesOf);
   return groups.flatMap(({ source, episodes }, group) =>
     episodes.map((episode) => {
-      const { tokens, mask, sampledBy, finishReason, routes } = episode;
+      const { tokens, mask, sampledBy, finishReason, routes, branches } = episode;
       const row: TokenRow = {
         prompt: source.ids,
         pictures: source.pictures,
@@ -111,6 +111,7 @@ export function rowsOf(config: RunConfig, groups: readonly Group[]) {
         sampledBy,
         routes,
         promptRoutes: promptRoutes[group],
+        branches,
       };
       return { row, group, episode, carriesLoss: finishReason === "stop" || !config.mask_truncated_completions };
     }),
@@ -142,10 +143,25 @@ export function withBalancingLoss(
   return { loss: loss + term, aux_loss: term / weight };
 }
 
+const ints = z.custom<Int32Array>((value) => value instanceof Int32Array);
+const bytes = z.custom<Uint8Array>((value) => value instanceof Uint8Array).optional();
+
 /** Schemas for the values that a checkpoint holds. */
 export const stored = {
   count: z.int().nonnegative(),
-  ints: z.custom<Int32Array>((value) => value instanceof Int32Array),
+  ints,
   floats: z.custom<Float32Array>((value) => value instanceof Float32Array),
-  bytes: z.custom<Uint8Array>((value) => value instanceof Uint8Array).optional(),
+  bytes,
+  branches: z
+    .array(
+      z.object({
+        key: z.string(),
+        prompt: ints,
+        visuals: z.custom<Visuals>().optional(),
+        length: z.int().positive(),
+        routes: bytes,
+        promptRoutes: bytes,
+      }),
+    )
+    .optional(),
 };

@@ -6,14 +6,13 @@
 
 import { at, sum } from "../common/values.js";
 import { distillOptions } from "../config/options/objective.js";
-import { optionNamesIn, type RunConfig } from "../config/schema.js";
+import { optionNamesIn } from "../config/schema.js";
+import { hasRewards } from "../config/usage.js";
 import { scoredLength } from "../policy/batch.js";
 import type { Group } from "../rollout/groups.js";
 import { groupRelative } from "./advantages.js";
 import { clippedLossOf, type Models, rowsOf } from "./algorithm.js";
 import { policyGradient, rewardsOf } from "./policy-gradient.js";
-
-const hasRewards = ({ reward, environment }: RunConfig) => reward.length > 0 || environment !== null;
 
 /** For each completion, each sampled token's log-prob under the student less that under the teacher. */
 async function logRatios({ config, teacher }: Models, groups: readonly Group[]): Promise<Float32Array[]> {

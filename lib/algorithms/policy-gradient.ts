@@ -42,6 +42,7 @@ const bufferedRow = z.object({
   tokens: stored.ints,
   mask: stored.bytes,
   routes: stored.bytes,
+  branches: stored.branches,
   /** The sampler's. */
   logprobs: stored.floats,
   entropies: stored.floats,
@@ -123,6 +124,7 @@ async function makeGeneration(
       tokens,
       mask,
       ...(routes && { routes }),
+      ...(episode.branches && { branches: episode.branches }),
       logprobs,
       entropies,
       old: null,
@@ -188,6 +190,7 @@ async function microBatchOf(
   return rows.map((row, index) => ({
     tokens: row.tokens,
     mask: row.mask,
+    branches: row.branches,
     entropies: row.entropies,
     advantage: row.advantage,
     tokenAdvantages: row.tokenAdvantages,
@@ -287,7 +290,10 @@ async function update(
   for (const some of live)
     applyEntropyRules(some, config.top_entropy_quantile, bonus.applies ? bonus.coefficient / count : 0);
 
-  const masked = loss.router_aux_loss_coef > 0 ? microBatches.flat().filter(({ carriesLoss }) => !carriesLoss) : [];
+  const masked =
+    loss.router_aux_loss_coef > 0
+      ? microBatches.flat().filter(({ carriesLoss, branches }) => !carriesLoss && !branches)
+      : [];
   const hasBonus = usesEntropyBonus(config);
   const dropoutSeed = seedFrom("dropout", config.seed, stepsDone);
   // An adaptive bonus goes by the entropy of every row, even while it does not act.

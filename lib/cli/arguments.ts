@@ -16,10 +16,12 @@ import * as recipes from "../recipes/index.js";
 import { type JobRequest, jobRequest, loadRecipe } from "../trainer/job.js";
 import { checkRecipeOf, nameAmong, ownOptionsOf, recipeOptionName } from "../trainer/recipe-options.js";
 import type { CommandDefinition, RecipeDefinition } from "../trainer/recipe-types.js";
+import { chat } from "./chat.js";
 import { type DoctorFlags, doctorOptions, splitDoctorFlags } from "./doctor-flags.js";
 import { exportCommand } from "./export.js";
 import { describeDefault, topicsFor } from "./option-help.js";
 import { REPORT_SUMMARY } from "./report.js";
+import { serve } from "./serve.js";
 
 const SOURCE = "command line";
 const HELP_WIDTH = 110;
@@ -56,11 +58,13 @@ const RUN_USAGE = "cohort run FILE [eval] [options]";
 const OTHER_COMMANDS = {
   run: { summary: "Run a recipe of your own, from a .js or .ts file. `cohort run FILE --help` lists its options." },
   report: { summary: REPORT_SUMMARY },
-  export: exportCommand,
   setup: { summary: "Fetch libtorch, and compile the engine unless a prebuilt one suits this machine." },
 };
+/** These take only their own options. */
+const PLAIN_COMMANDS = new Map(Object.entries({ serve, chat, export: exportCommand }) as [string, CommandDefinition][]);
 const EVERY_COMMAND = new Map<string, { summary?: string }>([
   ...Object.entries({ ...COMMANDS, ...OTHER_COMMANDS }),
+  ...PLAIN_COMMANDS,
   ...RECIPES,
 ]);
 
@@ -87,8 +91,8 @@ async function subjectOf(argv: string[]): Promise<Subject> {
   const [first = "", file = ""] = argv;
   if (first === "run" && (file === "" || file.startsWith("-")))
     throw badOption(`missing FILE, a recipe's .js or .ts file; the usage is: ${RUN_USAGE}`);
-  if (first === "export")
-    return { command: "train", words: [first], subcommand: exportCommand, own: exportCommand.options };
+  const plain = PLAIN_COMMANDS.get(first);
+  if (plain) return { command: "train", words: [first], subcommand: plain, own: plain.options };
   const recipe = first === "run" ? await loadRecipe(file) : RECIPES.get(first);
   if (!recipe) {
     if (!isCommand(first)) return { command: "train", words: [], own: {} };
@@ -225,7 +229,7 @@ function strayWord(word: string, isFirst: boolean): Error {
 }
 
 /** A user who repeats one of these probably expects every value to be used, so that is an error. */
-const MIGHT_ADD_UP = /^(environment|reward_pattern|lora_adapter|questions|expression|(\w+_)?data)$/;
+const MIGHT_ADD_UP = /^(environment|agent|reward_pattern|lora_adapter|questions|expression|(\w+_)?data)$/;
 
 interface Flag {
   name: string;

@@ -134,7 +134,7 @@ function useTestSplit(values: OptionValues, settings: Settings): void {
 }
 
 function checkInputs(values: OptionValues, needsReward: boolean, settings: Settings, faults: Faults): void {
-  for (const name of ["data", "eval_data", "reward"] as const) {
+  for (const name of ["data", "eval_data", "reward", "agent"] as const) {
     const setting = settings.get(name);
     const description = setting?.replayed && [values[name]].flat().find(isDescription);
     if (setting && description)
@@ -150,7 +150,9 @@ function checkInputs(values: OptionValues, needsReward: boolean, settings: Setti
   const missing = [
     model === null && areRead("model") && "--model (a Hugging Face folder or hub id)",
     data === null && areRead("data") && "--data (a file of rows)",
-    lacksReward && areRead("reward", "environment", "algorithm") && "--reward (a built-in reward or a reward file)",
+    lacksReward &&
+      areRead("reward", "environment", "agent", "algorithm") &&
+      "--reward (a built-in reward or a reward file)",
   ].filter(Boolean);
   if (missing.length > 0) faults.add(`missing ${missing.join(", ")}`);
 }

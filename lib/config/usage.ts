@@ -101,6 +101,9 @@ const RULES: Rule[] = [
       "environment_workers",
     ],
   ),
+  unusedWith("agent", [null], ["agent_timeout", "agent_concurrency", "agent_workers"]),
+  { names: ["agent_workers"], decidedBy: "agent", unusedIf: ({ agent }) => typeof agent === "function" },
+  onlyWith("agent", null, ["prompt_column", "overlong_prompts"]),
   unusedWith("test_split_size", [null], ["test_split_seed"]),
   unusedWith("use_peft", [false], ["lora_r", ...LORA_SETTINGS]),
   unusedWith("lora_r", [0], LORA_SETTINGS),
@@ -130,8 +133,8 @@ const RULES: Rule[] = [
   onlyForTrackers(["tensorboard"], ["logging_dir"]),
 ];
 
-export const hasRewards = ({ reward, environment }: Pick<OptionValues, "reward" | "environment">) =>
-  reward.length > 0 || environment !== null;
+export const hasRewards = ({ reward, environment, agent }: Pick<OptionValues, "reward" | "environment" | "agent">) =>
+  reward.length > 0 || (environment ?? agent) !== null;
 
 /** The options that mean nothing to an algorithm: those that it ignores, and those that only others take. */
 export function foreignTo(algorithm: AlgorithmOptions, all: Algorithms, scoresHeldOut = false): OptionName[] {

@@ -6,6 +6,7 @@ import {
   ROW_STATISTICS,
   type Routes,
   type TokenScores,
+  type Visuals,
 } from "../../bindings/types.js";
 import { at, sum } from "../common/values.js";
 import type { PromptPictures } from "../data/media/picture-reader.js";
@@ -22,6 +23,8 @@ export interface TokenRow extends Routes {
   pictures?: Pick<PromptPictures, "load">;
   /** The rank that sampled the row, which may still hold its activations. */
   sampledBy?: number;
+  /** In place of `prompt`, `pictures` and the routes: each has the next `length` tokens. Equal prompts have equal keys. */
+  branches?: ({ key: string; prompt: Int32Array; visuals?: Visuals; length: number } & Routes)[];
 }
 
 /** The entries of a per-token array that belong to scored tokens. */

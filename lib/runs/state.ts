@@ -12,12 +12,16 @@ import type { RunConfig } from "../config/schema.js";
 const STATE_VERSION = 5;
 const OLDEST_VERSION = 4;
 
-const { count, ints, floats, bytes: optionalBytes } = stored;
+const { count, ints, floats, bytes: optionalBytes, branches } = stored;
 export const fileName = z.string().refine((name) => !name.split(/[\\/]/).includes(".."));
 const anyNumber = z.custom<number>((value) => typeof value === "number");
 
+const messages = z.array(z.looseObject({ role: z.string() }));
+
 const episodeLog = z.object({
-  messages: z.array(z.looseObject({ role: z.string() })),
+  prompt: messages.optional(),
+  branches: count.optional(),
+  messages,
   turns: count,
   calls: count,
   malformedCalls: count,
@@ -30,6 +34,7 @@ const rollout = z.object({
   mask: optionalBytes,
   routes: optionalBytes,
   promptRoutes: optionalBytes,
+  branches,
   log: episodeLog.optional(),
   logprobs: floats,
   entropies: floats,
