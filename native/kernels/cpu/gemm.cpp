@@ -44,29 +44,16 @@ int64_t wordsOf(int64_t elements) {
   return divideUp(elements * sizeof(T), sizeof(float));
 }
 
-/// Decodes a few rows of a quantised weight at a time, so that their values never leave the cache.
-template <typename T>
-void multiplyQuantized(const TypedRoutines<T>& routines, const MatrixProduct<T>& product, const WeightData& w,
-                       int64_t rows, Span columns, const float* panels) {
-  const Tensor scratch = at::empty({wordsOf<T>(kSmallMBlock * product.depth)}, at::kFloat);
-  T* const values = static_cast<T*>(scratch.data_ptr());
-  for (int64_t first = columns.start; first < columns.end(); first += kSmallMBlock) {
-    const int64_t count = std::min(kSmallMBlock, columns.end() - first);
-    routines.dequantize(w, {first, count}, values);
-    MatrixProduct<T> part = product;
-    part.b.data = values, part.output.data += first;
-    if (part.bias) part.bias += first;
-    if (part.residual) part.residual += first;
-    routines.smallMGemm(part, rows, {0, count}, panels);
-  }
+/// Gives each thread one range of the weights, so that it reads one stream.
+void forEachWeightRange(at::IntArrayRef shape, int64_t depth, const auto& body) {
+  forEachBlockRange(shape[1], kSmallMBlock, divideUp(kWorkPerThread, std::max(shape[0], kReadCost) * depth), body);
 }
 
-/// Gives each thread one range of the weights, so that it reads one stream. `quantized` replaces the product's b.
 template <typename T>
-void runSmallM(const TypedRoutines<T>& routines, const MatrixProduct<T>& product, at::IntArrayRef shape, int64_t lanes,
-               const WeightData* quantized = nullptr) {
+void runSmallM(const TypedRoutines<T>& routines, const MatrixProduct<T>& product, at::IntArrayRef shape,
+               int64_t lanes) {
   constexpr int64_t kPiece = 64;
-  const int64_t rows = shape[0], columns = shape[1], depth = product.depth;
+  const int64_t rows = shape[0], depth = product.depth;
   const Tensor packed =
       rows > lanes / 2 ? at::empty({wordsOf<T>(depth) * divideUp(rows, lanes) * lanes}, at::kFloat) : Tensor();
   float* panels = floats(packed);
@@ -74,11 +61,7 @@ void runSmallM(const TypedRoutines<T>& routines, const MatrixProduct<T>& product
     forEachBlockRange(depth, kPiece, divideUp(kWorkPerThread, 2 * kReadCost * rows),
                       [&](Span range) { routines.packInput(product, rows, range, panels); });
   }
-  forEachBlockRange(columns, kSmallMBlock, divideUp(kWorkPerThread, std::max(rows, kReadCost) * depth),
-                    [&](Span range) {
-                      quantized ? multiplyQuantized(routines, product, *quantized, rows, range, panels)
-                                : routines.smallMGemm(product, rows, range, panels);
-                    });
+  forEachWeightRange(shape, depth, [&](Span range) { routines.smallMGemm(product, rows, range, panels); });
 }
 
 /// Divides the output into tasks for `gemm`, each with a range of rows and some panels of columns.
@@ -156,7 +139,10 @@ void CpuKernels::linearInto(const Tensor& output, const Tensor& x, const WeightM
     const MatrixProduct<T> product{matrixOf<const T>(x), {nullptr, w.columns}, true, w.columns, matrixOf<T>(output),
                                    elements<T>(bias),    elements<T>(residual)};
     const WeightData data = w.data();
-    runSmallM(routines, product, output.sizes(), routines_.lanes, &data);
+    forEachWeightRange(output.sizes(), w.columns, [&](Span range) {
+      const Tensor scratch = at::empty({kSmallMBlock * wordsOf<T>(w.columns)}, at::kFloat);
+      routines.quantizedGemm(product, data, output.size(0), range, static_cast<T*>(scratch.data_ptr()));
+    });
   });
 }
 

@@ -116,6 +116,8 @@ struct TypedRoutines {
   void (*dropout)(const T* x, int64_t width, uint32_t key, Dropout dropout, T* output);
 
   void (*dequantize)(const WeightData& w, Span rows, T* output);
+  /// `w` takes the place of the product's b. `scratch` holds `kSmallMBlock` of its rows.
+  void (*quantizedGemm)(const MatrixProduct<T>& product, const WeightData& w, int64_t rows, Span columns, T* scratch);
   void (*quantizeNf4)(const T* values, Span blocks, uint8_t* codes, float* scales);
 
   void (*convolve)(const Convolution& task, int64_t token);

@@ -5,7 +5,7 @@
 #include "native/kernels/cpu/simd/experts.h"
 #include "native/kernels/cpu/simd/gemm.h"
 #include "native/kernels/cpu/simd/logits.h"
-#include "native/kernels/cpu/simd/quantization.h"
+#include "native/kernels/cpu/simd/quantized_gemm.h"
 
 namespace cohort::cpu::COHORT_ISA {
 namespace {
@@ -31,6 +31,7 @@ constexpr TypedRoutines<T> kTyped{
     .gateBackward = gateBackward<T>,
     .dropout = dropout<T>,
     .dequantize = dequantize<T>,
+    .quantizedGemm = quantizedGemm<T>,
     .quantizeNf4 = quantizeNf4<T>,
     .convolve = convolve<T>,
     .convolveBackward = convolveBackward<T>,
