@@ -4,11 +4,8 @@ data: examples/data/sums.jsonl
 chat: true
 reward: math
 lora_r: 16
-lora_alpha: 32
-lora_target_modules: all-linear
 merge_lora: true
 beta: 0.01
-learning_rate: 1e-4
 max_completion_length: 24
 max_steps: 8
 logging_steps: 1

@@ -1,6 +1,6 @@
 // The test files that `npm test` leaves to `npm run test:all`. They start many processes, or wait on servers and timeouts.
 export const SLOW_SUITES = [
-  "cli/{command,demo,examples}",
+  "cli/{command,demo,examples,tutorial}",
   "distributed/{launcher,outside,ranks}",
   "faults/{checkpoints,disk,download,kill,limits,passes,secrets,workers}",
   "library/host",

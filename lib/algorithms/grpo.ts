@@ -10,6 +10,7 @@ import { sova, sovaRules } from "./sova.js";
 export const grpo = policyGradient({
   options: optionNamesIn(grpoOptions),
   defaults: {},
+  loraLearningRate: 5e-5,
   explorationFlags: "--entropy-coef or --beta",
   variant: ({ loss_type }) => `${loss_type} loss`,
 

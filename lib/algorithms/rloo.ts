@@ -11,6 +11,7 @@ import { lossLength, policyGradient, rewardsOf } from "./policy-gradient.js";
 export const rloo = policyGradient({
   options: optionNamesIn(rlooOptions),
   defaults: { num_generations: 2, beta: 0.05 },
+  loraLearningRate: 5e-5,
   explorationFlags: "--beta",
   penalizesReward: true,
 

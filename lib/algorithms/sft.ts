@@ -46,6 +46,7 @@ export const sft: Algorithm<null> = {
     "ds3_gather_for_generation",
   ],
   defaults: { num_generations: 1, learning_rate: 2e-5 },
+  loraLearningRate: 1e-3,
   // SFTConfig has a loss_type of its own, whose default is the one loss here.
   accepts: { loss_type: "nll" },
   state: z.null(),

@@ -17,6 +17,7 @@ import { remedies, shortfall, slowPlanNotices } from "../policy/plan-advice.js";
 import { planFrozen } from "../policy/planner.js";
 import { modelRequestOf, resolveConfig, workloadOf } from "../trainer/config.js";
 import { withDefaultProcesses } from "../trainer/launch-config.js";
+import { loraDefaultsOf } from "../trainer/lora-defaults.js";
 import { openSplit } from "../trainer/run-data.js";
 import { openScoring, openTask } from "../trainer/task.js";
 import type { DoctorFlags } from "./doctor-flags.js";
@@ -92,7 +93,8 @@ export async function examineRun(
   flags: DoctorFlags,
   machine: Machine,
 ): Promise<RunReport | undefined> {
-  const { config, notices } = resolveConfig("doctor", await withProcesses(layers, flags));
+  const { config: given, notices } = resolveConfig("doctor", await withProcesses(layers, flags));
+  const config = { ...given, ...(given.model && (await loraDefaultsOf(given, layers))) };
   const isDescribed = flags.gpus !== null || flags.gpu_memory !== null;
   if (isDescribed && config.model === "") throw badOption("--gpus and --gpu-memory need a --model to plan for");
   const here = isDescribed ? undefined : await leastMemoryOn(machine, config);

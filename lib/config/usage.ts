@@ -25,6 +25,8 @@ export interface AlgorithmOptions {
   /** Those that it uses only to score held-out rows with rewards, and otherwise ignores. */
   evaluatesWith?: readonly OptionName[];
   defaults: Partial<OptionValues>;
+  /** The default for an adapter, if it has one of its own. */
+  loraLearningRate?: number;
   /** Values in TRL's configs that only describe what it does anyway. */
   accepts?: Partial<Record<OptionName, unknown>>;
   /** If it has options of its own for the batch: how to raise or lower it, their check, and the general sizes. */

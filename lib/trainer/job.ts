@@ -10,6 +10,7 @@ import type { RunConfig } from "../config/schema.js";
 import { PROMPT_OPTIONS } from "../runs/prompt-settings.js";
 import type { resolveConfig } from "./config.js";
 import type { RunHooks } from "./hooks.js";
+import { type LoraDefaults, loraDefaultsOf } from "./lora-defaults.js";
 import { type RecipeCall, readRecipeOptions } from "./recipe-options.js";
 import { runRecipe } from "./recipe-run.js";
 import type { RecipeDefinition } from "./recipe-types.js";
@@ -21,6 +22,8 @@ export interface Job {
   config: RunConfig;
   notices: string[];
   recipe?: RecipeCall;
+  /** These are in `config` already. */
+  loraDefaults?: LoraDefaults;
 }
 
 /** What was asked for. `layers` holds core options only, highest precedence first. */
@@ -49,12 +52,15 @@ export async function resolveJob(
   // A recipe builds its own prompts.
   const all = command === "eval" && !recipe ? await withRecordedLayer(layers, TAKEN_BY_EVAL) : layers;
   const { config, notices: more } = await resolveLayers(isMultiRun ? "eval" : command, all);
-  return { command, config, recipe, notices: isMultiRun ? notices : [...notices, ...more] };
+  // A recipe has defaults of its own.
+  const loraDefaults = command === "train" && !recipe ? await loraDefaultsOf(config, layers) : {};
+  const job = { command, config: { ...config, ...loraDefaults }, recipe, loraDefaults };
+  return { ...job, notices: isMultiRun ? notices : [...notices, ...more] };
 }
 
-export function runJob({ command, config, recipe }: Job, hooks: RunHooks): Promise<unknown> {
+export function runJob({ command, config, recipe, loraDefaults }: Job, hooks: RunHooks): Promise<unknown> {
   if (recipe) return runRecipe({ command, config, recipe }, hooks);
-  return (command === "eval" ? evaluateModel : runTraining)(config, hooks);
+  return command === "eval" ? evaluateModel(config, hooks) : runTraining(config, hooks, loraDefaults);
 }
 
 let importing: string | undefined;

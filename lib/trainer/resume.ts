@@ -4,6 +4,7 @@ import { existsSync } from "node:fs";
 import { join, relative } from "node:path";
 import { CohortError } from "../common/errors.js";
 import { counted, formatBytes } from "../common/format.js";
+import type { Row } from "../common/values.js";
 import { ranksEvaluations } from "../config/derived.js";
 import type { RunConfig } from "../config/schema.js";
 import { type ModelShape, trainedPartOf } from "../models/folder.js";
@@ -47,6 +48,15 @@ export async function findCheckpoint(
   }
   const warn = (message: string) => emit({ type: "notice", message, isWarning: true });
   return wanted ? (await output.newestCheckpoint(warn))?.folder : undefined;
+}
+
+/** Those of the run that is resumed. A finished one may have no checkpoint. */
+export async function earlierOptions(
+  output: OutputFolder,
+  checkpoint: Checkpoint | undefined,
+): Promise<Row | undefined> {
+  if (checkpoint) return JSON.parse(checkpoint.state.config);
+  return (await output.finish()) && output.readRecord(RUN_CONFIG);
 }
 
 /** The last step of a run that has nothing left to do. Refuses to resume where that would overwrite a trained model. */

@@ -30,12 +30,14 @@ import type { RunHooks } from "./hooks.js";
 import { jobFor, openInputs, openSession, summarize, worldFor } from "./inputs.js";
 import { observed, owningFolder, uploading } from "./lifecycle.js";
 import { firstProgress, TrainingLoop } from "./loop.js";
+import { asBegun, type LoraDefaults } from "./lora-defaults.js";
 import { withProfile } from "./profiler.js";
 import {
   alreadyFinished,
   checkDiskSpace,
   checkFinished,
   checkResume,
+  earlierOptions,
   findCheckpoint,
   resumedPlan,
   resumeParts,
@@ -56,13 +58,13 @@ export interface TrainResult {
   dryRun?: DryRun;
 }
 
-export async function runTraining(config: RunConfig, hooks: RunHooks): Promise<TrainResult> {
+export async function runTraining(config: RunConfig, hooks: RunHooks, defaults?: LoraDefaults): Promise<TrainResult> {
   const world = worldFor(config, true, hooks);
   if (config.dry_run)
     return { outputDir: config.output_dir, step: 0, metrics: {}, dryRun: await dryRun(config, true, hooks) };
   return owningFolder(config.output_dir, world, hooks, (owning) =>
     uploading(config, world, owning, (outer) =>
-      observed(config, world, outer, (inner) => trainAs(world, config, inner)),
+      observed(config, world, outer, (inner) => trainAs(world, config, defaults, inner)),
     ),
   );
 }
@@ -73,11 +75,17 @@ export async function resultIn(output: OutputFolder): Promise<TrainResult> {
   return { outputDir: output.path, step, metrics: await output.lastMetrics(), ...(best && { best }) };
 }
 
-async function trainAs(world: World, config: RunConfig, hooks: RunHooks): Promise<TrainResult> {
+async function trainAs(
+  world: World,
+  asked: RunConfig,
+  defaults: LoraDefaults | undefined,
+  hooks: RunHooks,
+): Promise<TrainResult> {
   const { emit } = hooks;
-  const output = new OutputFolder(config.output_dir, hooks.recipe?.phases);
-  const resumeFolder = await world.onRankZero(() => findCheckpoint(config, output, emit));
+  const output = new OutputFolder(asked.output_dir, hooks.recipe?.phases);
+  const resumeFolder = await world.onRankZero(() => findCheckpoint(asked, output, emit));
   const checkpoint = resumeFolder === undefined ? undefined : await openCheckpoint(resumeFolder);
+  const config = asBegun(asked, defaults, await world.onRankZero(() => earlierOptions(output, checkpoint)));
   await using resources = new Resources();
   const inputs = await openInputs(config, true, world, resources, hooks);
   const { model: base, dataset, task } = inputs;

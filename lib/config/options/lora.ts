@@ -21,7 +21,7 @@ export const loraOptions = {
   lora_alpha: mathsOption(
     nullable(positive),
     null,
-    "The adapter's update is scaled by this over the rank. Unset, it is 8.",
+    "The adapter's update is scaled by this over the rank. Unset, it is 32.",
   ),
   lora_dropout: mathsOption(
     nullable(number({ min: 0, below: 1 })),
@@ -31,7 +31,7 @@ export const loraOptions = {
   lora_target_modules: mathsOption(
     nullable(list(nonEmptyText, "names of modules")),
     null,
-    "Ends of the paths of the modules to adapt, or all-linear. Unset, q_proj, v_proj and DeltaNet's in_proj_qkv (GPT-2: c_attn).",
+    "Ends of the paths of the modules to adapt, or all-linear. Unset, all-linear, or with use_peft PEFT's choice for the model.",
   ),
   lora_target_parameters: mathsOption(
     nullable(list(nonEmptyText, "names of parameters")),

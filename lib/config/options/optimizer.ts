@@ -19,7 +19,11 @@ const schedulerSettings = jsonObject(
 );
 
 export const optimizerOptions = {
-  learning_rate: mathsOption(nonNegative, 1e-6, "AdamW's peak learning rate."),
+  learning_rate: mathsOption(
+    nonNegative,
+    1e-6,
+    "AdamW's peak learning rate. For an adapter it is 5e-5 in GRPO and RLOO, and 1e-3 in supervised training.",
+  ),
   lr_scheduler_type: mathsOption(
     choice("linear", "cosine", "constant", "constant_with_warmup", "cosine_with_min_lr"),
     "linear",
