@@ -33,6 +33,7 @@ export const QUICK_GPU_TESTS = new RegExp(
     "pass their self-check",
     "gives the same (log-probs|greedy tokens|gradient)",
     "PEFT's log-probs",
+    "has routes for every token",
     "has TRL's gradient",
     "is near float32",
     "gives qwen3 the same weights",

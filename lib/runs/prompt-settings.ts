@@ -13,6 +13,7 @@ import { FORMAT_VERSION, HAS_CHATS } from "../config/layers.js";
 import { flagOf } from "../config/names.js";
 import { type OptionName, type OptionValues, options } from "../config/schema.js";
 import { readNumber } from "../config/value-types.js";
+import { isAdapterFolder } from "../models/hub/model-files.js";
 import { openCheckpoint, STATE_FILE } from "./checkpoint.js";
 import { RUN_CONFIG } from "./output-folder.js";
 
@@ -29,6 +30,12 @@ export const PROMPT_OPTIONS = [
   "seconds_per_grid",
   "page_size",
 ] as const satisfies OptionName[];
+
+/** An adapter's files do not say that its base was quantised as it loaded. */
+export const BASE_OPTIONS = ["load_in_4bit", "use_bnb_nested_quant"] as const satisfies OptionName[];
+
+/** Those that apply to a folder. A merged model has the quantised values in it already. */
+export const baseOptionsOf = (folder: string) => (isAdapterFolder(folder) ? BASE_OPTIONS : []);
 
 export interface Recorded<Name extends OptionName> {
   /** The file that they come from. */

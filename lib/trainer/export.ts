@@ -19,7 +19,7 @@ import {
   generationConfigOf,
 } from "../runs/export/settings.js";
 import { OutputFolder } from "../runs/output-folder.js";
-import { EXPORTED_SETTINGS, PROMPT_OPTIONS, readRecorded } from "../runs/prompt-settings.js";
+import { baseOptionsOf, EXPORTED_SETTINGS, PROMPT_OPTIONS, readRecorded } from "../runs/prompt-settings.js";
 import { loadPolicy } from "./load-policy.js";
 
 export interface ExportRequest {
@@ -81,7 +81,9 @@ export async function exportModel({ model: name, adapter, folder, dtype, given }
 
   // An adapter is merged in float32, because bfloat16 would round its small changes away.
   const precision = dtype === "bfloat16" && !model.adapter ? dtype : "float32";
-  await using policy = await loadPolicy(name, { adapter, device: "cpu", dtype: precision });
+  const base = (await readRecorded(source, baseOptionsOf(source)))?.settings;
+  const quantization = { loadIn4bit: base?.load_in_4bit, useBnbNestedQuant: base?.use_bnb_nested_quant };
+  await using policy = await loadPolicy(name, { adapter, ...quantization, device: "cpu", dtype: precision });
   await policy.save(folder, { dtype, merged: model.adapter !== undefined });
   const generation = join(folder, "generation_config.json");
   const saved = (await readJsonObject(generation)) ?? model.config;

@@ -50,7 +50,7 @@ export async function resolveJob(
   // A multi-run recipe checks the training options of each run itself, and gives the notices for them.
   const isMultiRun = recipe?.definition.multiRun !== undefined;
   // A recipe builds its own prompts.
-  const all = command === "eval" && !recipe ? await withRecordedLayer(layers, TAKEN_BY_EVAL) : layers;
+  const all = await withRecordedLayer(layers, command === "eval" && !recipe ? TAKEN_BY_EVAL : []);
   const { config, notices: more } = await resolveLayers(isMultiRun ? "eval" : command, all);
   // A recipe has defaults of its own.
   const loraDefaults = command === "train" && !recipe ? await loraDefaultsOf(config, layers) : {};

@@ -3,16 +3,19 @@
 import { show } from "../common/secrets.js";
 import { type Layer, mergeLayers } from "../config/layers.js";
 import { type OptionName, options } from "../config/schema.js";
-import { readRecorded } from "../runs/prompt-settings.js";
+import { baseOptionsOf, readRecorded } from "../runs/prompt-settings.js";
 
 export async function withRecordedLayer(layers: Layer[], names: readonly OptionName[]): Promise<Layer[]> {
   const { settings } = mergeLayers(layers);
   // A wrong value is reported later, with the other mistakes.
   const given = (name: OptionName) => options[name].type.schema.safeParse(settings.get(name)?.value).data;
   const folder = given("lora_adapter") ?? given("model");
+  if (typeof folder !== "string") return layers;
   // A system prompt would turn the chat template on again.
-  const unset = names.filter((name) => !settings.has(name) && (name !== "system_prompt" || given("chat") !== false));
-  const recorded = typeof folder === "string" ? await readRecorded(folder, unset) : undefined;
+  const unset = [...names, ...baseOptionsOf(folder)].filter(
+    (name) => !settings.has(name) && (name !== "system_prompt" || given("chat") !== false),
+  );
+  const recorded = unset.length > 0 ? await readRecorded(folder, unset) : undefined;
   if (!recorded) return layers;
   const { source, settings: values, notices } = recorded;
   const taken = Object.entries(values).map(([name, value]) => `${name} ${show(value)}`);

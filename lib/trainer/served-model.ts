@@ -12,7 +12,7 @@ import { agreeOnHardware } from "../policy/hardware.js";
 import { planForServing } from "../policy/planner.js";
 import { TokenPolicy } from "../policy/policy.js";
 import { filtersOf } from "../rollout/groups.js";
-import { PROMPT_OPTIONS } from "../runs/prompt-settings.js";
+import { BASE_OPTIONS, PROMPT_OPTIONS } from "../runs/prompt-settings.js";
 import { modelAnswerer } from "../serve/model-answerer.js";
 import { Prompter } from "../serve/prompter.js";
 import type { Answerer } from "../serve/types.js";
@@ -29,6 +29,7 @@ export const SERVED_OPTIONS = [
   "model",
   "model_revision",
   "lora_adapter",
+  ...BASE_OPTIONS,
   ...RECORDED,
   "chat_template_path",
   "eos_token",
@@ -77,6 +78,8 @@ export async function openServedModel(
     model: given.model,
     revision: config.model_revision ?? undefined,
     adapter: config.lora_adapter ?? undefined,
+    loadsIn4Bit: config.load_in_4bit,
+    quantizesScales: config.use_bnb_nested_quant,
   };
   const { model, tokenizer } = await openTokenizer(await openModel(source, hooks), config);
   const chat = chosen.chat ?? (unused !== undefined || (!recorded && tokenizer.hasChatTemplate));

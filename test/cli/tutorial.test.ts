@@ -29,7 +29,7 @@ it("goes from rows to a served model", { timeout: 300_000 }, async () => {
   const outputOf = (words) => said[commands.findIndex((line) => line.includes(words))].stdout;
 
   expect(readJson(cwd, "runs/grpo/run_config.json")).toMatchObject({ learning_rate: 5e-5, lora_alpha: null });
-  expect(outputOf("cohort report")).toMatch(/after - .*before: reward .* of 4 rows/);
+  expect(outputOf("cohort report")).toMatch(/after - before: reward .* of 4 rows/);
   expect(existsSync(join(cwd, "date-model/Modelfile"))).toBe(true);
 
   const server = spawn("bash", ["-c", `${COHORT}\n${serve.replace("8000", "0")}`], { cwd });

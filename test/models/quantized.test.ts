@@ -6,9 +6,9 @@ import { expect, it } from "vitest";
 import { CohortError, loadPolicy } from "../../lib/index.js";
 import { rowsOf } from "../support/expected.js";
 import { fixture, openEngine, readJson } from "../support/models.js";
-import { run } from "../support/runs.js";
+import { command, flagsOf, run, SMALL_RUN } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
-import { largestGap, readTensors } from "../support/tensors.js";
+import { distance, largestGap, readTensors } from "../support/tensors.js";
 
 const [plain, nf4, fp8] = ["plain", "nf4", "fp8"].map((name) => fixture("quantized", name));
 
@@ -51,6 +51,20 @@ it("keeps the weights quantised in memory, and resumes only on the same ones", a
   await expect(run({ ...options, resume_from_checkpoint: join(small.folder, "checkpoint-1") })).rejects.toThrow(
     /load_in_4bit was true/,
   );
+});
+
+it("continues, evaluates and exports an adapter on the base that it was trained on", async () => {
+  const { folder } = await run({ model: plain, lora_r: 2, load_in_4bit: true, merge_lora: true, max_steps: 1 });
+  const [merged, exported] = [join(folder, "merged"), await scratchFolder()];
+  expect(readJson((await run({ model: folder, max_steps: 1 })).folder, "run_config.json").load_in_4bit).toBe(true);
+  for (const model of [folder, merged]) {
+    const flags = flagsOf({ model, data: SMALL_RUN.data, reward: "format", output_dir: await scratchFolder() });
+    const { status, stderr } = await command(["eval", ...flags, "--max-eval-rows=1"]);
+    expect([status, stderr.includes("load_in_4bit true")]).toEqual([0, model === folder]);
+  }
+  await command(["export", ...flagsOf({ model: folder, output_dir: exported })]);
+  const [wanted, actual] = [merged, exported].map((path) => readTensors(join(path, "model.safetensors")));
+  expect(distance(wanted, actual)).toBeLessThan(1e-5);
 });
 
 it.for([
