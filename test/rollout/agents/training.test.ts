@@ -53,7 +53,7 @@ it("resumes in the middle of a batch, evaluates, and reports", async () => {
   const resumed = await run({ ...options, resume_from_checkpoint: checkpoint });
   const moved = distance(tensorsIn(whole.folder), tensorsIn(checkpoint));
   expect(distance(tensorsIn(resumed.folder), tensorsIn(whole.folder)) / moved).toBeLessThan(1e-2);
-  expect(readLines(whole.folder, "eval_completions.jsonl")).toHaveLength(8);
+  expect(readLines(whole.folder, "eval_completions.jsonl")).toHaveLength(16);
   expect(whole.result.metrics["eval_rewards/forking/failures"]).toBe(0);
   expect(readFileSync(join(whole.folder, "report.html"), "utf8")).toContain("Sum up");
   expect(readJson(whole.folder, "run_config.json").agent).toBe("<in memory: forking>");
@@ -74,7 +74,12 @@ it.for([
 
 it("replays each branch's routes, which under the same weights are those of a plain pass", async () => {
   const model = fixture("models/qwen3_5_moe_text");
-  const options = { ...ONE_STEP, model, chat_template_path: AGENT_RUN.model, router_aux_loss_coef: 0.1 };
+  const options = {
+    ...ONE_STEP,
+    model,
+    chat_template_path: join(AGENT_RUN.model, "chat_template.jinja"),
+    router_aux_loss_coef: 0.1,
+  };
   const routed = vi.spyOn(Engine.prototype, "route");
   onTestFinished(() => routed.mockRestore());
   const replayed = gradientIn((await run(options)).folder);
