@@ -92,8 +92,8 @@ bool run(const std::string& deviceName, const std::string& dtype, const std::str
 
   const Limits before = measureLimits(bench);
   bool isWhole = true;
-  for (const auto measure :
-       {measureGemms, measureAttention, measureRowKernels, measureBlocks, measureCollectives, measureDecode, measureUpdate}) {
+  for (const auto measure : {measureGemms, measureAttention, measureRowKernels, measureBlocks, measureCollectives,
+                             measureDecode, measureUpdate}) {
     // GPU time is expensive, so one failure must not lose the other results.
     try {
       measure(bench);
