@@ -156,7 +156,10 @@ describe.for(VISION_FAMILIES)("%s", (family) => {
   });
 
   it("writes the prompts that the real chat template does", async () => {
-    const template = join(cacheFolder, "oracle/lib/python3.11/site-packages/trl/chat_templates", `${family}.jinja`);
+    const [name, opening] = family.startsWith("qwen3_5")
+      ? ["qwen3_5_think", "<think>\n"]
+      : [family.replace("_moe", ""), ""];
+    const template = join(cacheFolder, "oracle/lib/python3.11/site-packages/trl/chat_templates", `${name}.jinja`);
     needTool(existsSync(template), "TRL's copy of the template, which .ci/run installs");
     const copy = await scratchFolder();
     await cp(folder, copy, { recursive: true });
@@ -170,8 +173,11 @@ describe.for(VISION_FAMILIES)("%s", (family) => {
       join(copy, "tokenizer_config.json"),
       JSON.stringify({ ...readJson(copy, "tokenizer_config.json"), chat_template: "text" }),
     );
-    for (const [index, { ids }] of (await promptsFor(await openEngine(copy))).entries())
-      expect([...ids.subarray(-groups[index].prompt.length)]).toEqual(groups[index].prompt);
+    const engine = await openEngine(copy);
+    for (const [index, { ids }] of (await promptsFor(engine)).entries()) {
+      const wanted = [...groups[index].prompt, ...(await engine.tokenizer.encode(opening))];
+      expect([...ids.subarray(-wanted.length)]).toEqual(wanted);
+    }
   });
 });
 
