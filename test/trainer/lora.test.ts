@@ -70,7 +70,7 @@ it("writes an adapter and a merged model that agree", async () => {
   });
   expect(readJson(folder, "adapter_config.json")).toMatchObject({
     r: 4,
-    lora_alpha: 8,
+    lora_alpha: 32,
     target_modules: ["q_proj", "v_proj", "down_proj"],
   });
   const logprobs = [];
