@@ -74,10 +74,11 @@ it("loads a run's checkpoint", async () => {
 it("loads a run's adapter only on the base that it was trained on", async () => {
   const { folder } = await run({ save_steps: 3, lora_r: 2 });
   const [checkpoint, otherBase] = [join(folder, "checkpoint-3"), await scratchFolder()];
-  await using policy = await load({ lora: { r: 2 } });
+  const lora = { r: 2, alpha: 32, targetModules: ["all-linear"] };
+  await using policy = await load({ lora });
   await policy.loadState(checkpoint);
   await policy.save(otherBase, { merged: true });
-  await using other = await load({ lora: { r: 2 } }, otherBase);
+  await using other = await load({ lora }, otherBase);
   await expect(other.loadState(checkpoint)).rejects.toThrow("trained on another base");
 });
 
