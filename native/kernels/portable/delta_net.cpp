@@ -102,7 +102,19 @@ class Chunks {
 
 /// Solves (I + matrix) x = right, where `matrix` is strictly triangular.
 Tensor solve(const Tensor& matrix, const Tensor& right, bool isUpper) {
-  return right.size(2) == 1 ? right : at::linalg_solve_triangular(matrix, right, isUpper, true, /*unitriangular=*/true);
+  const int64_t size = right.size(2);
+  if (size == 1) return right;
+  if (right.is_cpu()) return at::linalg_solve_triangular(matrix, right, isUpper, true, /*unitriangular=*/true);
+  // Not every device has that solver. This inverts diagonal blocks, and doubles their size in each round.
+  const Tensor index = at::arange(size, at::device(right.device()).dtype(at::kLong));
+  const Tensor distance = index.unsqueeze(1).bitwise_xor(index);
+  const Tensor strict = isUpper ? matrix.triu(1) : matrix.tril(-1);
+  Tensor inverse = (distance == 0).to(matrix.scalar_type());
+  for (int64_t block = 1; block < size; block *= 2) {
+    const Tensor between = strict.masked_fill((distance < block).logical_or(distance >= 2 * block), 0);
+    inverse = inverse - inverse.matmul(between).matmul(inverse);
+  }
+  return inverse.matmul(right);
 }
 
 /// A level's runs, longest first.

@@ -18,7 +18,7 @@ Tensor tableOf(WeightFormat format) {
 
 Tensor Kernels::dequantize(const WeightMatrix& w, at::ScalarType dtype) const {
   if (w.format() == WeightFormat::Plain) return w.values;
-  const Tensor levels = tableOf(w.format()).to(w.values.device()).index_select(0, w.values.flatten().to(at::kInt));
+  const Tensor levels = tableOf(w.format()).to(w.values.device()).index_select(0, w.values.flatten().to(at::kLong));
   return levels.view({w.scales.numel(), -1}).mul_(w.scales.reshape({-1, 1})).view({w.rows(), w.columns}).to(dtype);
 }
 
