@@ -6,7 +6,7 @@ import { describe, expect, it } from "vitest";
 import { loadPolicy } from "../../lib/index.js";
 import { writeRandomModel } from "../../lib/models/random-model.js";
 import { saveMerged, saveModel } from "../../lib/models/save.js";
-import { gradientOf, rowsOf } from "../support/expected.js";
+import { gradientOf, rowsOf, toleranceFor } from "../support/expected.js";
 import { ADAPTERS, fixture, GREEDY, openEngine, readJson } from "../support/models.js";
 import { scratchFolder } from "../support/scratch.js";
 import { distance, largestGap, partOf, readTensors } from "../support/tensors.js";
@@ -26,7 +26,9 @@ describe.for(ADAPTERS)("an adapter of $name", ({ folder, base: baseFolder }) => 
     const [actual, wanted] = [await gradientOf(engine, expected), readTensors(join(folder, "gradients.safetensors"))];
     expect(Object.keys(actual).sort()).toEqual(Object.keys(wanted).sort());
     for (const [tensor, values] of Object.entries(wanted)) {
-      expect(distance({ values }, { values: actual[tensor] }) / distance({ values }), tensor).toBeLessThan(1e-4);
+      expect(distance({ values }, { values: actual[tensor] }) / distance({ values }), tensor).toBeLessThan(
+        toleranceFor(tensor),
+      );
     }
   });
 

@@ -5,7 +5,7 @@ import { describe, expect, it } from "vitest";
 import { loadPolicy } from "../../lib/index.js";
 import { resolveModel } from "../../lib/models/hub/resolve.js";
 import { saveModel } from "../../lib/models/save.js";
-import { gradientOf, rowsOf } from "../support/expected.js";
+import { gradientOf, rowsOf, toleranceFor } from "../support/expected.js";
 import { changedModel, FAMILIES, fixture, GREEDY, openEngine, readJson } from "../support/models.js";
 import { needHub } from "../support/needs.js";
 import { scratchFolder } from "../support/scratch.js";
@@ -36,7 +36,9 @@ describe.for([...FAMILIES, "llama-bf16"])("%s", (name) => {
     const wanted = readTensors(join(folder, "gradients.safetensors"));
     expect(Object.keys(actual).sort()).toEqual(Object.keys(wanted).sort());
     for (const [tensor, values] of Object.entries(wanted)) {
-      expect(distance({ values }, { values: actual[tensor] }) / distance({ values }), tensor).toBeLessThan(1e-4);
+      expect(distance({ values }, { values: actual[tensor] }) / distance({ values }), tensor).toBeLessThan(
+        toleranceFor(tensor),
+      );
     }
   });
 

@@ -2,6 +2,9 @@
 import { lossSettingsOf } from "../../lib/policy/loss.js";
 import { partOf } from "./tensors.js";
 
+/** Of a gradient's relative error. That of DeltaNet's decay is a long sum whose terms nearly cancel. */
+export const toleranceFor = (tensor) => (/A_log|dt_bias|in_proj_a/.test(tensor) ? 5e-4 : 1e-4);
+
 export function rowsOf({ groups }) {
   return groups.flatMap((group) => {
     const prompt = Int32Array.from(group.prompt);

@@ -9,6 +9,7 @@ import { cacheFolder } from "../../bench/peer/python.js";
 import { loadPolicy } from "../../lib/index.js";
 import { openModelFolder, towerParametersOf } from "../../lib/models/folder.js";
 import { lossSettingsOf } from "../../lib/policy/loss.js";
+import { toleranceFor } from "../support/expected.js";
 import { GREEDY, openEngine, readJson } from "../support/models.js";
 import { needTool } from "../support/needs.js";
 import { askOracle } from "../support/oracle.js";
@@ -58,7 +59,9 @@ describe.for(VISION_FAMILIES)("%s", (family) => {
     const actual = await partOf(engine, "gradients");
     expect(Object.keys(actual).sort()).toEqual(Object.keys(wanted).sort());
     for (const [tensor, values] of Object.entries(wanted))
-      expect(distance({ values }, { values: actual[tensor] }) / distance({ values }), tensor).toBeLessThan(1e-4);
+      expect(distance({ values }, { values: actual[tensor] }) / distance({ values }), tensor).toBeLessThan(
+        toleranceFor(tensor),
+      );
   }
 
   it("gives the same ids, positions and pixels", async () => {
