@@ -3,6 +3,7 @@ import type { Completion, NativeEngine, Routes, TokenScores } from "../../bindin
 import { type Deferred, defer } from "../common/deferred.js";
 import { at } from "../common/values.js";
 import { concatenate } from "./batch.js";
+import { joinScores } from "./branches.js";
 
 export interface SampledRow extends TokenScores, Routes {
   tokens: Int32Array;
@@ -18,46 +19,33 @@ export interface TokenListener {
   add(token: number, isLast: boolean): void;
 }
 
+/** A turn of an episode, or the tokens that were inserted before one. */
+export type Piece = Omit<SampledRow, "finishReason"> & { mask: Uint8Array };
+
 interface Row extends Deferred<SampledRow> {
   respond: Responder | undefined;
   listener: TokenListener | undefined;
-  pieces: (Omit<SampledRow, "finishReason"> & { mask: Uint8Array })[];
+  pieces: Piece[];
   /** Tokens that the row may still grow by. */
   left: number;
 }
 
-function joined({ pieces }: Row, { finishReason, values, routes }: SampledRow): SampledRow {
+export function joinPieces(pieces: readonly Piece[]): Piece {
+  const tokens = pieces.map((piece) => piece.tokens);
+  const masks = pieces.map((piece) => piece.mask);
+  return { tokens: concatenate(tokens, Int32Array), ...joinScores(pieces), mask: concatenate(masks, Uint8Array) };
+}
+
+export function joinRoutes(pieces: readonly Piece[]): Uint8Array {
+  const all = pieces.flatMap(({ routes }) => routes ?? []);
+  return concatenate(all, Uint8Array);
+}
+
+function joined({ pieces }: Row, { finishReason, routes }: SampledRow): SampledRow {
   return {
-    tokens: concatenate(
-      pieces.map(({ tokens }) => tokens),
-      Int32Array,
-    ),
-    logprobs: concatenate(
-      pieces.map(({ logprobs }) => logprobs),
-      Float32Array,
-    ),
-    entropies: concatenate(
-      pieces.map(({ entropies }) => entropies),
-      Float32Array,
-    ),
-    mask: concatenate(
-      pieces.map(({ mask }) => mask),
-      Uint8Array,
-    ),
-    ...(values && {
-      values: concatenate(
-        pieces.map((piece) => piece.values ?? new Float32Array(piece.tokens.length)),
-        Float32Array,
-      ),
-    }),
+    ...joinPieces(pieces),
     // A turn has the routes of the reply before it too.
-    ...(routes && {
-      routes: concatenate(
-        pieces.flatMap((piece) => piece.routes ?? []),
-        Uint8Array,
-      ),
-      promptRoutes: pieces[0]?.promptRoutes,
-    }),
+    ...(routes && { routes: joinRoutes(pieces), promptRoutes: pieces[0]?.promptRoutes }),
     finishReason,
   };
 }

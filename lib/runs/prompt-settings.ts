@@ -94,6 +94,3 @@ export async function readRecorded<Name extends OptionName>(
   }
   return { ...place, settings: settings as Recorded<Name>["settings"], notices };
 }
-
-/** `folder` is the adapter's, if one is given apart from its base. */
-export const readPromptSettings = (folder: string) => readRecorded(folder, PROMPT_OPTIONS);

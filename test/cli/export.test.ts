@@ -3,11 +3,13 @@ import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { expect, it } from "vitest";
 import { packageRoot } from "../../lib/common/files.js";
-import { readPromptSettings } from "../../lib/runs/prompt-settings.js";
+import { PROMPT_OPTIONS, readRecorded } from "../../lib/runs/prompt-settings.js";
 import { modelWith } from "../chat/support.js";
 import { fixture, readJson } from "../support/models.js";
 import { command, flagsOf, run } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
+
+const readPromptSettings = (folder) => readRecorded(folder, PROMPT_OPTIONS);
 
 async function exported(options, env = {}) {
   const folder = join(await scratchFolder(), "export");

@@ -2,10 +2,12 @@ import { cpSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect, it } from "vitest";
 import { HIDDEN } from "../../lib/common/secrets.js";
-import { readPromptSettings, readRecorded } from "../../lib/runs/prompt-settings.js";
+import { PROMPT_OPTIONS, readRecorded } from "../../lib/runs/prompt-settings.js";
 import { fixture, readJson, readLines } from "../support/models.js";
 import { command, flagsOf, run, SMALL_RUN, supervise } from "../support/runs.js";
 import { scratchFolder } from "../support/scratch.js";
+
+const readPromptSettings = (folder) => readRecorded(folder, PROMPT_OPTIONS);
 
 const PROMPTING = { system_prompt: "Be brief.", chat_template_kwargs: { mood: "calm" }, stop_strings: ["END"] };
 

@@ -3,10 +3,8 @@
 import { createHash } from "node:crypto";
 import type { Visuals } from "../../../bindings/types.js";
 import { concatenate } from "../../policy/batch.js";
-import { type Branch, joinScores } from "../../policy/branches.js";
-import type { SampledRow } from "../../policy/rows-in-flight.js";
-
-type Piece = Omit<SampledRow, "finishReason"> & { mask: Uint8Array };
+import type { Branch } from "../../policy/branches.js";
+import { joinPieces, joinRoutes, type Piece, type SampledRow } from "../../policy/rows-in-flight.js";
 
 interface Growing extends Omit<Branch, "length"> {
   pieces: Piece[];
@@ -47,29 +45,14 @@ export class Trajectory {
   }
 
   row(): Piece & { branches: Branch[] } {
-    const pieces = this.branches.flatMap((branch) => branch.pieces);
     return {
-      ...joinScores(pieces),
-      tokens: concatenate(
-        pieces.map(({ tokens }) => tokens),
-        Int32Array,
-      ),
-      mask: concatenate(
-        pieces.map(({ mask }) => mask),
-        Uint8Array,
-      ),
-      branches: this.branches.map(({ key, prompt, visuals, ids, promptRoutes, pieces: own }) => ({
+      ...joinPieces(this.branches.flatMap((branch) => branch.pieces)),
+      branches: this.branches.map(({ key, prompt, visuals, ids, promptRoutes, pieces }) => ({
         key,
         prompt,
         length: ids.length - prompt.length,
         ...(visuals && { visuals }),
-        ...(promptRoutes && {
-          promptRoutes,
-          routes: concatenate(
-            own.flatMap(({ routes }) => routes ?? []),
-            Uint8Array,
-          ),
-        }),
+        ...(promptRoutes && { promptRoutes, routes: joinRoutes(pieces) }),
       })),
     };
   }
