@@ -56,6 +56,8 @@ class Engine {
   const Kernels& kernels() const { return *kernels_; }
   at::Device device() const { return placement().device; }
   bool hasGroup() const { return placement().group != nullptr; }
+  /// If so, starting a rollout is a collective.
+  bool shardsWeights() const { return hasGroup() && placement().zeroStage == 3; }
 
   /// Every part but the weights is allocated on first use. After changing the weights, call `syncFromMasterWeights`.
   const Buckets& part(Part part);

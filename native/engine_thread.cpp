@@ -54,8 +54,11 @@ void EngineThread::reply(Reply reply) {
 }
 
 bool EngineThread::canRunJob() const {
-  return !jobs_.empty() &&
-         !(engine_ && engine_->sampling() && (jobs_.front().effect == Effect::ChangesWeights || engine_->hasGroup()));
+  if (jobs_.empty()) return false;
+  if (!engine_ || !engine_->sampling()) return true;
+  const Effect effect = jobs_.front().effect;
+  if (effect == Effect::FeedsSampler) return !engine_->shardsWeights();
+  return effect == Effect::Other && !engine_->hasGroup();
 }
 
 void EngineThread::applyAbortsAndReplies() {

@@ -18,8 +18,8 @@ void prepareComputeThreads(int threads);
 class EngineThread {
  public:
   /// A job that changes the weights waits for the sampler to drain, so that no completion mixes two weight versions.
-  /// With a process group every job waits, because all ranks must issue collectives in the same order. A job that only
-  /// feeds the sampler may run in the middle of another job; see `serveSampler`.
+  /// With a process group every job that may issue a collective waits, because all ranks must issue them in the same
+  /// order. A job that only feeds the sampler may run in the middle of another job; see `serveSampler`.
   enum class Effect { ChangesWeights, FeedsSampler, Other };
 
   struct Job {

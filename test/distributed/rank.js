@@ -1,7 +1,9 @@
 // A rank that does what the test asks, in place of training. Its argument says what, for each rank.
 import { spawn } from "node:child_process";
 import { setTimeout as sleep } from "node:timers/promises";
+import { fileURLToPath } from "node:url";
 import { isDeepStrictEqual } from "node:util";
+import { loadTokenizer } from "../../dist/lib/chat/tokenizer.js";
 import { CohortError } from "../../dist/lib/common/errors.js";
 import { joinWorld } from "../../dist/lib/distributed/member.js";
 import {
@@ -13,6 +15,8 @@ import {
   statusFor,
 } from "../../dist/lib/distributed/outcome.js";
 import { readPlacement } from "../../dist/lib/distributed/placement.js";
+import { openModel } from "../../dist/lib/models/open.js";
+import { Engine } from "../../dist/lib/policy/engine.js";
 
 const { acts, timeout } = JSON.parse(process.argv[2]);
 const forEver = () => new Promise(() => {});
@@ -32,6 +36,24 @@ const ACTS = {
     );
     const grouped = (await comm.processGroup(2, "cpu")) !== undefined;
     console.log(JSON.stringify({ intact, grouped, localRank: comm.localRank, localSize: comm.localSize }));
+  },
+  /** A paused row waits for a later request, which can only end if it joins the rollout. */
+  async sampleLate(comm) {
+    const model = await openModel({ model: fileURLToPath(new URL("../fixtures/sft/model", import.meta.url)) });
+    const plan = { decodeRows: 4, cacheTokens: 256, passTokens: 64, headSlice: 64, keptTokens: 0, recompute: false };
+    const engine = await Engine.open(
+      model,
+      await loadTokenizer(model.path),
+      { ...plan, zeroStage: 2, gatherForSampling: true },
+      { device: "cpu", dtype: "float32", threads: 1, trains: true, offload: false, float32Head: false, tf32: false },
+      await comm.processGroup(2, "cpu"),
+    );
+    await engine.load();
+    const settings = { temperature: 0, topK: 0, topP: 1, minP: 0, repetitionPenalty: 1, stopStrings: [], maxTokens: 3 };
+    const group = { prompt: Int32Array.of(5), key: [0], size: 1 };
+    const askLate = async () => console.log((await engine.sample([group], settings)[0][0]).tokens.length);
+    await engine.sample([{ ...group, responders: [askLate] }], { ...settings, turnTokens: 1 })[0][0];
+    await engine.close();
   },
   gather: (comm) => comm.allGather(1),
   idle: forEver,

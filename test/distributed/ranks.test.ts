@@ -23,6 +23,10 @@ it("passes values intact, and finds the local ranks that the launcher did not gi
   );
 });
 
+it("lets a request join a rank's running rollout, as an agent's do", async () => {
+  expect(await play(["sampleLate", "sampleLate"])).toEqual({ statuses: [0, 0], stdout: "3\n3\n", stderr: "" });
+});
+
 it("ends every rank, with one message, when one dies, freezes or hangs", async () => {
   const cases = [
     [["gather", "gather", "die"], 600, [1, 1, null], /^error: rank 2: no heartbeat for 3 s.*\n$/],

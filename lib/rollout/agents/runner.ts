@@ -11,7 +11,6 @@ import type { EpisodeRow } from "../episode.js";
 import { Attempt, type AttemptContext } from "./attempt.js";
 import { agentFailure } from "./call.js";
 import type { OpenAgent } from "./open.js";
-import { inWaves } from "./waves.js";
 
 const MAX_REQUEST_BYTES = 64 * 2 ** 20;
 
@@ -61,17 +60,12 @@ export class AgentRunner {
       maxRequests: Number.POSITIVE_INFINITY,
     });
     const { origin } = await this.endpoint;
+    // In a group, a held sampler would block every other call to the engine.
     const isInGroup = world.trainers > 1 && world.trainerIndex !== undefined;
     const release = isInGroup ? undefined : holdSampler(engine, settings);
-    const sampler = isInGroup ? { model: engine.model, tokenizer: engine.tokenizer, sample: inWaves(engine) } : engine;
     const parts = partsToSample(groups.length, n, samplers, samplerIndex).map(({ group, size, firstMember }) => {
       const { row, key } = at(groups, group);
-      const contextOf = (member: number) => ({
-        engine: sampler,
-        prompter: this.prompter,
-        settings,
-        key: [...key, member],
-      });
+      const contextOf = (member: number) => ({ engine, prompter: this.prompter, settings, key: [...key, member] });
       const rollOut = (member: number) => this.limit(() => this.rollOut(origin, row, contextOf(member), signal));
       return { group, rows: Array.from({ length: size }, (_, offset) => rollOut(firstMember + offset)) };
     });

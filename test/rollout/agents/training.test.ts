@@ -129,7 +129,7 @@ it("trains on pictures, including one that comes in a later turn", async () => {
   expect(completions()[0].prompt).toEqual([{ role: "user", content: [{ type: "image" }] }]);
 });
 
-it("has one process's gradient on two, and resumes with a dedicated sampler", async () => {
+it("has one process's gradient on two and on shards, and resumes with a dedicated sampler", async () => {
   const agent = await agentFile(`export default ${forking}`);
   const one = gradientIn((await run(ONE_STEP)).folder);
   const two = await run({
@@ -141,6 +141,10 @@ it("has one process's gradient on two, and resumes with a dedicated sampler", as
     zero_stage: 2,
   });
   expect(distance(one, gradientIn(two.folder)) / distance(one)).toBeLessThan(1e-3);
+
+  const sharded = { processes: 3, sampler_processes: 1, per_device_train_batch_size: 4, zero_stage: 3 };
+  const three = await run({ ...ONE_STEP, agent, agent_workers: 1, ...sharded });
+  expect(distance(one, gradientIn(three.folder)) / distance(one)).toBeLessThan(1e-3);
 
   const ahead = {
     ...AGENT_RUN,

@@ -2,7 +2,6 @@
 import { expect, it } from "vitest";
 import { loadTokenizer } from "../../../lib/chat/tokenizer.js";
 import { Attempt } from "../../../lib/rollout/agents/attempt.js";
-import { inWaves } from "../../../lib/rollout/agents/waves.js";
 import { callText, endpointOf, prompterOf, scriptedEngine } from "../../serve/support.js";
 import { fixture, GREEDY } from "../../support/models.js";
 import { askOracle } from "../../support/oracle.js";
@@ -113,21 +112,4 @@ it("keys a draw by its request and its repeats, and samples as the run says", as
   expect(other.asked.map(({ key }) => key)).toEqual([b, a]);
   expect(again).not.toEqual(a);
   expect([one.asked[0], other.asked[0]]).toMatchObject([{ temperature: 0.7, maxTokens: 9 }, { maxTokens: 50 }]);
-});
-
-it("submits together the requests that wait for a wave, without one that has gone", async () => {
-  const calls = [];
-  const sample = inWaves({
-    sample(groups, { maxTokens }) {
-      calls.push([maxTokens, ...groups.map(({ key }) => key)]);
-      return groups.map(({ key }) => [Promise.resolve(key)]);
-    },
-  });
-  const ask = (key, maxTokens, signal = undefined) => sample([{ key, size: 1 }], { maxTokens }, signal)[0][0];
-  const gone = ask("gone", 5, AbortSignal.abort("left")).catch((reason) => reason);
-  expect(await Promise.all([ask("a", 5), ask("b", 9), gone, ask("c", 5)])).toEqual(["a", "b", "left", "c"]);
-  expect(calls).toEqual([
-    [5, "a", "c"],
-    [9, "b"],
-  ]);
 });
