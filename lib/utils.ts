@@ -4,6 +4,7 @@ import "./trainer/tidy-globals.js";
 export { parseTurn } from "./chat/tool-calls.js";
 export { located, messageOf } from "./common/errors.js";
 export { counted, excerpt, printable } from "./common/format.js";
+export { pairedDifference, shareInterval } from "./common/intervals.js";
 export { appendLines, dropLinesAfter } from "./common/json-lines.js";
 export { permutation, randomFrom, seedFrom } from "./common/random.js";
 export { show } from "./common/secrets.js";

@@ -38,17 +38,18 @@ function student(values: readonly number[]): Interval {
   return around(mean(values), (studentQuantile(values.length - 1) * std(values)) / Math.sqrt(values.length));
 }
 
-function wilson(share: number, count: number): Interval {
+/** Wilson's interval for a share of `count` trials. It has a width even at 0 and 1. */
+export function shareInterval(share: number, count: number): Interval {
   const prior = NORMAL_QUANTILE ** 2 / count;
   const radius = Math.sqrt(prior * share * (1 - share) + prior ** 2 / 4);
   return clamped(around((share + prior / 2) / (1 + prior), radius / (1 + prior)), 0);
 }
 
-/** Scores of 0 and 1 get Wilson's interval, which has a width even if they are all equal. Others get Student's. */
+/** Scores of 0 and 1 get Wilson's interval, and others Student's. */
 export function meanInterval(scores: readonly number[]): Interval {
   const known = present(scores);
   if (known.length < 2) return NO_INTERVAL;
-  return known.every((score) => score === 0 || score === 1) ? wilson(mean(known), known.length) : student(known);
+  return known.every((score) => score === 0 || score === 1) ? shareInterval(mean(known), known.length) : student(known);
 }
 
 /** Of each row's change in score. Changes of -1, 0 and 1 get the interval of Bonett and Price (2012). */
@@ -59,6 +60,13 @@ export function differenceInterval(changes: readonly number[]): Interval {
   const shareOf = (value: number) => (changes.filter((change) => change === value).length + 1) / count;
   const [up, down] = [shareOf(1), shareOf(-1)];
   return clamped(around(up - down, NORMAL_QUANTILE * Math.sqrt((up + down - (up - down) ** 2) / count)), -1);
+}
+
+/** The mean of each row's change in score, with its interval and the number of rows that moved each way. */
+export function pairedDifference(changes: readonly number[]) {
+  const [low, high] = differenceInterval(changes);
+  const count = (sign: number) => changes.filter((change) => Math.sign(change) === sign).length;
+  return { value: mean(changes), low, high, rows: changes.length, rose: count(1), fell: count(-1) };
 }
 
 export function intervalMetrics(name: string, scores: readonly number[]): Metrics {

@@ -1,7 +1,7 @@
 import fc from "fast-check";
 import { expect, it } from "vitest";
 import { answerText, answerTypeOf, isCorrect } from "../../lib/recipes/sql-agent/answers.js";
-import { interval } from "../../lib/recipes/sql-agent/evaluation.js";
+import { evaluationOf } from "../../lib/recipes/sql-agent/evaluation.js";
 import { questionOf } from "../../lib/recipes/sql-agent/questions.js";
 import { INITIAL_SHAPING, progressScore, shape } from "../../lib/recipes/sql-agent/shaping.js";
 
@@ -115,7 +115,8 @@ it("pays for padding under capped, within its caps, and not under delta", () => 
 
 it("has Wilson's interval", () => {
   // Newcombe's worked example (Statistics in Medicine, 1998): 81 of 263.
-  expect(interval(81, 263).map((bound) => bound.toFixed(4))).toEqual(["0.2553", "0.3662"]);
+  const episodes = Array.from({ length: 263 }, (_, index) => ({ correct: index < 81 }));
+  expect(evaluationOf(episodes).success_interval.map((bound) => bound.toFixed(4))).toEqual(["0.2553", "0.3662"]);
 });
 
 it("derives what a Spider record lacks", () => {

@@ -1,9 +1,9 @@
 // Evaluates both roles on the held-out paths, before and after training.
 import { join } from "node:path";
-import { at, sum } from "../../utils.js";
+import { at, pairedDifference, sum } from "../../utils.js";
 import { scoreAnswer } from "./answerer.js";
 import { finalText } from "./completions.js";
-import { generatorMetrics, named, numbered, propose, taskCounts } from "./generation.js";
+import { type Generated, generatorMetrics, named, numbered, propose, taskCounts } from "./generation.js";
 import { type Job, type Models, sample, save } from "./job.js";
 import { TOP_FILES } from "./output.js";
 import { QuestionSet, type Task } from "./questions.js";
@@ -107,6 +107,26 @@ function compared(original: Scorer, finetuned: Scorer, prompted: readonly Prompt
   };
 }
 
+const changesIn = (before: readonly number[], after: readonly number[]) =>
+  pairedDifference(after.map((score, place) => score - at(before, place)));
+
+/** Whether each prompt's first try was valid. */
+const firstTries = ({ reports }: Generated) =>
+  reports.filter(({ attempt }) => attempt === 1).map(({ validation }) => Number(validation.is_valid));
+
+function pairedScores(before: Generated, after: Generated, answerers: ReturnType<typeof compared>) {
+  const { original_answerer: original, finetuned_answerer: finetuned } = answerers.model_evaluations;
+  const ofAnswers = (name: "success" | "graph_f1") => {
+    const scoresIn = ({ episodes }: typeof original) => episodes.map((episode) => episode[name]);
+    return changesIn(scoresIn(original), scoresIn(finetuned));
+  };
+  return {
+    generator_valid_rate: changesIn(firstTries(before), firstTries(after)),
+    task_success_rate: ofAnswers("success"),
+    avg_graph_f1: ofAnswers("graph_f1"),
+  };
+}
+
 /** Returns the contents of post_training_evaluation.json. `original` holds the models from before round 1. */
 export async function evaluateRun(
   job: Job,
@@ -151,7 +171,11 @@ export async function evaluateRun(
     validation_reports_path: reportsPath,
     summary: { ...onGenerated.summary, ...taskCounts(generated), ...generators.finetuned_generator },
     model_evaluations: onGenerated.model_evaluations,
-    held_out: { summary: { ...onHeldOut.summary, ...generators }, model_evaluations: onHeldOut.model_evaluations },
+    held_out: {
+      summary: { ...onHeldOut.summary, ...generators },
+      paired: pairedScores(before, after, onHeldOut),
+      model_evaluations: onHeldOut.model_evaluations,
+    },
   };
 }
 export type Evaluation = Awaited<ReturnType<typeof evaluateRun>>;
@@ -165,10 +189,24 @@ function metricsText(title: string, [generator, answerer]: RoleMetrics): string 
   return `${`${title}:`.padStart(10)} generator valid ${valid}, answerer right ${right}, edge F1 ${answerer.avg_graph_f1.toFixed(3)}`;
 }
 
-export function evaluationText({ held_out: { summary } }: Evaluation): string {
+const PAIRED_TITLES = [
+  ["generator_valid_rate", "generator valid"],
+  ["task_success_rate", "answerer right"],
+  ["avg_graph_f1", "edge F1"],
+] as const;
+
+function pairedText({ value, low, high, rose, fell }: ReturnType<typeof pairedDifference>): string {
+  const points = (share: number) => `${share > 0 ? "+" : ""}${(100 * share).toFixed(1)}`;
+  const interval = Number.isFinite(low) ? ` [${points(low)}, ${points(high)}]` : "";
+  return `${points(value)} points${interval}: ${rose} rose and ${fell} fell`;
+}
+
+export function evaluationText({ held_out: { summary, paired } }: Evaluation): string {
   return [
     metricsText("before", [summary.original_generator, summary.original_answerer]),
     metricsText("after", [summary.finetuned_generator, summary.finetuned_answerer]),
+    // An evaluation that is read back from the folder may have no `paired`.
+    ...(paired ? PAIRED_TITLES.map(([key, title]) => `   paired: ${title} ${pairedText(paired[key])}`) : []),
   ].join("\n");
 }
 

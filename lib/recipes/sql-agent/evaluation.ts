@@ -1,5 +1,5 @@
 // Builds evaluation.json from the episodes of any policy.
-import { sum } from "../../utils.js";
+import { shareInterval, sum } from "../../utils.js";
 import type { Episode } from "./policies.js";
 import type { GoldKind, Problem } from "./problems.js";
 
@@ -22,14 +22,6 @@ export function episodeResult(
   };
 }
 
-/** The Wilson score interval at 95%, which stays accurate near 0 and 1. */
-export function interval(successes: number, count: number): [number, number] {
-  const squared = 1.96 ** 2;
-  const margin = Math.sqrt(squared * ((successes * (count - successes)) / count + squared / 4));
-  const bound = (sign: number) => (successes + squared / 2 + sign * margin) / (count + squared);
-  return [Math.max(0, bound(-1)), Math.min(1, bound(1))];
-}
-
 /** An episode that failed counts as wrong, and is left out of the two averages. */
 function totals(episodes: readonly EpisodeResult[]) {
   const completed = episodes.filter(({ error }) => error === null);
@@ -37,7 +29,7 @@ function totals(episodes: readonly EpisodeResult[]) {
   const average = (values: number[]) => sum(values) / Math.max(1, values.length);
   return {
     success_rate: correct / episodes.length,
-    success_interval: interval(correct, episodes.length),
+    success_interval: shareInterval(correct / episodes.length, episodes.length),
     avg_reward: average(completed.map(({ total_reward }) => total_reward)),
     avg_steps: average(completed.map(({ steps }) => steps)),
     n_correct: correct,

@@ -3,7 +3,7 @@ import { createHash } from "node:crypto";
 import { existsSync } from "node:fs";
 import { isDeepStrictEqual } from "node:util";
 import { counted } from "../../common/format.js";
-import { differenceInterval, type Interval, meanInterval } from "../../common/intervals.js";
+import { type Interval, meanInterval, pairedDifference } from "../../common/intervals.js";
 import { mean } from "../../common/statistics.js";
 import { isRecord, type Row } from "../../common/values.js";
 import { numberOrNull, readLog, turnsOf } from "./groups.js";
@@ -32,23 +32,32 @@ function rowKeyOf({ row, group, prompt }: Row): string {
 
 const entriesOf = (value: unknown) => (isRecord(value) ? Object.entries(value) : []);
 
-async function readRowScores(path: string, metricNames: readonly string[]): Promise<Map<string, RowScores>> {
-  // A line has its rewards' own metrics by key alone, so a key that two rewards share cannot be told apart.
-  const owned = metricNames.flatMap((name) => ownMetricIn(name)?.key ?? []);
-  const unique = metricNames.flatMap((name) => {
-    const key = ownMetricIn(name)?.key;
-    return key !== undefined && owned.indexOf(key) === owned.lastIndexOf(key) ? [{ name, key }] : [];
+/**
+ * A line has its rewards' own metrics by key alone. With several rewards, `metricNames` tells whose a key is, unless two
+ * share it.
+ */
+function ownMetricsOf({ rewards, metrics }: Row, metricNames: readonly string[]): [name: string, value: unknown][] {
+  const names = entriesOf(rewards).map(([name]) => name);
+  return entriesOf(metrics).flatMap(([key, value]): [string, unknown][] => {
+    const owned = names.map((reward) => `rewards/${reward}/${key}`).filter(ownMetricIn);
+    const [name, ...others] = names.length === 1 ? owned : owned.filter((each) => metricNames.includes(each));
+    return name !== undefined && others.length === 0 ? [[name, value]] : [];
   });
-  const partial = new Set<string>();
+}
+
+async function readRowScores(path: string, metricNames: readonly string[]): Promise<Map<string, RowScores>> {
   const all = new Map<string, Map<string, number[]>>();
+  const linesWith = new Map<string, number>();
+  let lines = 0;
   for await (const { record } of existsSync(path) ? readLog(path) : []) {
     if (!record) continue;
-    const own = new Map(entriesOf(record.metrics));
-    for (const { name, key } of unique) if (!own.has(key)) partial.add(name);
+    lines++;
+    const own = ownMetricsOf(record, metricNames);
+    for (const [name] of own) linesWith.set(name, (linesWith.get(name) ?? 0) + 1);
     const values = [
       ["reward", record.reward] as const,
       ...entriesOf(record.rewards).map(([name, value]) => [`rewards/${name}/mean`, value] as const),
-      ...unique.map(({ name, key }) => [name, own.get(key)] as const),
+      ...own,
     ];
     const row = rowKeyOf(record);
     for (const [name, value] of values) {
@@ -58,7 +67,7 @@ async function readRowScores(path: string, metricNames: readonly string[]): Prom
     }
   }
   // A metric that some completions lack may count there as 0 or as unknown, and a line does not say which.
-  const whole = [...all].filter(([name]) => !partial.has(name));
+  const whole = [...all].filter(([name]) => (linesWith.get(name) ?? lines) === lines);
   return new Map(whole.map(([name, rows]) => [name, new Map([...rows].map(([row, values]) => [row, mean(values)]))]));
 }
 
@@ -77,13 +86,8 @@ export async function readEvaluation(stated: Row, completions: string, config: R
 
 function differenceOf(before: RowScores, after: RowScores): Difference {
   const changes = [...after].flatMap(([row, score]) => (before.has(row) ? score - Number(before.get(row)) : []));
-  const count = (sign: number) => changes.filter((change) => Math.sign(change) === sign).length;
-  return {
-    ...estimateOf(mean(changes), differenceInterval(changes)),
-    rows: changes.length,
-    rose: count(1),
-    fell: count(-1),
-  };
+  const { value, low, high, ...counts } = pairedDifference(changes);
+  return { ...estimateOf(value, [low, high]), ...counts };
 }
 
 /** `name` is that of `first`. The notes say what could not be compared. */

@@ -42,6 +42,19 @@ it.for([
   expect(runs[1].evaluation.differences.map(([metric]) => metric)).toEqual(metrics);
 });
 
+it("pairs a reward's own metrics that a recipe's evaluation.json does not list, if every line has them", async () => {
+  const withMetrics = (lines) =>
+    lines.map((line) => ({ ...line, metrics: { right: line.reward, ...(line.row > 0 && { rare: 1 }) } }));
+  const folders = [
+    await evaluationFolder("a", [0, 0, 1], withMetrics),
+    await evaluationFolder("b", [1, 0, 1], withMetrics),
+  ];
+  expect((await report(...folders)).runs[1].evaluation.differences).toEqual([
+    ["reward", expect.anything()],
+    ["rewards/mine/right", expect.objectContaining({ rows: 3, rose: 1, fell: 0 })],
+  ]);
+});
+
 it("takes the rewards from the completions if evaluation.json is damaged, and says so", async () => {
   const { printed } = await report(await runFolder({ "evaluation.json": "{" }, await evaluationFolder("a", [0, 1])));
   expect(printed.slice(0, 2)).toEqual([
