@@ -13,14 +13,16 @@ import {
 import { withInterval } from "../common/intervals.js";
 import { withoutSecrets } from "../common/secrets.js";
 import { mean } from "../common/statistics.js";
-import { sum } from "../common/values.js";
+import { at, sum } from "../common/values.js";
 import type { RunEvent, RunSummary } from "../runs/events.js";
 import { dryRunText, profileText, summaryText } from "./summary.js";
 
 type EventOf<Type> = Extract<RunEvent, { type: Type }>;
 
 /** The live line averages over this many steps. */
-const RECENT_STEPS = 10;
+const LIVE_STEPS = 10;
+/** The speed and the time left come from this many, since one batch of samples may serve several steps. */
+const RECENT_STEPS = 64;
 /** Where steps are quick, plain lines come no more often than this. */
 const QUIET_MILLISECONDS = 5000;
 
@@ -28,15 +30,17 @@ const QUIET_MILLISECONDS = 5000;
 const headline = (...all: object[]) =>
   ["reward", "teacher_kl"].find((name) => all.some((metrics) => name in metrics)) ?? "loss";
 
-function stepText(steps: readonly EventOf<"step">[], last: EventOf<"step">, bar: boolean): string {
-  const seconds = sum(steps.map((step) => step.seconds));
+/** The score is the mean over `steps`, and the pace that of `recent`. */
+function stepText(steps: readonly EventOf<"step">[], recent: readonly EventOf<"step">[], bar: boolean): string {
+  const last = at(recent, recent.length - 1);
+  const seconds = sum(recent.map((step) => step.seconds));
   const average = (name: string) => mean(steps.map(({ metrics }) => metrics[name] ?? Number.NaN));
   const shown = headline(...steps.map(({ metrics }) => metrics));
   return [
     `step ${last.step}/${last.totalSteps}${bar ? ` ${progressBar(last.step / last.totalSteps)}` : ""}`,
     `${shown} ${formatNumber(average(shown))}`,
-    `${Math.round(sum(steps.map((step) => step.sampledTokens)) / seconds)} tokens/s`,
-    `${formatDuration((seconds / steps.length) * (last.totalSteps - last.step))} left`,
+    `${Math.round(sum(recent.map((step) => step.sampledTokens)) / seconds)} tokens/s`,
+    `${formatDuration((seconds / recent.length) * (last.totalSteps - last.step))} left`,
   ].join("  ");
 }
 
@@ -92,6 +96,7 @@ export class Display {
     else if (event.type === "saved") this.print(`saved the ${event.what} in ${event.folder}`);
     else if (event.type === "start") {
       this.summary = event.summary;
+      this.recent = [];
       this.print(`${summaryText(event.summary)}\n`);
     }
   };
@@ -102,8 +107,9 @@ export class Display {
   }
 
   private showLive(activity: string): void {
-    const last = this.recent.at(-1);
-    this.live?.(printable(last ? `${stepText(this.recent, last, true)}  ${activity}` : activity));
+    const { recent } = this;
+    const progress = recent.length > 0 ? `${stepText(recent.slice(-LIVE_STEPS), recent, true)}  ` : "";
+    this.live?.(printable(progress + activity));
   }
 
   private showDownload({ file, received, total }: EventOf<"download">): void {
@@ -125,7 +131,7 @@ export class Display {
       ? event.step % Math.ceil(event.totalSteps / 10) === 0
       : performance.now() - this.printedAt >= QUIET_MILLISECONDS;
     if (!isDue && event.step < event.totalSteps) return;
-    this.print(stepText(this.unprinted, event, false));
+    this.print(stepText(this.unprinted, this.recent, false));
     this.unprinted = [];
     this.printedAt = performance.now();
   }

@@ -124,3 +124,12 @@ it("keeps one live line on a terminal", () => {
   display.show({ type: "activity", activity: "training" });
   expect(screen).toContain("reward 0.500");
 });
+
+it("prints the run's pace even on the line of a step that did not sample", () => {
+  let printed = "";
+  const file = { write: (text) => (printed += text) };
+  const display = new Display(file, file);
+  display.show({ type: "step", step: 1, totalSteps: 2, seconds: 2, sampledTokens: 300, metrics: { reward: 0.5 } });
+  display.show({ type: "step", step: 2, totalSteps: 2, seconds: 1, sampledTokens: 0, metrics: { loss: 7 } });
+  expect(printed).toMatch(/step 2\/2 .* 100 tokens\/s/);
+});
