@@ -5,6 +5,7 @@ import { existsSync } from "node:fs";
 import { realpath } from "node:fs/promises";
 import { basename, dirname, join } from "node:path";
 import { isDeepStrictEqual } from "node:util";
+import { badOption } from "../common/errors.js";
 import { parseObject } from "../common/json.js";
 import { HIDDEN } from "../common/secrets.js";
 import { readTextFile } from "../common/text-file.js";
@@ -36,6 +37,14 @@ export const BASE_OPTIONS = ["load_in_4bit", "use_bnb_nested_quant"] as const sa
 
 /** Those that apply to a folder. A merged model has the quantised values in it already. */
 export const baseOptionsOf = (folder: string) => (isAdapterFolder(folder) ? BASE_OPTIONS : []);
+
+/** Whether the given options need the chat template. If they also turn it off, this throws. */
+export function needsTemplate(given: Partial<OptionValues>): boolean {
+  const needing = (["system_prompt", "chat_template_kwargs"] as const).find((name) => given[name]);
+  if (needing && given.chat === false)
+    throw badOption(`${flagOf(needing)} needs the chat template, which --no-chat turns off.`);
+  return needing !== undefined;
+}
 
 export interface Recorded<Name extends OptionName> {
   /** The file that they come from. */

@@ -19,7 +19,13 @@ import {
   generationConfigOf,
 } from "../runs/export/settings.js";
 import { OutputFolder } from "../runs/output-folder.js";
-import { baseOptionsOf, EXPORTED_SETTINGS, PROMPT_OPTIONS, readRecorded } from "../runs/prompt-settings.js";
+import {
+  baseOptionsOf,
+  EXPORTED_SETTINGS,
+  needsTemplate,
+  PROMPT_OPTIONS,
+  readRecorded,
+} from "../runs/prompt-settings.js";
 import { loadPolicy } from "./load-policy.js";
 
 export interface ExportRequest {
@@ -50,11 +56,9 @@ async function chooseSettings(source: string, given: ExportRequest["given"], has
     ...(typeof eval_temperature === "number" && { temperature: eval_temperature }),
     ...given,
   };
-  if (given.chat === false) {
-    const unused = (["system_prompt", "chat_template_kwargs"] as const).find((name) => name in given);
-    if (unused) throw badOption(`${flagOf(unused)} needs the chat template, which --no-chat turns off.`);
-    Object.assign(settings, { system_prompt: null, chat_template_kwargs: null });
-  } else if (settings.system_prompt !== null || "chat_template_kwargs" in given) settings.chat = true;
+  const asksForChat = needsTemplate(given);
+  if (given.chat === false) Object.assign(settings, { system_prompt: null, chat_template_kwargs: null });
+  else if (asksForChat || settings.system_prompt !== null) settings.chat = true;
   else if (!settings.chat && hasTemplate)
     notice("The run records no chats, so the Modelfile passes prompts on as plain text. To change that, give --chat.");
   if (environment) notice("The run had an environment, but the Modelfile's template has no tools.");

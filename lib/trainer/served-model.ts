@@ -1,5 +1,5 @@
 // Loads a model or adapter to answer requests, with the prompt settings of the run that trained it.
-import { badModel, badOption } from "../common/errors.js";
+import { badModel } from "../common/errors.js";
 import type { Resources } from "../common/resources.js";
 import { type OptionValues, options } from "../config/schema.js";
 import { Decoders } from "../data/media/decoders.js";
@@ -12,7 +12,7 @@ import { agreeOnHardware } from "../policy/hardware.js";
 import { planForServing } from "../policy/planner.js";
 import { TokenPolicy } from "../policy/policy.js";
 import { filtersOf } from "../rollout/groups.js";
-import { BASE_OPTIONS, PROMPT_OPTIONS } from "../runs/prompt-settings.js";
+import { BASE_OPTIONS, needsTemplate, PROMPT_OPTIONS } from "../runs/prompt-settings.js";
 import { modelAnswerer } from "../serve/model-answerer.js";
 import { Prompter } from "../serve/prompter.js";
 import type { Answerer } from "../serve/types.js";
@@ -67,8 +67,7 @@ export async function openServedModel(
   const chosen: Partial<ServedOptions> = { ...recorded?.values, ...given };
   const defaults = Object.fromEntries(SERVED_OPTIONS.map((name) => [name, options[name].default])) as ServedOptions;
   const config = { ...defaults, max_completion_length: SERVED_COMPLETION_TOKENS, ...chosen };
-  const unused = (["system_prompt", "chat_template_kwargs"] as const).find((name) => given[name]);
-  if (given.chat === false && unused) throw badOption(`${unused} needs the chat template, which --no-chat turns off.`);
+  const asksForChat = needsTemplate(given);
   recorded?.notices?.forEach(onNotice);
 
   const world = new World();
@@ -82,7 +81,7 @@ export async function openServedModel(
     quantizesScales: config.use_bnb_nested_quant,
   };
   const { model, tokenizer } = await openTokenizer(await openModel(source, hooks), config);
-  const chat = chosen.chat ?? (unused !== undefined || (!recorded && tokenizer.hasChatTemplate));
+  const chat = chosen.chat ?? (asksForChat || (!recorded && tokenizer.hasChatTemplate));
   if (chat && !tokenizer.hasChatTemplate)
     throw badModel(`${given.model} has no chat template. Give --chat-template-path, or --no-chat for plain prompts.`);
   if (!chat && given.chat === undefined) {
