@@ -132,6 +132,17 @@ it("samples in lockstep from shards, with recomputation, a moving reference and 
   );
 });
 
+it.for([{ model: fixture("quantized/plain"), load_in_4bit: true }, { model: fixture("quantized/fp8") }])(
+  "trains an adapter on the shards of a quantised base as one process does: %#",
+  async (base) => {
+    const options = { ...base, lora_r: 2, max_steps: 2 };
+    const [one, two] = [await alone(options), await onRanks({ ...options, processes: 2, zero_stage: 3 })];
+    expect(idsOf(two)).toEqual(idsOf(one));
+    for (const [step, { grad_norm }] of one.metrics().entries())
+      expect(two.metrics()[step].grad_norm / grad_norm).toBeCloseTo(1, 3);
+  },
+);
+
 it("spreads 28 completions of one prompt over 7 ranks, and a group reward still sees them all", async () => {
   const scoreGroup = (inputs) =>
     inputs.map(({ completionIds }) => inputs.filter((other) => other.completionIds[0] < completionIds[0]).length);
