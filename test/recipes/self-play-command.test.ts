@@ -89,7 +89,14 @@ it("plays swarm_v2 after a dry run, and to the same weights if it is interrupted
   expect(asked.length).toBeGreaterThan(3);
   const { held_out } = readJson(folder, "post_training_evaluation.json");
   expect(held_out.model_evaluations.original_answerer.episodes.map(({ question }) => question)).toEqual(heldOut);
-  expect(held_out.summary.original_generator.generator_first_tries).toBe(4);
+  const { original_generator, finetuned_generator, delta_vs_original } = held_out.summary;
+  expect(original_generator.generator_first_tries).toBe(4);
+  const gains = {
+    ...delta_vs_original,
+    generator_valid_rate: finetuned_generator.generator_valid_rate - original_generator.generator_valid_rate,
+  };
+  for (const name of ["generator_valid_rate", "task_success_rate", "avg_graph_f1"])
+    expect(held_out.paired[name]).toMatchObject({ rows: 4, value: expect.closeTo(gains[name]) });
 
   const other = await scratchFolder();
   const running = startCommand(args(other, "--no-dry-run"));
@@ -230,14 +237,15 @@ it("makes a dry run of Trace Net's published config without its model", async ()
   expect(rounds.map((round) => [round.fallback_task_count, round.answerer.rows])).toEqual(Array(6).fill([24, 34]));
 });
 
-it.for(["self-play", "self-play-lookups"])("takes examples/%s.json as it stands", async (name) => {
+it.for(["self-play", "self-play-long", "self-play-lookups"])("takes examples/%s.json as it stands", async (name) => {
   const output_dir = await scratchFolder();
   const flags = flagsOf({ config: `examples/${name}.json`, output_dir });
   expect(await command(["self-play", "--dry-run", ...flags])).toMatchObject({ status: 0, stderr: "" });
-  const chats = readJson(output_dir, `warm_start/${name === "self-play" ? "answerer" : "shared"}_dataset.json`);
+  const looksUp = name.endsWith("lookups");
+  const chats = readJson(output_dir, `warm_start/${looksUp ? "shared" : "answerer"}_dataset.json`);
   const turns = chats
     .at(-1)
     .messages.slice(2)
     .map(({ content }) => content.slice(0, 6));
-  expect(turns).toEqual(name === "self-play" ? ['{"answ'] : ["<tool_", "Facts:", '{"answ']);
+  expect(turns).toEqual(looksUp ? ["<tool_", "Facts:", '{"answ'] : ['{"answ']);
 });
