@@ -4,6 +4,7 @@ import { join } from "node:path";
 import { expect, it, onTestFinished, vi } from "vitest";
 import { Engine } from "../../../lib/policy/engine.js";
 import { lossSettingsOf } from "../../../lib/policy/loss.js";
+import { asRepeated } from "../../support/device.js";
 import { fixture, openEngine, readJson, readLines } from "../../support/models.js";
 import { run, SMALL_RUN } from "../../support/runs.js";
 import { distance, partOf, readTensors } from "../../support/tensors.js";
@@ -158,5 +159,5 @@ it("has one process's gradient on two and on shards, and resumes with a dedicate
   };
   const whole = await run(ahead);
   const resumed = await run({ ...ahead, resume_from_checkpoint: join(whole.folder, "checkpoint-1") });
-  expect(resumed.completions()).toEqual(whole.completions().filter(({ step }) => step === 2));
+  expect(resumed.completions()).toEqual(asRepeated(whole.completions().filter(({ step }) => step === 2)));
 });
